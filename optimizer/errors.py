@@ -1,0 +1,34 @@
+"""The errors that reach users. Each message names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class EvaltuneError(Exception):
+    """The work could not be done."""
+
+    exit_code = 1
+
+
+class InputError(EvaltuneError):
+    """A file, key or flag is wrong."""
+
+    exit_code = 2
+
+
+class RunStoppedError(EvaltuneError):
+    """Something outside the run ended it. What was paid for is kept, and the same command resumes."""
+
+
+class JudgeRejectedError(EvaltuneError):
+    """A judge failed calibration, so nothing that it decides could be trusted."""
+
+    exit_code = 3
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """The sentence that follows a name that does not exist."""
+    names = sorted(set(known))
+    if nearest := difflib.get_close_matches(wrong, names, n=1, cutoff=0.5):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(names)}." if names else "Remove it."
