@@ -1,0 +1,116 @@
+"""Decides which of the user's keys or columns fills which field of a case."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+
+from optimizer.errors import InputError, suggest
+from optimizer.spec.yaml_write import flow
+
+TURN_FIELDS = (
+    *("input", "ground_truth", "expected_tools", "retrieval_context"),
+    *("evaluations", "turn_config", "reference", "files"),
+)
+CASE_FIELDS = (*TURN_FIELDS, "name", "group", "tags", "turns")
+OTHER_NAMES = {"expected": "ground_truth"}
+
+_USUAL_NAMES = {
+    "input": ("input", "question", "prompt", "query", "text", "instruction", "message", "sentence"),
+    "ground_truth": (
+        *("groundtruth", "expected", "expectedoutput", "expectedanswer", "answer", "label", "ideal", "gold"),
+        *("target", "output", "category", "intent"),
+    ),
+}
+# Columns so clearly the expected answer that ignoring them would be a misreading.
+_ANSWER_NAMES = ("expectedoutput", "expectedanswer", "answer", "label")
+
+
+@lru_cache(maxsize=1024)
+def fold(name: str) -> str:
+    """A column's name without letter case, spaces and invisible marks: 'Ground Truth' is ground_truth."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
+
+
+def propose_columns(names: Sequence[str]) -> dict[str, str]:
+    """A likely `columns:` block for a file with these columns."""
+    by_fold = {fold(name): name for name in names if name}
+    proposal = {
+        field: by_fold[found[0]]
+        for field, usual in _USUAL_NAMES.items()
+        if (found := [name for name in usual if name in by_fold])
+    }
+    spare = (name for name in by_fold.values() if name not in proposal.values())
+    return {field: name for field in _USUAL_NAMES if (name := proposal.get(field) or next(spare, None))}
+
+
+class Columns:
+    """The user's `columns:` block over the default names."""
+
+    def __init__(self, columns: Mapping[str, str] | None, source: str) -> None:
+        self.mapped = {OTHER_NAMES.get(field, field): name for field, name in (columns or {}).items()}
+        for field in self.mapped:
+            if field not in CASE_FIELDS:
+                raise InputError(
+                    f"{source}: '{field}' under `columns:` is not a field of a case. The field comes first "
+                    f"and your column second, as in `input: question`. {suggest(field, CASE_FIELDS)}"
+                )
+        defaults = {field: field for field in CASE_FIELDS} | OTHER_NAMES
+        self._fields = {fold(name): [field] for name, field in defaults.items() if field not in self.mapped}
+        for name in self.mapped.values():
+            self._fields[fold(name)] = [f for f, other in self.mapped.items() if fold(other) == fold(name)]
+
+    def fields_of(self, name: str) -> list[str]:
+        return self._fields.get(fold(name), [])
+
+    def starts_a_case(self, names: Iterable[str]) -> bool:
+        return any(field in ("input", "turns") for name in names for field in self.fields_of(name))
+
+    def standard_name(self, name: str) -> str:
+        return next(iter(self.fields_of(name)), name)
+
+    def match(self, names: Sequence[str]) -> dict[str, str]:
+        """The name that fills each field. Raises ValueError if that is in doubt."""
+        found: dict[str, str] = {}
+        for name in names:
+            for field in self.fields_of(name):
+                if field in found:
+                    raise ValueError(f"both '{found[field]}' and '{name}' give the {field}. Remove one.")
+                found[field] = name
+        return found
+
+    def missing(self, field: str, names: Sequence[str]) -> str:
+        """What to say when none of the names fills the field."""
+        listed = ", ".join(f"'{name[:40]}'" for name in names[:30] if name) or "none"
+        if field in self.mapped:
+            return (
+                f"there is no column '{self.mapped[field]}', which `columns:` names as the {field}. "
+                f"The columns are: {listed}. {suggest(self.mapped[field], filter(None, names))}"
+            )
+        near = difflib.get_close_matches(field, names, n=1, cutoff=0.75)
+        typo = f"Did you mean '{field}' for '{near[0]}'? " if near else ""
+        return f"there is no '{field}' column. The columns are: {listed}. {typo}{self._advice(names)}"
+
+    def check_ignored(self, names: Sequence[str], fields: Iterable[str], cutoff: float) -> None:
+        """Raises ValueError if a name that would be ignored looks like one of the fields."""
+        if self.mapped:
+            return
+        found = self.match(names)
+        absent = {fold(field): field for field in fields if OTHER_NAMES.get(field, field) not in found}
+        for name in names:
+            if self.fields_of(name):
+                continue
+            if "ground_truth" not in found and fold(name) in _ANSWER_NAMES:
+                raise ValueError(
+                    f"'{name}' would be ignored, and nothing gives the ground_truth. {self._advice(names)}"
+                )
+            if near := difflib.get_close_matches(fold(name), absent, n=1, cutoff=cutoff):
+                raise ValueError(
+                    f"'{name}' is not a field of a case. Did you mean '{absent[near[0]]}'? "
+                    "To ignore it, add `columns: {input: input}` to the agent file."
+                )
+
+    def _advice(self, names: Sequence[str]) -> str:
+        proposal = propose_columns(names) | self.mapped
+        block = "".join(f"\n  {field}: {flow(name[:40])}" for field, name in proposal.items())
+        return f"Say in the agent file which is which, for example:\n\ncolumns:{block}"

@@ -1,0 +1,136 @@
+"""Reads cases from a file: YAML, JSON, JSON Lines, CSV, TSV or xlsx."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from optimizer.errors import InputError
+from optimizer.spec.case_columns import Columns
+from optimizer.spec.case_tables import csv_records
+from optimizer.spec.cases import Case, build_cases, keyed_records
+from optimizer.spec.files import read_text
+from optimizer.spec.yaml_file import read_yaml
+
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
+
+
+def read_cases(
+    path: Path,
+    *,
+    columns: Mapping[str, str] | None = None,
+    sheet: str | None = None,
+    expand: Callable[[str], str] | None = None,
+    base: Path | None = None,
+) -> list[Case]:
+    """The cases of a file, whose ending gives its format.
+
+    `columns` maps fields to the user's names for them. `expand` rewrites each text of a YAML file.
+    Paths under `files` start at `base`, or else beside the file.
+    """
+    source, ending = str(path), path.suffix.lower()
+    names = Columns(columns, source)
+    if ending in (".xlsx", ".xlsm"):
+        from optimizer.spec.case_workbooks import workbook_records
+
+        records = workbook_records(path, names, sheet)
+    elif sheet is not None:
+        raise InputError(f"{source}: only an xlsx file has sheets. Remove `sheet: {sheet}`.")
+    elif ending in (".csv", ".tsv", ".tab", ".txt"):
+        records = csv_records(path, names)
+    elif ending in (".json", ".jsonl", ".ndjson"):
+        records = keyed_records(_json_rows(path, names), source, names, strict=False)
+    elif ending in (".yaml", ".yml"):
+        records = keyed_records(_yaml_rows(path, names, expand), source, names, strict=not columns)
+    else:
+        raise InputError(
+            f"{source}: cases cannot be read from a '{ending}' file. "
+            "Save it as .yaml, .json, .jsonl, .csv, .tsv or .xlsx."
+        )
+    return build_cases(records, source, base or path.parent)
+
+
+def _yaml_rows(
+    path: Path, columns: Columns, expand: Callable[[str], str] | None
+) -> Iterator[tuple[str, Any]]:
+    data = read_yaml(path, meaning=columns.standard_name)
+    for number, row in enumerate(_case_list(data, path, columns), 1):
+        try:
+            yield f"case {number}", _expanded(row, expand) if expand else row
+        except InputError as error:
+            raise InputError(f"{path}, case {number}: {error}") from None
+
+
+def _expanded(value: Any, expand: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _expanded(item, expand) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expanded(item, expand) for item in value]
+    return expand(value) if isinstance(value, str) else value
+
+
+def _case_list(data: Any, path: Path, columns: Columns) -> list[Any]:
+    """The list in a document: bare, under `test_cases`, or the only list of mappings that it has."""
+    if not isinstance(data, dict):
+        return data if isinstance(data, list) else [] if data is None else [data]
+    if "test_cases" in data:
+        return _case_list(data["test_cases"], path, columns)
+    if columns.starts_a_case(data):
+        return [data]
+    lists = [
+        key for key, value in data.items() if isinstance(value, list) and value and isinstance(value[0], dict)
+    ]
+    if len(lists) > 1:
+        raise InputError(f"{path}: there are several lists ({', '.join(lists)}). Name one `test_cases`.")
+    return list(data[lists[0]]) if lists else [data]
+
+
+class _TypedNumber(float):
+    """A JSON number that prints as it was typed."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    data = dict(pairs)
+    if len(data) < len(pairs):
+        repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key '{repeated}' is set twice. Remove one.")
+    return data
+
+
+def _json_rows(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
+    """Reads one value after another, so JSON and JSON Lines work under either ending."""
+    text = read_text(path)
+    decoder = json.JSONDecoder(parse_float=_TypedNumber, object_pairs_hook=_json_object, strict=False)
+    line, previous, start = 1, 0, _next_value(text, 0)
+    first = start
+    while start < len(text):
+        line += text.count("\n", previous, start)
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON ({error.msg}). "
+                "Use double quotes and no comments or trailing commas, and check that nothing is cut off."
+            ) from None
+        except RecursionError:
+            raise InputError(f"{path}, line {line}: the JSON is nested too deeply. Flatten it.") from None
+        except ValueError as error:
+            raise InputError(f"{path}, from line {line}: {error}") from None
+        previous, start = start, _next_value(text, end)
+        if previous == first and start == len(text):
+            yield from ((f"case {n}", row) for n, row in enumerate(_case_list(value, path, columns), 1))
+        else:
+            yield f"line {line}", value
+
+
+def _next_value(text: str, position: int) -> int:
+    gap = _BETWEEN_VALUES.match(text, position)
+    return gap.end() if gap else position
