@@ -1,0 +1,155 @@
+"""A call: the smallest thing that is paid for, stored and retried.
+
+Agents, metrics and proposers are coroutines on the driver with no effects of their own. Whatever
+costs money or runs the user's code is a `Call` to a `Service`, and a worker carries it out. That is
+why every call can be reserved, capped and replayed in one place.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+
+class Usage(NamedTuple):
+    """Tokens by bucket. No token is in two of them."""
+
+    input: int = 0
+    cache_write: int = 0
+    cache_read: int = 0
+    output: int = 0
+
+    def plus(self, other: "Usage") -> "Usage":
+        return Usage(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+
+class Bill(NamedTuple):
+    calls: int = 0
+    usage: Usage = Usage()
+    usd: float = 0.0
+    # The price with no cache and no batch discount. Candidates are compared on this.
+    list_usd: float = 0.0
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.usage)
+
+    def plus(self, other: "Bill") -> "Bill":
+        usage = self.usage.plus(other.usage)
+        return Bill(self.calls + other.calls, usage, self.usd + other.usd, self.list_usd + other.list_usd)
+
+
+FREE = Bill()
+
+
+class Fault(StrEnum):
+    # Not billed, retried, never the candidate's.
+    THROTTLED = "throttled"
+    UNAVAILABLE = "unavailable"
+    # Retried. The candidate's only if it recurs while other calls succeed.
+    SERVER_ERROR = "server_error"
+    TIMEOUT = "timeout"
+    CUT = "cut"
+    CRASH = "crash"
+    # The request itself is wrong: the candidate's at once.
+    REJECTED = "rejected"
+    # A bad key or a spend limit: the run stops.
+    FATAL = "fatal"
+
+
+class CallError(Exception):
+    """Raised by a connection, on a worker."""
+
+    def __init__(self, fault: Fault, message: str, retry_after: float | None = None) -> None:
+        super().__init__(fault, message, retry_after)
+        self.fault, self.message, self.retry_after = fault, message, retry_after
+
+
+class Failure(NamedTuple):
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a connection may know of the worker that it runs on."""
+
+    environment: Mapping[str, str]
+    # Where each project's files lie on this machine, by the project's root on the driver.
+    folders: Mapping[str, Path]
+
+
+class Connection(Protocol):
+    async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
+        """A JSON value, or `CallError`. `attempt` counts this call's crashes and time-outs so far."""
+        ...
+
+    async def aclose(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Service:
+    """Something that answers calls. Subclasses are small, hashable and picklable descriptions.
+
+    Each worker opens one connection for each service, before any money is spent.
+    """
+
+    # Seconds that one call may take.
+    timeout: float
+
+    # Whether a call counts against the caps.
+    billed = False
+    # Whether an answer depends on nothing but `identity` and the payload, so that other runs may reuse it.
+    portable = False
+
+    @property
+    def name(self) -> str:
+        """What limits, reports and messages call it."""
+        raise NotImplementedError
+
+    @property
+    def identity(self) -> Any:
+        """All that an answer depends on, beside the payload. Holds no secret."""
+        raise NotImplementedError
+
+    async def open(self, site: Site) -> Connection:
+        """Raises `InputError` for a missing key, package or file."""
+        raise NotImplementedError
+
+    def worst_case(self, payload: Mapping[str, Any]) -> Bill:
+        """The most that this call can cost."""
+        return Bill(calls=int(self.billed))
+
+    def bill(self, value: Mapping[str, Any]) -> Bill:
+        return Bill(calls=int(self.billed))
+
+    def cached_prefix(self, payload: Mapping[str, Any]) -> str | None:
+        """Names a prompt prefix that the provider will cache, so that its first call goes alone."""
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    service: Service
+    payload: Mapping[str, Any]
+    # agent, judge, proposer, tool, grader or embedding.
+    role: str
+    # Tells apart calls that are identical on purpose, such as a judge's rounds and retries.
+    variant: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    value: Mapping[str, Any]
+    # Set when the call failed for good, in a way that is not the world's fault.
+    failure: Failure | None = None
+    bill: Bill = FREE
+    # The attempt that answered, without queueing or retries.
+    seconds: float = 0.0
+
+
+class Caller(Protocol):
+    async def call(self, call: Call) -> Reply:
+        """The stored reply, or a new one. The world's failures are retried and never returned."""
+        ...

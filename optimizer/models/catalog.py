@@ -1,0 +1,82 @@
+"""Turns `model` blocks into models that can be called."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from optimizer.errors import InputError
+from optimizer.models import local
+from optimizer.models.anthropic_api import AnthropicApi
+from optimizer.models.api import ModelApi
+from optimizer.models.calls import Call, Caller, Service
+from optimizer.models.chat import Completion, Prompt
+from optimizer.models.openai_api import OpenAiApi
+from optimizer.models.prices import Tariff
+from optimizer.spec.agent_file import AgentFile
+from optimizer.spec.schema.model import ModelSpec
+
+_URL_VARIABLES = {"anthropic": "ANTHROPIC_BASE_URL", "openai": "OPENAI_BASE_URL"}
+_OLLAMA_URL = "http://localhost:11434"
+
+
+@dataclass(frozen=True)
+class Model:
+    spec: ModelSpec
+    api: ModelApi
+
+    async def complete(self, caller: Caller, prompt: Prompt, role: str, variant: Any = None) -> Completion:
+        reply = await caller.call(Call(self.api, self.api.encode(self.spec, prompt), role, variant))
+        if reply.failure:
+            return Completion(failure=reply.failure, bill=reply.bill)
+        return replace(self.api.decode(reply.value), bill=reply.bill, seconds=reply.seconds)
+
+
+class Catalog:
+    """Builds one agent file's models, and collects the services that workers must be able to open."""
+
+    def __init__(self, file: AgentFile) -> None:
+        self.file = file
+        self.timeout = file.spec.execution.llm_timeout
+        self.services: set[Service] = set()
+        # Names of models without a price, whose calls are missing from every dollar figure.
+        self.unpriced: set[str] = set()
+
+    def model(self, spec: ModelSpec) -> Model:
+        if spec.provider == "local":
+            local.check_installed()
+        api_class = AnthropicApi if spec.provider == "anthropic" else OpenAiApi
+        api = api_class(self.timeout, self.tariff(spec), base_url(spec, self.file.environment), spec.api_key)
+        self.services.add(api)
+        return Model(spec, api)
+
+    def tariff(self, spec: ModelSpec) -> Tariff:
+        budget = self.file.spec.evaluations.optimizer.budget
+        tariff = Tariff(spec.provider, spec.name, budget.prices.get(spec.name))
+        if not tariff.known:
+            if self.needs_prices:
+                raise InputError(
+                    f"{self.file.source}: no price is known for '{spec.name}', so dollars cannot be counted. "
+                    f"Give one under evaluations.optimizer.budget.prices, in dollars for a million tokens:\n"
+                    f"  prices: {{{spec.name}: {{input: 1.0, output: 5.0}}}}"
+                )
+            self.unpriced.add(spec.name)
+        return tariff
+
+    @property
+    def needs_prices(self) -> bool:
+        search = self.file.spec.evaluations.optimizer
+        budget = search.budget
+        return bool(budget.max_usd or budget.cost_max or budget.cost_per_correct_max or search.goal == "cost")
+
+
+def base_url(spec: ModelSpec, environment: Mapping[str, str]) -> str | None:
+    """None stands for the provider's own."""
+    url = (spec.endpoint or environment.get(_URL_VARIABLES.get(spec.provider, ""), "")).rstrip("/")
+    match spec.provider:
+        case "azure_openai":
+            return url.removesuffix("/openai/v1") + "/openai/v1"
+        case "ollama":
+            return (url or _OLLAMA_URL).removesuffix("/v1") + "/v1"
+        case "anthropic":
+            return url.removesuffix("/v1") or None
+    return url or None

@@ -1,0 +1,122 @@
+"""An agent file, read and validated, and the agents that patches make of it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from optimizer.errors import InputError
+from optimizer.spec.files import read_text
+from optimizer.spec.holodeck import with_project_config
+from optimizer.spec.paths import Location, locate, value_at, with_value
+from optimizer.spec.schema.agent import AgentSpec, Instructions
+from optimizer.spec.schema.base import validate
+from optimizer.spec.variables import expand, read_dotenv, secret_fields
+from optimizer.spec.yaml_file import read_yaml
+
+# Marks a run folder, and says where the project of the agent files in it lies.
+MANIFEST = "run.json"
+INSTRUCTIONS: Location = ("instructions", "inline")
+_INSTRUCTION_PATHS = ("instructions", "instructions.inline", "instructions.file")
+
+
+@dataclass(frozen=True)
+class AgentFile:
+    # None for an agent that was described in Python.
+    path: Path | None
+    # Where relative paths start.
+    root: Path
+    # As written: `${VAR}` is not replaced, and the cases are left out.
+    written: dict[str, Any]
+    inline_cases: Any = field(default=None, repr=False)
+    dotenv: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def read(cls, path: Path) -> "AgentFile":
+        data = read_yaml(path)
+        if not isinstance(data, dict):
+            raise InputError(f"{path}: an agent file is a block of keys. `evaltune init` writes an example.")
+        root = path.resolve().parent
+        if (root / MANIFEST).is_file() and path.stem in ("best", "candidate"):
+            root = (root / orjson.loads((root / MANIFEST).read_bytes())["project"]).resolve()
+        return cls.of(with_project_config(data, root), root, path)
+
+    @classmethod
+    def of(cls, data: Mapping[str, Any], root: Path, path: Path | None = None) -> "AgentFile":
+        written = dict(data)
+        return cls(path, root, written, written.pop("test_cases", None), read_dotenv(Path.cwd(), root))
+
+    def with_settings(self, settings: Mapping[Location, Any]) -> "AgentFile":
+        """The same file with some keys set from outside, by flags or a sweep."""
+        written = self.written
+        for location, value in settings.items():
+            written = with_value(written, location, value)
+        return AgentFile(self.path, self.root, written, self.inline_cases, self.dotenv)
+
+    @property
+    def source(self) -> str:
+        return str(self.path or "agent")
+
+    @cached_property
+    def environment(self) -> dict[str, str]:
+        return {**self.dotenv, **os.environ}
+
+    @property
+    def secrets(self) -> list[str]:
+        return [text for path, text in secret_fields(self.written) if path[0] != "deployment"]
+
+    @cached_property
+    def spec(self) -> AgentSpec:
+        return self.resolve({})
+
+    @cached_property
+    def instructions_file(self) -> Path | None:
+        name = value_at(self.written, ("instructions", "file"))
+        return self.find(expand(name, self.environment, self.source, "instructions.file")) if name else None
+
+    def find(self, name: str) -> Path:
+        """A file that the agent names. A tuned agent in a run folder has its own instructions beside it."""
+        beside = self.path.parent / name if self.path else None
+        return beside if beside and beside.exists() else self.root / name
+
+    def locate(self, path: str) -> Location:
+        if path in _INSTRUCTION_PATHS and self.spec.instructions:
+            return INSTRUCTIONS
+        return locate(self._with_defaults, path)
+
+    def value(self, path: str) -> Any:
+        """The original's value. Text is as written, so that no variable's value reaches a proposer."""
+        location = self.locate(path)
+        resolved = value_at(self._with_defaults, location)
+        written = value_at(self.written, location)
+        return written if isinstance(written, str) and isinstance(resolved, str) else resolved
+
+    def resolve(self, patch: Mapping[str, Any]) -> AgentSpec:
+        """The validated agent with `patch` applied, variables replaced and its files read."""
+        changes = {self.locate(path): value for path, value in patch.items()}
+        from_file = value_at(self.written, ("instructions", "file")) is not None
+        rewritten = changes.pop(INSTRUCTIONS, None) if from_file else None
+        data = expand(self.with_settings(changes).written, self.environment, self.source)
+        spec = validate(AgentSpec, data, self.source)
+        loaded: dict[str, Any] = {}
+        if self.instructions_file:
+            loaded["instructions"] = Instructions(inline=rewritten or self._instructions_text)
+        if isinstance(spec.response_format, str):
+            loaded["response_format"] = read_yaml(self.find(spec.response_format))
+        return spec.model_copy(update=loaded)
+
+    @cached_property
+    def _instructions_text(self) -> str:
+        assert self.instructions_file
+        try:
+            return read_text(self.instructions_file)
+        except InputError as error:
+            raise InputError(f"{self.source}: instructions.file: {error}") from None
+
+    @cached_property
+    def _with_defaults(self) -> dict[str, Any]:
+        return self.spec.model_dump(by_alias=True)
