@@ -78,6 +78,11 @@ def _case_list(data: Any, path: Path, columns: Columns) -> list[Any]:
     if "test_cases" in data:
         return _case_list(data["test_cases"], path, columns)
     if columns.starts_a_case(data):
+        if "turns" not in data and all(isinstance(value, list | dict) for value in data.values()):
+            raise InputError(
+                f"{path}: the data is laid out by column. Save a list with one mapping for each case "
+                "(in pandas: orient='records')."
+            )
         return [data]
     lists = [
         key for key, value in data.items() if isinstance(value, list) and value and isinstance(value[0], dict)
@@ -116,10 +121,7 @@ def _json_rows(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise InputError(
-                f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON ({error.msg}). "
-                "Use double quotes and no comments or trailing commas, and check that nothing is cut off."
-            ) from None
+            raise _syntax_error(error, path) from None
         except RecursionError:
             raise InputError(f"{path}, line {line}: the JSON is nested too deeply. Flatten it.") from None
         except ValueError as error:
@@ -134,3 +136,12 @@ def _json_rows(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
 def _next_value(text: str, position: int) -> int:
     gap = _BETWEEN_VALUES.match(text, position)
     return gap.end() if gap else position
+
+
+def _syntax_error(error: json.JSONDecodeError, path: Path) -> InputError:
+    if error.doc.startswith("```", error.pos):
+        fix = "Remove the ``` lines around it."
+    else:
+        fix = "Use double quotes and no comments or trailing commas, and check that nothing is cut off."
+    place = f"line {error.lineno}, column {error.colno}"
+    return InputError(f"{path}, {place}: this is not valid JSON ({error.msg}). {fix}")

@@ -1,15 +1,17 @@
 """Turns a table into cases' fields, and reads the tables that are saved as text."""
 
+import ast
 import csv
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from optimizer.errors import InputError
-from optimizer.spec.case_columns import Columns, fold
+from optimizer.spec.case_columns import Columns
 from optimizer.spec.cases import MAX_CASE_CHARS, Record
 from optimizer.spec.files import read_text
 
@@ -18,6 +20,8 @@ HEADER_ROWS = 50
 
 _SEPARATORS = ",;\t|"
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
+_SPREADSHEET_ERRORS = frozenset({"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"})
+_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 _LIST_FIELDS = ("tags", "expected_tools", "retrieval_context")
 _JSON_FIELDS = ("turns", "evaluations", "files", "turn_config")
 # Only long names are checked for typing errors: 'tag' or 'file' may well be the user's own column.
@@ -64,9 +68,9 @@ def table_records(
     if not header.names:
         return
     positions = _positions(header, columns, source)
-    titles = {field: fold(header.names[index]) for field, index in positions.items()}
-    first = "input" if "input" in positions else "turns"
+    titles = {field: header.names[index].lstrip("\ufeff") for field, index in positions.items()}
     structured = [field for field in positions if field in _LIST_FIELDS + _JSON_FIELDS]
+    last: Record | None = None
     for number, cells in rows:
         if number <= header.number:
             continue
@@ -77,21 +81,29 @@ def table_records(
                 # Padding around one line is an accident. In longer text, layout may carry meaning.
                 if text := (text if "\n" in text else text.strip()):
                     fields[field] = text
-            if not fields:
-                continue
             # Files that were joined end to end repeat their header.
-            if (
-                len(titles) > 1
-                and fields.get(first, "").lstrip("\ufeff") == header.names[positions[first]].lstrip("\ufeff")
-                and all(fold(fields.get(f, "")) == titles[f] for f in titles)
-            ):
+            if not fields or _repeats(fields, titles):
                 continue
             for field in structured:
                 if field in fields:
                     fields[field] = _structure(field, fields[field])
         except ValueError as error:
             raise InputError(f"{source}, row {number}: {error}") from None
-        yield f"row {number}", fields
+        last = f"row {number}", fields
+        yield last
+    if last and _is_total(last[1]):
+        raise InputError(
+            f"{source}, {last[0]}: this looks like a total. Remove it, or move it up if it is a case."
+        )
+
+
+def _repeats(fields: Mapping[str, str], titles: Mapping[str, str]) -> bool:
+    return len(titles) > 1 and all(fields.get(f, "").lstrip("\ufeff") == titles[f] for f in titles)
+
+
+def _is_total(fields: Mapping[str, Any]) -> bool:
+    has_label = any(map(str.isalpha, fields.get("ground_truth", "")))
+    return not has_label and bool(_TOTAL.fullmatch(fields.get("input", "")))
 
 
 def _positions(header: Header, columns: Columns, source: str) -> dict[str, int]:
@@ -111,9 +123,11 @@ def _positions(header: Header, columns: Columns, source: str) -> dict[str, int]:
 def _structure(field: str, text: str) -> Any:
     """A cell that stands for a list or a mapping."""
     if field in _JSON_FIELDS or re.match(r"""\s*(\[\s*["'{\]]|\{\s*")""", text):
-        try:
+        with suppress(ValueError, RecursionError):
             return json.loads(text, strict=False)
-        except (ValueError, RecursionError):
+        try:
+            return ast.literal_eval(text)  # Data frames save lists in Python's own spelling.
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise ValueError(
                 f"the {field} cell is not valid JSON. Write it as JSON, with double quotes, "
                 "or rename the column if it means something else."
@@ -136,7 +150,12 @@ def csv_records(path: Path, columns: Columns) -> Iterator[Record]:
 
 
 def _csv_cell(cells: Sequence[str], number: int, index: int) -> str:
-    return cells[index] if index < len(cells) else ""
+    text = cells[index] if index < len(cells) else ""
+    if text in _SPREADSHEET_ERRORS:
+        raise ValueError(
+            f"a cell holds the spreadsheet error {text}. Correct it, or use YAML if it is meant."
+        )
+    return text
 
 
 def _reader(text: str, separator: str, **options: Any) -> Iterator[list[str]]:
@@ -153,6 +172,11 @@ def _top_rows(text: str, separator: str) -> Iterator[Row]:
 
 def _checked_rows(text: str, separator: str, header: Header, columns: Columns, path: Path) -> Iterator[Row]:
     width = max((index + 1 for index, name in enumerate(header.names) if name), default=0)
+    # A row that stops short of these is a footer, a broken line or the end of a file that was cut off.
+    essential = {"input", "ground_truth"}
+    needed = max(
+        (n for n, name in enumerate(header.names, 1) if essential & {*columns.fields_of(name)}), default=0
+    )
     quoting = csv.QUOTE_NONE if separator == "\t" and _has_bare_quotes(text) else csv.QUOTE_MINIMAL
     number = 0
     try:
@@ -161,6 +185,11 @@ def _checked_rows(text: str, separator: str, header: Header, columns: Columns, p
                 raise InputError(
                     f"{path}, row {number}: there are more cells than the {width} that the header names. "
                     f"Put text that has {separator!r} in double quotes, or name every column."
+                )
+            if len(cells) < needed and number > header.number and any(map(str.strip, cells)):
+                raise InputError(
+                    f"{path}, row {number}: the row ends before the column '{header.names[needed - 1]}'. "
+                    f"Complete it, with {separator!r} before an empty cell, or remove it if it is not a case."
                 )
             yield number, cells
     except csv.Error as error:

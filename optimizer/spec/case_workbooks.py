@@ -1,5 +1,6 @@
 """Reads cases from an xlsx workbook, each cell as the text that the spreadsheet shows."""
 
+import bisect
 import datetime
 import io
 import re
@@ -9,6 +10,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import iterparse
@@ -19,7 +21,7 @@ from openpyxl.utils import get_column_letter, range_boundaries
 from optimizer.errors import InputError, suggest
 from optimizer.spec.case_columns import Columns, fold
 from optimizer.spec.case_tables import Header, Row, find_header, table_records
-from optimizer.spec.cases import Record
+from optimizer.spec.cases import MAX_CASES, Record
 from optimizer.spec.files import MAX_FILE_BYTES, MB, read_bytes
 
 _NUMBER_FORMAT = re.compile(
@@ -52,7 +54,8 @@ def workbook_records(path: Path, columns: Columns, sheet: str | None) -> Iterato
             book = openpyxl.load_workbook(data, read_only=True, data_only=True)
             chosen = _choose([_Sheet(page, columns) for page in book.worksheets], sheet, path)
             source = f"{path}, sheet '{chosen.title}'"
-            records = list(table_records(chosen.rows(), chosen.header, columns, source, chosen.read_cell))
+            rows = table_records(chosen.rows(), chosen.header, columns, source, chosen.read_cell)
+            records = list(islice(rows, MAX_CASES + 1))
     except _DAMAGE:
         raise InputError(
             f"{path}: this is not a readable xlsx workbook. It may be damaged, have a password or be of "
@@ -79,6 +82,8 @@ class _Sheet:
         return enumerate(self.page.iter_rows(), 1)
 
     def read_cell(self, cells: Sequence[Any], number: int, index: int) -> str:
+        if not cells:
+            return ""
         if index < len(cells) and cells[index].value is not None:
             text = _shown(cells[index])
             self._text_above[index] = text
@@ -90,7 +95,9 @@ class _Sheet:
                 f"the formula in {name} has no saved result. Open the file in a spreadsheet and save it."
             )
         # A merged cell holds its value in its first row only.
-        if not any(top < number <= bottom for top, bottom in merged.get(index, ())):
+        spans = merged.get(index, [])
+        above = bisect.bisect_left(spans, (number, 0))
+        if not above or spans[above - 1][1] < number:
             self._text_above[index] = ""
         return self._text_above.get(index, "")
 
@@ -115,7 +122,7 @@ class _Sheet:
                         ):
                             uncalculated.add(cell.get("r", ""))
                     element.clear()
-        return merged, uncalculated
+        return {column: sorted(spans) for column, spans in merged.items()}, uncalculated
 
 
 def _choose(sheets: list[_Sheet], wanted: str | None, path: Path) -> _Sheet:
@@ -150,8 +157,8 @@ def _shown(cell: Any) -> str:
     text = _number(value, pattern) if isinstance(value, int | float) else _moment(value, pattern.lower())
     if text is None:
         raise ValueError(
-            f"{cell.coordinate} holds {value} in the format '{cell.number_format}', so the text that was meant "
-            "is not certain. Format the column as Text and type the value again."
+            f"{cell.coordinate} holds {value} in the format '{cell.number_format}', so the text "
+            "that was meant is not certain. Format the column as Text and type the value again."
         )
     return text
 

@@ -1,6 +1,7 @@
 """A case: one input, or one conversation, with what is expected."""
 
 import json
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from optimizer.spec.case_columns import CASE_FIELDS, OTHER_NAMES, TURN_FIELDS, C
 from optimizer.spec.files import MB, normalize_newlines, read_text
 from optimizer.spec.identity import digest
 
+MAX_CASES = 1_000_000
 MAX_CASE_CHARS = 4_000_000
 
 _FILE_KEYS = ("path", "url", "type", "description", "pages", "sheet", "range", "cache")
@@ -93,8 +95,10 @@ def keyed_records(
 
 
 def build_cases(records: Iterable[Record], source: str, base: Path) -> list[Case]:
-    cases = []
+    cases: list[Case] = []
     for place, fields in records:
+        if len(cases) == MAX_CASES:
+            raise InputError(f"{source}: there are more cases than the limit of {MAX_CASES:,}. Use a sample.")
         try:
             cases.append(_case(fields, base))
         except (ValueError, InputError) as error:
@@ -186,7 +190,8 @@ def _text(value: Any) -> str | None:
     if value is None:
         return None
     if isinstance(value, str):
-        return normalize_newlines(value) if value and not value.isspace() else None
+        # An accent saved as a separate character looks the same, so it must compare the same.
+        return unicodedata.normalize("NFC", normalize_newlines(value)) if value.strip() else None
     if isinstance(value, float):
         # NaN is how data frames say that a cell is empty.
         return str(value) if value == value else None
@@ -198,6 +203,7 @@ def _texts(value: Any) -> tuple[str, ...]:
 
 
 def _listed(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import yaml
 
 from optimizer.errors import EvaltuneError, InputError
-from optimizer.spec.yaml_file import Node, compose, entries, mask_variables, parse_yaml
+from optimizer.spec.files import normalize_newlines
+from optimizer.spec.yaml_file import parse_yaml
+from optimizer.spec.yaml_tree import Node, compose, entries, mask_variables
 from optimizer.spec.yaml_write import block_forms, copy_of, flow
 
 KeyPath = tuple[str | int, ...]
@@ -198,16 +200,16 @@ def _replacements(text: str, node: Node, parent: Node | None, value: Any) -> Ite
     # What lies between the `:` or `-` and the value: spaces, or comments and a line break.
     lead_start = len(text[:start].rstrip())
     lead = text[lead_start:start] or " "
-    own_line = "\n" in lead or "\r" in lead
-    if own_line:
-        key_end = _key_end(text, parent, node)
-        lead_start, lead = key_end, " "
-        # Comments above the old value stay, but cannot sit inside a block scalar.
-        between = text[key_end:start].rstrip()
-        comment = between.replace("\r\n", "\n").replace("\r", "\n") or comment
+    if "\n" in lead or "\r" in lead:
+        lead_start, lead = _key_end(text, parent, node), " "
+        comment = normalize_newlines(text[lead_start:start].rstrip()) + comment
     indent = _indent(text, parent) + 2
+    if node.style in ("|", ">") and (old := re.compile(r"[\r\n]( +)\S").search(text, start, end)):
+        indents = [len(old[1]), indent]
+    else:
+        indents = [indent]
     if node.style not in ("{", "[") or not node.children:
-        for head, lines in block_forms(value, indent, node.style):
+        for head, lines in (form for n in indents for form in block_forms(value, n, node.style)):
             form = (lead + head if head else "") + comment + lines
             yield [_Edit(lead_start, stop, form)]
             if stop == len(text):

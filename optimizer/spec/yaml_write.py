@@ -7,11 +7,13 @@ from typing import Any
 
 import yaml
 
-from optimizer.spec.yaml_file import Node
+from optimizer.spec.yaml_tree import Node
 
 # Characters that YAML forbids, or takes for a line break or a byte-order mark.
 _NEEDS_ESCAPE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _BARE = re.compile(r"[^\W\d][\w ./()-]*(?<! )")
+# Outside flow collections, prose can stay bare with its punctuation.
+_SENTENCE = re.compile(r"[^\W\d][\w'-]*,? [\w ./(),;'!?-]*(?<! )")
 _RESERVED_WORDS = {"true", "false", "null", "yes", "no", "on", "off", "y", "n"}
 _BARE_IN_FLOW = re.compile(r"[^,\[\]{}?\n]*")
 
@@ -35,10 +37,12 @@ def flow(value: Any, quote: str = "") -> str:
 
 
 def block_forms(value: Any, indent: int, old_style: str = "") -> Iterator[Form]:
-    """Ways to write the value over several lines at `indent`, the most readable first."""
+    """Ways to write the value in a block whose lines start at `indent`, the most readable first."""
     if isinstance(value, str):
         if "\n" in value or old_style in ("|", ">"):
             yield from _literal(value, indent)
+        if not old_style and _SENTENCE.fullmatch(value):
+            yield value, ""
     elif isinstance(value, dict | list) and value:
         yield "", _block(value, indent, literals=True)
         yield "", _block(value, indent, literals=False)
