@@ -1,0 +1,1 @@
+"""Workers on Ray, one limiter for all of them, and their shared study storage."""

@@ -1,0 +1,89 @@
+"""A private Ray node that lives as long as this process's standard input stays open.
+
+The driver runs this module in a session of its own. A terminal's Ctrl-C therefore does not reach the
+workers, and however the driver ends, the closed pipe takes the node and its files away.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_OBJECT_STORE_BYTES = 200 * 2**20
+# Ray appends about 70 characters to name its sockets, and a socket's path may have 103.
+_LONGEST_TEMP_DIR = 16
+
+
+def main(cpus: int) -> None:
+    reply = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    parent = tempfile.gettempdir()
+    scratch = Path(
+        tempfile.mkdtemp(prefix="evaltune", dir=parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp")
+    )
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        node = _start_node(cpus, scratch)
+        print(node.gcs_address, file=reply, flush=True)
+        sys.stdin.read()
+    except Exception as error:
+        print("!", *traceback.format_exception_only(error)[-1].split(), file=reply, flush=True)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _end_session()
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(0)
+
+
+def _start_node(cpus: int, scratch: Path) -> Any:
+    from ray._private import node, parameter, utils
+
+    class PrivateNode(node.Node):
+        def start_api_server(self, **_: Any) -> None:
+            """Start no dashboard process: even when disabled, it calls cloud metadata addresses."""
+
+    # This puts the node's agent in its minimal mode, which starts faster and serves no metrics.
+    utils.get_dashboard_dependency_error = ImportError
+    parameters = parameter.RayParams(
+        num_cpus=cpus,
+        num_gpus=0,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        temp_dir=str(scratch),
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+        _system_config={
+            "enable_metrics_collection": False,
+            "task_events_report_interval_ms": 0,
+            # Ray would kill workers when other programs fill the machine's memory.
+            "memory_monitor_refresh_ms": 0,
+        },
+    )
+    return PrivateNode(
+        parameters, head=True, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True
+    )
+
+
+def _end_session() -> None:
+    """Kill every other process of this session, orphans included, and those that have left it."""
+    me = psutil.Process()
+    members = set(me.children(recursive=True))
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError):
+            if process != me and os.getsid(process.pid) == me.pid:
+                members.add(process)
+    for process in members:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(me.children(), timeout=2)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
