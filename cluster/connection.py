@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import faulthandler
 import functools
 import logging
 import os
@@ -183,6 +184,8 @@ def _init(address: str, undo: contextlib.ExitStack) -> None:
 
     undo.enter_context(_constants(_DRIVER_CONSTANTS))
     undo.callback(ray.shutdown)
+    if not faulthandler.is_enabled():
+        undo.callback(faulthandler.disable)
     ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
 
 

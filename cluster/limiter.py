@@ -17,8 +17,6 @@ from cluster.pace import Call, Pace, Spacing
 Outcome = Literal["ok", "throttled", "failed", "unused"]
 
 _MINUTE = 60.0
-# A call that has failed this often in a row says more about itself than about the server.
-_SUSPECT_STRIKES = 2
 _PROBE_CHOICES = 16
 
 
@@ -36,7 +34,7 @@ class Permit:
         self._limiter, self._lane, self._caller = limiter, lane, waiter.caller
         self._released = False
         self._charge = lane.tokens.charge(now, waiter.tokens)
-        self._call = Call(now, lane.in_flight, suspect=waiter.strikes >= _SUSPECT_STRIKES)
+        self._call = Call(now, lane.in_flight, retry=waiter.strikes > 0)
         lane.in_flight += 1
         lane.requests.take(now, lane.requests_per_second)
         lane.pace.sent(self._call)
@@ -66,7 +64,7 @@ class Permit:
             lane.strikes.pop(self._caller, None)
         else:
             if outcome == "throttled":
-                lane.pace.refused(self._call, now, retry_after)
+                lane.pace.refused(self._call, now)
             lane.outage.failed(self._call, now, retry_after)
             lane.strikes[self._caller] = lane.strikes.get(self._caller, 0) + 1
         if not lane.in_flight and not lane.waiters:
@@ -153,7 +151,7 @@ class _Lane:
         """When the next waiter may go; infinity if that takes a release or a new waiter."""
         while self.waiters and self.waiters[0].permit.cancelled():
             self.waiters.popleft()
-        if not self.waiters or self.in_flight >= min(self.most_in_flight, self.pace.width):
+        if not self.waiters or self.in_flight >= min(self.most_in_flight, self.pace.width.calls):
             return math.inf
         tokens = self.tokens.opens_at(now, self.waiters[0].tokens)
         return max(tokens, self.requests.opens_at, self.pace.opens_at, self.outage.opens_at)

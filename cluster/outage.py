@@ -4,7 +4,7 @@ import math
 
 from cluster.pace import Call
 
-_FAILURES = 8  # in a row, in the order of sending
+_FAILURES, _MOST_FAILURES = 8, 128  # first attempts in a row, in the order of sending
 _FIRST_WAIT = 0.05
 _LONGEST_WAIT = 5.0
 # A probe that is still out after this long may be hanging, or may be a slow answer. Another may go.
@@ -20,11 +20,13 @@ class Outage:
         self._runs: dict[int, int] = {}  # each end of a run of failed calls, to its other end
         self._probe: Call | None = None
         self._wait = _FIRST_WAIT
-        self._began = 0.0
+        self._began = -math.inf
+        self._needed = _FAILURES
 
     def sent(self, call: Call) -> None:
-        self._sent += 1
-        call.number = self._sent
+        if not call.retry:
+            self._sent += 1
+            call.number = self._sent
         if self.active:
             self._probe = call
             self.opens_at = call.time + _PROBE_SECONDS
@@ -33,16 +35,20 @@ class Outage:
         # A slow answer to a call from before the outage says nothing about the present.
         if self.active and call.time < self._began:
             return
+        if self.active:
+            # One that ends within a few probes was probably a string of calls that fail on their own.
+            brief = self._wait <= 8 * _FIRST_WAIT
+            self._needed = min(4 * self._needed, _MOST_FAILURES) if brief else _FAILURES
         self.active, self.opens_at, self._probe = False, -math.inf, None
-        self._last_success = max(self._last_success, call.number)
-        if call.number == self._last_success and self._runs:
+        if call.number > self._last_success:
+            self._last_success = call.number
             self._runs = {end: other for end, other in self._runs.items() if max(end, other) > call.number}
 
     def failed(self, call: Call, now: float, retry_after: float | None) -> None:
         if call is self._probe:
             self._probe = None
             self._wait = min(2 * self._wait, _LONGEST_WAIT)
-        elif self.active or call.number < self._last_success or self._join_run(call.number) < _FAILURES:
+        elif self.active or call.number <= self._last_success or self._join_run(call.number) < self._needed:
             return
         else:
             self.active, self._began, self._wait = True, now, _FIRST_WAIT

@@ -102,9 +102,6 @@ class StudyStorage:
             cause += ". For PostgreSQL, install evaltune[postgres]"
         scheme, _, rest = self.url.partition("://")
         login, _, server = rest.partition("?")[0].rpartition("@")
-        if "@" in rest.partition("?")[2] or re.search("[@/]", login):
-            # It is unclear where the password ends, and the driver may quote a part of it as the host.
-            return "Cannot use the study storage. Write @, / and ? in its password as %40, %2F and %3F."
         for password in (login.partition(":")[2], *re.findall(r"password=([^&]*)", rest)):
             cause = cause.replace(password, "***") if password else cause
         return f"Cannot use the study storage {scheme}://{server}: {cause}."
@@ -142,6 +139,11 @@ class WorkerStorage:
 
 
 def _open_database(url: str) -> RDBStorage:
+    if re.search(r"[@/?].*@", url.partition("://")[2]) and not url.startswith("sqlite"):
+        # It is unclear where the password ends, and a part of it would be looked up and quoted as the host.
+        raise ClusterError(
+            "Cannot use the study storage. Write @, / and ? in its password as %40, %2F and %3F."
+        )
     url = re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
     # A connection can idle through a long textual phase, and the server may have dropped it.
     engine: dict[str, Any] = {"pool_pre_ping": True}
