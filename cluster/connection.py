@@ -159,6 +159,7 @@ def _embed(cpus: int, undo: contextlib.ExitStack) -> None:
 
 
 def _join(address: str, undo: contextlib.ExitStack) -> None:
+    from ray import _raylet
     from ray._private import services
 
     if "://" in address:
@@ -167,16 +168,20 @@ def _join(address: str, undo: contextlib.ExitStack) -> None:
             "on a machine of the cluster. From elsewhere, use `ray job submit`."
         )
     try:
-        # Ray itself would keep trying an address that does not answer for minutes.
-        head = urlsplit(f"//{services.canonicalize_bootstrap_address(address)}")
-        socket.create_connection((head.hostname, head.port or 0), _REACH_SECONDS).close()
+        head = services.canonicalize_bootstrap_address(address)
+        # Ray would keep trying a silent address for minutes, and aborts the process on a machine with no node.
+        where = urlsplit(f"//{head}")
+        socket.create_connection((where.hostname, where.port or 0), _REACH_SECONDS).close()
+        nodes = _raylet.GcsClient(head).get_all_node_info(timeout=_REACH_SECONDS).values()
+        if not any(node.state == node.ALIVE and os.path.exists(node.raylet_socket_name) for node in nodes):
+            raise ConnectionError(
+                f"this machine is not one of its nodes. Run `ray start --address={head} --num-cpus=0` "
+                "here first, or use `ray job submit`"
+            )
         _init(address, undo)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise ClusterError(
-            f"Cannot join the Ray cluster at {address}: {cause}. Check that `ray status` works on this "
-            "machine, that it is a node of the cluster, and that it has the cluster's token."
-        ) from None
+        raise ClusterError(f"Cannot join the Ray cluster at {address}: {cause}.") from None
 
 
 def _init(address: str, undo: contextlib.ExitStack) -> None:
@@ -186,7 +191,9 @@ def _init(address: str, undo: contextlib.ExitStack) -> None:
     undo.callback(ray.shutdown)
     if not faulthandler.is_enabled():
         undo.callback(faulthandler.disable)
-    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    # That listener prints to stdout, which is for results. The pool tells of lost workers itself.
+    with _overridden(vars(ray._private.worker), {"listen_error_messages": lambda *_: None}):
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
 
 
 def _reload_login() -> None:

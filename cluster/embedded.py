@@ -10,12 +10,14 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 import traceback
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+_END_SECONDS = 5
 _OBJECT_STORE_BYTES = 200 * 2**20
 # Ray appends about 70 characters to name its sockets, and a socket's path may have 103.
 _LONGEST_TEMP_DIR = 16
@@ -72,17 +74,21 @@ def _start_node(cpus: int, scratch: Path) -> Any:
 
 
 def _end_session() -> None:
-    """Kill every other process of this session, orphans included, and those that have left it."""
+    """Kill every other process of this session, orphans included, and descendants that have left it."""
     me = psutil.Process()
     members = set(me.children(recursive=True))
-    for process in psutil.process_iter():
-        with contextlib.suppress(OSError):
-            if process != me and os.getsid(process.pid) == me.pid:
-                members.add(process)
-    for process in members:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs(me.children(), timeout=2)
+    deadline = time.monotonic() + _END_SECONDS
+    while time.monotonic() < deadline:
+        running = False
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError, psutil.Error):
+                ours = process != me and (process in members or os.getsid(process.pid) == me.pid)
+                if ours and process.status() != psutil.STATUS_ZOMBIE:
+                    process.kill()
+                    running = True
+        if not running:
+            return
+        time.sleep(0.02)
 
 
 if __name__ == "__main__":
