@@ -1,0 +1,22 @@
+# A pod for `kubectl cp` to and from the volume. Delete it before the job starts: one node holds the volume.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: evaltune-files
+spec:
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 1000
+    runAsGroup: 1000
+    fsGroup: 1000
+  terminationGracePeriodSeconds: 1
+  containers:
+    - name: files
+      image: evaltune:0.1.0
+      command: [sleep, infinity]
+      volumeMounts:
+        - {name: data, mountPath: /data}
+  volumes:
+    - name: data
+      persistentVolumeClaim:
+        claimName: evaltune

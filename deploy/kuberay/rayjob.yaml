@@ -1,0 +1,63 @@
+# One run on a Ray cluster of its own. Needs KubeRay 1.6 or later; docs/cluster.md has the steps.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: evaltune
+spec:
+  # Each worker asks for one CPU, and the autoscaler adds pods until they all have one.
+  entrypoint: evaltune run /data/project/agent.yaml --address auto --workers 8 -o /data/results
+  # A retry gets a new cluster and the same volume, so the run resumes.
+  backoffLimit: 3
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions:
+      mode: token
+    enableInTreeAutoscaling: true
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0" # the head runs the driver and no worker
+      template:
+        spec:
+          securityContext: &not-root
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            seccompProfile: {type: RuntimeDefault}
+          containers:
+            - name: ray-head
+              image: &image evaltune:0.1.0
+              # Keys stay out of runtimeEnvYAML, which anyone with the cluster's token can read.
+              envFrom: &settings
+                - secretRef: {name: evaltune} # model keys, EVALTUNE_STORAGE, OTEL_EXPORTER_OTLP_HEADERS
+                - configMapRef: {name: evaltune, optional: true} # the other OTEL_* settings
+              securityContext: &unprivileged
+                allowPrivilegeEscalation: false
+                capabilities: {drop: [ALL]}
+              resources:
+                requests: {cpu: "2", memory: 4Gi}
+                limits: {cpu: "2", memory: 4Gi}
+              volumeMounts:
+                - {name: data, mountPath: /data}
+          volumes:
+            - name: data
+              persistentVolumeClaim:
+                claimName: evaltune
+    workerGroupSpecs:
+      - groupName: workers
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            securityContext: *not-root
+            containers:
+              - name: ray-worker
+                image: *image
+                envFrom: *settings
+                securityContext: *unprivileged
+                resources:
+                  requests: {cpu: "2", memory: 3Gi}
+                  limits: {cpu: "2", memory: 3Gi}
