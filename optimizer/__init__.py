@@ -1,0 +1,42 @@
+"""evaltune: tunes an LLM agent against its eval suite, and proves the gain.
+
+Names are imported on first use, so that the command starts fast and production code that only calls
+`load` pays for nothing else.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from optimizer.commands.api import compare as compare
+    from optimizer.commands.api import evaluate as evaluate
+    from optimizer.commands.api import optimize as optimize
+    from optimizer.commands.examples import init as init
+    from optimizer.errors import EvaltuneError as EvaltuneError
+    from optimizer.errors import InputError as InputError
+
+_HOMES = {
+    "optimize": "commands.api",
+    "evaluate": "commands.api",
+    "compare": "commands.api",
+    "init": "commands.examples",
+    "load": "commands.load",
+    "plan": "commands.plan",
+    "sweep": "commands.sweep",
+    "apply": "commands.apply",
+    "canary": "commands.canary",
+    "calibrate": "commands.calibrate",
+    "panel": "commands.panel",
+    "build_report": "commands.reports",
+    "EvaltuneError": "errors",
+    "InputError": "errors",
+    "RunStoppedError": "errors",
+    "JudgeRejectedError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'optimizer' has no attribute {name!r}")
+    return getattr(import_module(f"optimizer.{_HOMES[name]}"), name)

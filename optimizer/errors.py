@@ -17,7 +17,10 @@ class InputError(EvaltuneError):
 
 
 class RunStoppedError(EvaltuneError):
-    """Something outside the run ended it. What was paid for is kept, and the same command resumes."""
+    """Something outside the run ended it."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\nWhat was paid for is kept, and the same command resumes."
 
 
 class JudgeRejectedError(EvaltuneError):

@@ -1,0 +1,38 @@
+"""The `evaltune` command: thin wrappers over the functions of `optimizer`."""
+
+import signal
+import sys
+
+import typer
+
+from optimizer.cli import judges, money, reports, tuning
+from optimizer.errors import EvaltuneError
+
+_INTERRUPTED = 130
+
+app = typer.Typer(
+    help="Tunes an LLM agent against its eval suite, and proves the gain.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    # A traceback with local variables could show a key.
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for group in (tuning, judges, money, reports):
+    app.add_typer(group.commands)
+
+
+def main() -> None:
+    # Set outright, because a shell starts background jobs with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        app()
+    except EvaltuneError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except SystemExit as ending:
+        if ending.code == _INTERRUPTED:
+            print("Interrupted. What was paid for is kept, and the same command resumes.", file=sys.stderr)
+        raise

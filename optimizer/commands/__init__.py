@@ -1,0 +1,1 @@
+"""The public functions. Each wires the layers below it together for one job."""

@@ -1,0 +1,1 @@
+"""Score an answer: exact, text, code, judges."""

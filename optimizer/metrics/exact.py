@@ -27,6 +27,7 @@ class ExactMetric(Metric):
         return None if self.expected(turn) else _MISSING_TRUTH
 
     def normalized(self, text: str) -> str:
+        text = unicodedata.normalize("NFC", text)
         if self.spec.strip_punctuation:
             text = "".join(char for char in text if not unicodedata.category(char).startswith("P"))
         if self.spec.strip_whitespace:
@@ -36,7 +37,7 @@ class ExactMetric(Metric):
 
 class Equality(ExactMetric):
     async def grade(self, attempt: Attempt, caller: Caller) -> Grade:
-        expected = self.normalized(_canonical_json(self.expected(attempt.turn)))
+        expected = self.label(attempt.turn)
         answer = self.normalized(_canonical_json(attempt.answer.text))
         return Grade(float(answer == expected), labels=(expected, answer))
 
@@ -56,6 +57,8 @@ class Contains(ExactMetric):
 
 
 class Regex(ExactMetric):
+    truth_is_an_answer = False
+
     def check(self, turn: Turn) -> str | None:
         try:
             re.compile(self.expected(turn))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from optimizer.agents.answer import Answer
-from optimizer.models.calls import Caller, Service
+from optimizer.models.calls import Caller, Failure
 from optimizer.spec.cases import Case, Turn
 
 # How a judge sees a pair. The race alternates the first two from case to case; a decision takes both.
@@ -39,6 +39,8 @@ class Grade:
     tripped: bool = False
     # (expected, predicted), for metrics over the whole suite and for confusion counts.
     labels: tuple[str, str] | None = None
+    # Set when the score is 0 because the answer could not be scored at all.
+    failure: Failure | None = None
 
 
 class Metric:
@@ -48,7 +50,8 @@ class Metric:
     macro_f1 = False
     # The billed calls that one `grade` makes, for estimates.
     calls_per_grade = 0
-    service: Service | None = None
+    # Whether it reads a ground truth as a model answer, and not as a pattern or a note about one.
+    truth_is_an_answer = True
 
     def applies(self, turn: Turn) -> bool:
         """Whether the turn has what this metric needs."""
@@ -56,6 +59,10 @@ class Metric:
 
     def check(self, turn: Turn) -> str | None:
         """Why the turn cannot be scored, with the fix. Asked of every turn before any spending."""
+        return None
+
+    def label(self, turn: Turn) -> str | None:
+        """The expected label, for metrics that compare labels."""
         return None
 
     async def grade(self, attempt: Attempt, caller: Caller) -> Grade:

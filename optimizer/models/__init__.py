@@ -1,0 +1,1 @@
+"""One call to a model: Anthropic, OpenAI-compatible, local; prices."""

@@ -5,7 +5,8 @@ costs money or runs the user's code is a `Call` to a `Service`, and a worker car
 why every call can be reserved, capped and replayed in one place.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -102,6 +103,8 @@ class Service:
     billed = False
     # Whether an answer depends on nothing but `identity` and the payload, so that other runs may reuse it.
     portable = False
+    # Whether workers need the project's files to open it.
+    needs_files = False
 
     @property
     def name(self) -> str:
@@ -112,6 +115,14 @@ class Service:
     def identity(self) -> Any:
         """All that an answer depends on, beside the payload. Holds no secret."""
         raise NotImplementedError
+
+    @property
+    def max_in_flight(self) -> int | None:
+        return None
+
+    def host(self, notify: Callable[[str], None]) -> AbstractContextManager[Mapping[str, str]]:
+        """Starts what a machine's workers share, such as a local model, and gives variables that name it."""
+        return nullcontext({})
 
     async def open(self, site: Site) -> Connection:
         """Raises `InputError` for a missing key, package or file."""
@@ -126,6 +137,13 @@ class Service:
 
     def cached_prefix(self, payload: Mapping[str, Any]) -> str | None:
         """Names a prompt prefix that the provider will cache, so that its first call goes alone."""
+        return None
+
+    def deployment(self, payload: Mapping[str, Any] | None) -> "Call | None":
+        """For a service that holds one configuration at a time: the call that installs this payload's.
+
+        With no payload, the call that puts the original back.
+        """
         return None
 
 

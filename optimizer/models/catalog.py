@@ -10,11 +10,13 @@ from optimizer.models.anthropic_api import AnthropicApi
 from optimizer.models.api import ModelApi
 from optimizer.models.calls import Call, Caller, Service
 from optimizer.models.chat import Completion, Prompt
+from optimizer.models.local_api import LocalApi
 from optimizer.models.openai_api import OpenAiApi
 from optimizer.models.prices import Tariff
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.schema.model import ModelSpec
 
+_APIS: dict[str, type[ModelApi]] = {"anthropic": AnthropicApi, "local": LocalApi}
 _URL_VARIABLES = {"anthropic": "ANTHROPIC_BASE_URL", "openai": "OPENAI_BASE_URL"}
 _OLLAMA_URL = "http://localhost:11434"
 
@@ -44,7 +46,10 @@ class Catalog:
     def model(self, spec: ModelSpec) -> Model:
         if spec.provider == "local":
             local.check_installed()
-        api_class = AnthropicApi if spec.provider == "anthropic" else OpenAiApi
+            # A model file's path starts at the agent's folder, like every other.
+            if (weights := self.file.root / spec.name).is_file():
+                spec = spec.model_copy(update={"name": str(weights)})
+        api_class = _APIS.get(spec.provider, OpenAiApi)
         api = api_class(self.timeout, self.tariff(spec), base_url(spec, self.file.environment), spec.api_key)
         self.services.add(api)
         return Model(spec, api)

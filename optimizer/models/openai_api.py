@@ -9,6 +9,7 @@ import orjson
 from optimizer.models.api import ModelApi, SdkConnection
 from optimizer.models.calls import Failure, Site
 from optimizer.models.chat import Completion, Message, Prompt, ToolRequest
+from optimizer.models.local import label_grammar
 from optimizer.models.schemas import as_object, is_strict, labels_of
 from optimizer.spec.schema.model import ModelSpec
 
@@ -55,7 +56,7 @@ class OpenAiApi(ModelApi):
             body["tools"] = [{"type": "function", "function": tool._asdict()} for tool in prompt.tools]
         if model.provider == "local" and (labels := labels_of(prompt.schema)):
             # Small models lose much accuracy when the label has to stand inside JSON.
-            body["grammar"] = "root ::= " + " | ".join(orjson.dumps(label).decode() for label in labels)
+            body["grammar"] = label_grammar(labels)
         elif prompt.schema:
             schema = as_object(prompt.schema)
             described = {"name": "response", "schema": schema, "strict": is_strict(schema)}

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import orjson
+
 # Providers constrain only objects, so any other schema travels inside one under this key.
 WRAPPER_KEY = "answer"
 
@@ -83,7 +85,9 @@ def sole_object(text: str) -> dict[str, Any] | None:
         if opening.start() >= end:
             try:
                 value, end = decoder.raw_decode(text, opening.start())
-            except (ValueError, RecursionError):
+                # Half of a surrogate pair parses, and could then be neither stored nor sent.
+                orjson.dumps(value)
+            except (ValueError, TypeError, RecursionError):
                 # What lies inside a broken object must not pass for the whole.
                 return None
             found.append(value)

@@ -1,0 +1,1 @@
+"""Listeners of the event stream, and the files of a run folder."""

@@ -1,0 +1,1 @@
+"""The agent file, axis paths, cases and splits."""

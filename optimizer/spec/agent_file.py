@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import orjson
+import yaml
 
 from optimizer.errors import InputError
 from optimizer.spec.files import read_text
@@ -15,7 +16,7 @@ from optimizer.spec.holodeck import with_project_config
 from optimizer.spec.paths import Location, locate, value_at, with_value
 from optimizer.spec.schema.agent import AgentSpec, Instructions
 from optimizer.spec.schema.base import validate
-from optimizer.spec.variables import expand, read_dotenv, secret_fields
+from optimizer.spec.variables import expand, expand_text, read_dotenv, secret_fields
 from optimizer.spec.yaml_file import read_yaml
 
 # Marks a run folder, and says where the project of the agent files in it lies.
@@ -31,7 +32,10 @@ class AgentFile:
     # Where relative paths start.
     root: Path
     # As written: `${VAR}` is not replaced, and the cases are left out.
-    written: dict[str, Any]
+    written: dict[str, Any] = field(repr=False)
+    # The file's bytes and its own keys when it was read, before config.yaml, flags or later edits.
+    content: bytes = field(repr=False)
+    own_keys: Mapping[str, Any] = field(repr=False)
     inline_cases: Any = field(default=None, repr=False)
     dotenv: Mapping[str, str] = field(default_factory=dict, repr=False)
 
@@ -43,19 +47,25 @@ class AgentFile:
         root = path.resolve().parent
         if (root / MANIFEST).is_file() and path.stem in ("best", "candidate"):
             root = (root / orjson.loads((root / MANIFEST).read_bytes())["project"]).resolve()
-        return cls.of(with_project_config(data, root), root, path)
+        cases = data.pop("test_cases", None)
+        written = with_project_config(data, root)
+        return cls(path, root, written, path.read_bytes(), data, cases, read_dotenv(Path.cwd(), root))
 
     @classmethod
-    def of(cls, data: Mapping[str, Any], root: Path, path: Path | None = None) -> "AgentFile":
-        written = dict(data)
-        return cls(path, root, written, written.pop("test_cases", None), read_dotenv(Path.cwd(), root))
+    def of(cls, data: Mapping[str, Any]) -> "AgentFile":
+        """From Python values. A function is written by its name in the files that a run hands back."""
+        written, root = dict(data), Path.cwd()
+        cases = written.pop("test_cases", None)
+        own_keys = orjson.loads(orjson.dumps(written, default=function_name))
+        content = yaml.safe_dump(own_keys, sort_keys=False, allow_unicode=True).encode()
+        return cls(None, root, written, content, own_keys, cases, read_dotenv(root))
 
     def with_settings(self, settings: Mapping[Location, Any]) -> "AgentFile":
         """The same file with some keys set from outside, by flags or a sweep."""
         written = self.written
         for location, value in settings.items():
             written = with_value(written, location, value)
-        return AgentFile(self.path, self.root, written, self.inline_cases, self.dotenv)
+        return replace(self, written=written)
 
     @property
     def source(self) -> str:
@@ -74,9 +84,13 @@ class AgentFile:
         return self.resolve({})
 
     @cached_property
-    def instructions_file(self) -> Path | None:
+    def instructions_name(self) -> str | None:
         name = value_at(self.written, ("instructions", "file"))
-        return self.find(expand(name, self.environment, self.source, "instructions.file")) if name else None
+        return expand_text(str(name), self.environment, f"{self.source}: instructions.file") if name else None
+
+    @property
+    def instructions_file(self) -> Path | None:
+        return self.find(self.instructions_name) if self.instructions_name else None
 
     def find(self, name: str) -> Path:
         """A file that the agent names. A tuned agent in a run folder has its own instructions beside it."""
@@ -120,3 +134,9 @@ class AgentFile:
     @cached_property
     def _with_defaults(self) -> dict[str, Any]:
         return self.spec.model_dump(by_alias=True)
+
+
+def function_name(value: Any) -> str:
+    if isinstance(value, Path):
+        return str(value)
+    return f"{getattr(value, '__module__', '')}:{getattr(value, '__name__', type(value).__name__)}"

@@ -19,6 +19,9 @@ class Candidate:
     def id(self) -> str:
         return digest(dict(self.patch))
 
+    def __hash__(self) -> int:
+        return hash(self.id)
+
     def changed(self, changes: Mapping[str, Any], original: Mapping[str, Any]) -> "Candidate":
         patch = {**self.patch, **changes}
         return Candidate(

@@ -146,6 +146,10 @@ class SearchSpec(Block):
     budget: BudgetSpec = Field(default_factory=BudgetSpec)
     allow_self_judge: bool = False
 
+    @property
+    def looks_after_phases(self) -> bool:
+        return self.plateau is not None or self.target_loss is not None
+
     @field_validator("candidates", mode="before")
     @classmethod
     def _accept_bare_patches(cls, entries: Any) -> Any:

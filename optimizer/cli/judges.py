@@ -1,0 +1,5 @@
+"""calibrate."""
+
+import typer
+
+commands = typer.Typer()

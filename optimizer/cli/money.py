@@ -1,0 +1,5 @@
+"""plan, sweep, apply and canary."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,52 @@
+"""demo, init, run, eval and compare."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import optimizer
+from optimizer.cli.flags import RED_VERDICT, Agent, Flags, Json, limits, shared, show, with_flags
+
+commands = typer.Typer()
+
+
+@commands.command()
+@with_flags(shared, limits)
+def demo(flags: Flags, json: Json = False) -> None:
+    """Tune the bundled ticket router on a small local model. Needs no key."""
+    from optimizer.commands.examples import copy_demo
+
+    show(optimizer.optimize(copy_demo(flags["output_dir"] / "demo"), **flags), flags, json=json)
+
+
+@commands.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+    """Write a starting project."""
+    for path in optimizer.init(folder):
+        typer.echo(f"Wrote {path}")
+    typer.echo(f"Put your key in {folder / '.env'}, then: evaltune plan {folder / 'agent.yaml'}")
+
+
+@commands.command()
+@with_flags(shared, limits)
+def run(flags: Flags, agent: Agent = Path("agent.yaml"), json: Json = False) -> None:
+    """Optimize an agent, or resume a run that was stopped."""
+    show(optimizer.optimize(agent, **flags), flags, json=json)
+
+
+@commands.command("eval")
+@with_flags(shared)
+def evaluate(flags: Flags, agent: Agent = Path("agent.yaml"), json: Json = False) -> None:
+    """Score an agent on all its cases."""
+    show(optimizer.evaluate(agent, **flags), flags, json=json)
+
+
+@commands.command()
+@with_flags(shared)
+def compare(flags: Flags, a: Path, b: Path, json: Json = False) -> None:
+    """Test agent B against agent A, on A's cases. Exits 3 if B is worse."""
+    result = optimizer.compare(a, b, **flags)
+    show(result, flags, json=json)
+    if result.verdict == "worse":
+        raise typer.Exit(RED_VERDICT)

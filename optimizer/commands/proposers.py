@@ -1,0 +1,120 @@
+"""The proposers that a project's axes call for, in the order of their phases."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from optimizer.commands.project import Project
+from optimizer.errors import InputError
+from optimizer.models.catalog import Model
+from optimizer.models.chat import Completion, Prompt
+from optimizer.rollouts.dispatcher import Dispatcher, Scope, Tab
+from optimizer.search.context import Context
+from optimizer.search.proposal import Proposer
+from optimizer.search.proposers.demos import DemosProposer
+from optimizer.search.proposers.listed import CustomProposer, ListedProposer
+from optimizer.search.proposers.numeric import NumericProposer
+from optimizer.search.proposers.textual import BRIEFING_CHARS, TextualProposer
+from optimizer.spec.space import tunable_value
+from optimizer.spec.variables import expand_text
+
+if TYPE_CHECKING:
+    from cluster.studies import StudyStorage
+
+_JOURNAL = "optuna.journal"
+_CHARS_PER_TOKEN = 2.5
+# Thinking counts against max_tokens.
+_THINKING_TOKENS = 8000
+# Small models have short contexts and write slowly.
+_SMALL_BRIEFING_CHARS, _SMALL_ANSWER_TOKENS = 4000, 300
+_PROPOSER_TEMPERATURE = 0.7
+
+
+def proposer_model(project: Project) -> Model | None:
+    """The Critic's and the Applier's. The agent lends its model, but not limits that suit only its own answers."""
+    search = project.search
+    if not search.axes.textual:
+        return None
+    if not (spec := search.proposer or project.spec.model):
+        raise InputError(
+            f"{project.file.source}: a textual axis needs a model to rewrite it. Add under evaluations.optimizer:\n"
+            "  proposer: {provider: anthropic, name: claude-sonnet-5-6}"
+        )
+    own = spec.model_fields_set if search.proposer else set()
+    defaults = {"temperature": _PROPOSER_TEMPERATURE, "top_p": None, "effort": None}
+    return project.catalog.model(spec.model_copy(update={k: v for k, v in defaults.items() if k not in own}))
+
+
+class Proposers:
+    def __init__(self, project: Project, folder: Path, dispatcher: Dispatcher, resources: ExitStack) -> None:
+        self._project, self._folder, self._dispatcher, self._resources = (
+            project,
+            folder,
+            dispatcher,
+            resources,
+        )
+        self._model = proposer_model(project)
+        self._storage: StudyStorage | None = None
+
+    def build(self, context: Context, original: dict[str, Any], custom: Any) -> list[Proposer]:
+        """`original` is the context's, and grows by the paths that a custom proposer moves."""
+        project, spec = self._project, context.spec
+
+        def admit(patch: Mapping[str, Any]) -> None:
+            original.update({path: tunable_value(project.file, path) for path in patch})
+            project.file.resolve(patch)
+
+        found: list[Proposer] = [ListedProposer(spec.candidates)] if spec.candidates else []
+        if spec.axes.numeric:
+            name = f"{project.spec.name}/{self._folder.name}"
+            found.append(
+                NumericProposer(spec.axes.numeric, self._open_storage(), context.ledger, name, spec.seed)
+            )
+        if self._model:
+            small = self._model.spec.provider == "local"
+            found.append(
+                TextualProposer(context, self._complete, _SMALL_BRIEFING_CHARS if small else BRIEFING_CHARS)
+            )
+        if spec.axes.demos:
+            show_truth = project.scorecard.truth_is_an_answer
+            train, most = context.splits.train, spec.axes.demos.max
+            found.append(DemosProposer(train, most, context.loss, spec.seed, show_truth=show_truth))
+        return [*found, CustomProposer(custom, context.ledger, admit)] if custom else found
+
+    async def share_trials(self, trials: Sequence[int]) -> None:
+        assert self._storage
+        await self._dispatcher.fleet.report(self._storage, trials)
+
+    def _open_storage(self) -> "StudyStorage":
+        import optuna
+
+        from cluster.studies import StudyStorage
+
+        self._resources.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        file = self._project.file
+        url = file.spec.execution.storage or file.environment.get("EVALTUNE_STORAGE")
+        url = url and expand_text(url, file.environment, f"{file.source}: execution.storage")
+        if url and "://" not in url:
+            raise InputError(
+                f"{file.source}: execution.storage must be a URL, such as postgresql://HOST/DATABASE."
+            )
+        self._storage = StudyStorage(url or self._folder / _JOURNAL)
+        self._resources.callback(self._storage.close)
+        return self._storage
+
+    async def _complete(self, prompt: Prompt, chars: int, variant: Any) -> Completion:
+        assert self._model
+        spec, written = self._model.spec, self._project.search.proposer
+        if not (written and "max_tokens" in written.model_fields_set):
+            tokens = int(chars / _CHARS_PER_TOKEN) + _THINKING_TOKENS * (
+                not spec.takes_sampling or bool(spec.effort)
+            )
+            spec = spec.model_copy(
+                update={
+                    "max_tokens": min(tokens, _SMALL_ANSWER_TOKENS) if spec.provider == "local" else tokens
+                }
+            )
+        tab = Tab(self._dispatcher, Scope("textual", salt=self._project.search.seed))
+        return await Model(spec, self._model.api).complete(tab, prompt, "proposer", variant)

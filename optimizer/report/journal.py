@@ -1,0 +1,30 @@
+"""Appends the run's events to events.jsonl, and its trials to trials.jsonl."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from optimizer.events import DETAIL_EVENTS, Event
+from optimizer.report.run_folder import EVENTS, TRIALS, RunFolder
+
+
+class Journal:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        for name in (EVENTS, TRIALS):
+            with (folder.path / name).open("a+b") as file:
+                file.seek(0)
+                # A kill can tear the last line.
+                file.truncate(file.read().rfind(b"\n") + 1)
+        self._logged_trials = {row["trial_id"] for row in folder.read_rows(TRIALS)}
+
+    def __call__(self, event: Event) -> None:
+        if event.name == "trial" and event.data["trial_id"] not in self._logged_trials:
+            self._append(TRIALS, event.data)
+        if event.name not in DETAIL_EVENTS and not event.replayed:
+            self._append(EVENTS, event.as_json())
+
+    def _append(self, name: str, row: Mapping[str, Any]) -> None:
+        with (self._folder.path / name).open("ab") as file:
+            file.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE))

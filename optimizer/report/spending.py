@@ -1,0 +1,25 @@
+"""The money part of summary.json."""
+
+from typing import Any
+
+from optimizer.models.calls import Bill
+from optimizer.rollouts.ledger import Ledger
+from optimizer.search.loop import Finding
+
+
+def spending(ledger: Ledger, finding: Finding) -> dict[str, Any]:
+    paid = ledger.total("paid", "open")
+    return {
+        **amounts(paid),
+        # Lost in flight. They are part of the totals, at their worst-case price.
+        "unconfirmed": amounts(ledger.total("open")),
+        "reused": amounts(ledger.total("reused")),
+        "cost_by": {
+            column: {name: amounts(bill) for name, bill in ledger.totals_by(column).items()}
+            for column in ("role", "service", "phase", "tag")
+        },
+    }
+
+
+def amounts(bill: Bill) -> dict[str, Any]:
+    return {"calls": bill.calls, "usd": bill.usd, "list_usd": bill.list_usd, "tokens": bill.usage._asdict()}

@@ -1,0 +1,110 @@
+"""summary.json and pairs.jsonl: what a finished run found, and what it cost."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from optimizer.metrics.loss import Loss
+from optimizer.metrics.scored import Scored
+from optimizer.report.spending import spending
+from optimizer.search.context import Context
+from optimizer.search.gate import HELD_OUT
+from optimizer.search.loop import Finding
+from optimizer.spec.splits import count_clusters
+from optimizer.stats.power import TYPICAL_VARIANCE, clusters_to_prove
+
+_NO_TEST = {"cases": 0, "gain": 0.0, "low": 0.0, "high": 0.0}
+_LONGEST_TEXT = 4000
+
+
+def summarize(finding: Finding, context: Context) -> dict[str, Any]:
+    spec, lead, look = context.spec, finding.lead, finding.look
+    verdict = "improved" if finding.best.patch else "unproven" if lead.candidate.patch else "unchanged"
+    validation = look.as_json() if look else None
+    test = finding.test.as_json() if finding.test else None
+    lead_loss = lead.loss if lead.scores else None
+    held_out = {"validation": validation, "test": test}
+    losses = {
+        name: side and {who: side[who]["loss"] for who in ("original", "lead")}
+        for name, side in held_out.items()
+    }
+    # With nothing to compare, the best agent is the original, and its gain is exactly nothing.
+    untested = _NO_TEST if verdict == "unchanged" else {"cases": 0, "gain": None, "low": None, "high": None}
+    return {
+        "verdict": verdict,
+        "stop_reason": finding.stop_reason,
+        "rule": spec.acceptance.rule,
+        "goal": spec.goal,
+        "tolerance": spec.tolerance,
+        "min_delta": context.min_delta,
+        "patch": dict(finding.best.patch),
+        "candidate_patch": dict(lead.candidate.patch) if verdict == "unproven" else None,
+        "losses": {"train": {"original": finding.original_train_loss, "lead": lead_loss}, **losses},
+        "validation": validation,
+        "test": test or untested,
+        "saving": finding.test.saving if finding.test and spec.tolerance else None,
+        "train_test_gap": test["lead"]["loss"] - lead.loss if test else None,
+        "quarantined": [dict(each.lead.candidate.patch) for each in finding.looks if each.quarantined],
+        "cases_to_settle": _cases_to_settle(finding, context) if verdict == "unproven" else None,
+        "pasted_cases": finding.pasted,
+        "held_out_seen": _times_seen(context),
+        "trials": finding.trials,
+        "accepted": finding.accepted,
+        "cycles": finding.cycles,
+        "caps": spec.budget.caps,
+        **spending(context.ledger, finding),
+    }
+
+
+def pair_rows(finding: Finding, loss: Loss) -> Iterator[dict[str, Any]]:
+    """Each held-out case, as the original and the lead answered it."""
+    for split, evidence in (("validation", finding.look and finding.look.evidence), ("test", finding.test)):
+        for before, after in evidence.pairs if evidence else ():
+            case = after.case
+            yield {
+                "split": split,
+                "name": case.name,
+                "tags": case.tags,
+                "input": "\n".join(turn.input for turn in case.turns)[:_LONGEST_TEXT],
+                "expected": case.label and case.label[:_LONGEST_TEXT],
+                "original": _side(before, loss),
+                "lead": _side(after, loss),
+            }
+
+
+def _times_seen(context: Context) -> int:
+    own = (context.ledger.recall(HELD_OUT) or {}).keys()
+    return sum(not own.isdisjoint(earlier) for earlier in context.ledger.recall_earlier(HELD_OUT))
+
+
+def _side(scored: Scored, loss: Loss) -> dict[str, Any]:
+    return {
+        "answer": "\n".join(answer.text for answer in scored.answers)[:_LONGEST_TEXT],
+        "quality": loss.quality(scored),
+        "metrics": scored.metrics,
+        "reasons": scored.reasons,
+        "labels": next(iter(scored.labels.values()), ()),
+        "failure": scored.failure and scored.failure._asdict(),
+    }
+
+
+def _cases_to_settle(finding: Finding, context: Context) -> int | None:
+    """The size of suite that would prove the gain that the held-out cases show. None if they show none."""
+    spec, splits = context.spec, context.splits
+    seen = [pair for e in (finding.look and finding.look.evidence, finding.test) if e for pair in e.pairs]
+    contrast = context.loss.contrast(seen)
+    # With no held-out gain to go by, the train gain is a hopeful stand-in on a suite too small to tell.
+    blind = contrast.gain == 0 and finding.look and not finding.look.quarantined
+    gain = (
+        spec.tolerance + contrast.gain
+        if spec.tolerance
+        else finding.lead.standing
+        if blind
+        else contrast.gain
+    )
+    if gain <= 0:
+        return None
+    variance = (contrast.variance * contrast.clusters + TYPICAL_VARIANCE * 4) / (contrast.clusters + 4)
+    have = count_clusters(splits.validation)
+    needed = max(clusters_to_prove(gain, spec.acceptance.alpha, variance), contrast.clusters + 1)
+    return math.ceil(needed / have * (len(splits.train) + len(splits.validation) + len(splits.test)))

@@ -1,0 +1,89 @@
+"""Results in plain sentences, the same on the terminal and in the reports."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def points(share: float) -> str:
+    return f"{100 * share:+.1f}"
+
+
+def dollars(usd: float) -> str:
+    return f"${usd:,.2f}" if usd >= 0.1 or not usd else f"${usd:.2g}" if usd >= 1e-4 else f"${usd:.6f}"
+
+
+def gain_with_interval(result: Mapping[str, Any]) -> str:
+    return (
+        f"{points(result['gain'])} points (95% interval {points(result['low'])} to {points(result['high'])})"
+    )
+
+
+def cost_sentence(result: Mapping[str, Any]) -> str:
+    sentence = f"It took {result['calls']:,} calls"
+    if unpriced := result.get("unpriced"):
+        sentence += (
+            f" and {dollars(result['usd'])}" * bool(result["usd"])
+            + f" (no price is known for {', '.join(unpriced)})"
+        )
+    else:
+        sentence += f" and {dollars(result['usd'])}"
+    if reused := result["reused"]["calls"]:
+        sentence += f", and reused {reused:,} answers that were paid for before (--fresh asks again)"
+    return sentence + "."
+
+
+def verdict_sentence(summary: Mapping[str, Any]) -> str:
+    test = summary["test"]
+    tested = (
+        f" On {test['cases']:,} test cases the gain is {gain_with_interval(test)}." if test["cases"] else ""
+    )
+    if summary["verdict"] == "unchanged":
+        return "Unchanged: nothing that was tried beat the original."
+    if summary["rule"] == "raw":
+        train = summary["losses"]["train"]
+        return (
+            f"Improved by the raw rule: loss {train['original']:.3f} to {train['lead']:.3f}. "
+            "Nothing was proved, because the same cases chose the change and scored it."
+        )
+    if summary["verdict"] == "unproven":
+        return f"Unproven: {_why_unproven(summary)}, so best.yaml is the original.{tested}"
+    if summary["goal"] == "quality":
+        return (
+            f"Improved: the gain was proven on {summary['validation']['cases']:,} validation cases.{tested}"
+        )
+    before, after = (summary["validation"][who][_EXPENSES[summary["goal"]]] for who in ("original", "lead"))
+    return (
+        f"Improved: {summary['goal']} is {1 - after / before:.0%} lower, and quality was proven to be within "
+        f"{100 * summary['tolerance']:g} points of the original's.{tested}"
+    )
+
+
+def remarks(summary: Mapping[str, Any]) -> list[str]:
+    """What a reader must know beside the verdict."""
+    found = []
+    if summary["quarantined"]:
+        found.append("Quarantined as overfitted: a lead gained far more on train than on validation.")
+    if cases := summary["cases_to_settle"]:
+        found.append(f"A suite of about {cases:,} cases, with the budget to score them, would settle it.")
+    if pasted := summary["pasted_cases"]:
+        names = ", ".join(pasted[:5]) + ", …" * (len(pasted) > 5)
+        found.append(f"The lead's text has the input of {len(pasted)} train case(s) pasted into it: {names}.")
+    if seen := summary["held_out_seen"]:
+        found.append(
+            f"{seen} earlier run(s) have seen some of these held-out cases. Each such run is one more chance of luck."
+        )
+    if lost := summary["unconfirmed"]["calls"]:
+        found.append(f"{lost:,} calls were lost in flight, and count at their worst-case price.")
+    return found
+
+
+_EXPENSES = {"cost": "usd_per_case", "latency": "latency_ms"}
+
+
+def _why_unproven(summary: Mapping[str, Any]) -> str:
+    validation = summary["validation"]
+    if validation is None:
+        return "the budget ran out before the lead could be tested"
+    if red := [guard["name"] for guard in validation["guards"] if guard["red"]]:
+        return f"the lead has a red guard ({', '.join(red)})"
+    return f"on {validation['cases']:,} validation cases the lead's gain is {gain_with_interval(validation)}"

@@ -1,0 +1,184 @@
+"""Rollouts: one candidate answering one case once, and the scoring of that answer."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from optimizer.agents.answer import Agent, Answer
+from optimizer.errors import RunStoppedError
+from optimizer.metrics.metric import Order
+from optimizer.metrics.scorecard import Scorecard
+from optimizer.metrics.scored import Pair, Scored, average
+from optimizer.rollouts.budget import CapReachedError
+from optimizer.rollouts.dispatcher import Dispatcher, Scope, Tab
+from optimizer.spec.candidate import Candidate
+from optimizer.spec.cases import Case
+
+T = TypeVar("T")
+
+# Rollouts that are under way for each call in flight, so that retries and graders leave no slot idle.
+_WINDOW = 3
+# Replay never waits, so without a pause it would be deaf to Ctrl-C.
+_ROLLOUTS_BETWEEN_PAUSES = 64
+_FEWEST_JUDGE_FAILURES, _MOST_JUDGE_FAILURE_SHARE = 8, 0.2
+
+
+class CutShortError(CapReachedError):
+    """A cap ended a pass. `finished` holds the results of its first cases, up to the first gap."""
+
+    def __init__(self, cap: str, finished: list[Any]) -> None:
+        super().__init__(cap)
+        self.finished = finished
+
+
+class Rollouts(Protocol):
+    """All that the search knows of agents, metrics and workers."""
+
+    async def score(self, candidate: Candidate, cases: Sequence[Case], scope: Scope) -> list[Scored]: ...
+
+    async def duel(
+        self, before: Candidate, after: Candidate, cases: Sequence[Case], scope: Scope
+    ) -> list[Pair]:
+        """Both on the same cases. A scope with a salt decides something: its answers are its own, asked
+        side by side, and judged in both orders."""
+        ...
+
+
+@dataclass(slots=True)
+class _Answered:
+    answers: tuple[Answer, ...]
+    tab: Tab
+
+
+class Runner:
+    def __init__(
+        self,
+        agent_for: Callable[[Candidate], Agent],
+        scorecard: Scorecard,
+        dispatcher: Dispatcher,
+        repeats: int,
+    ) -> None:
+        self._agent_for, self._scorecard, self._dispatcher = agent_for, scorecard, dispatcher
+        self._repeats = repeats
+        self._numbers = itertools.count(1)
+        self.graded = self.ungraded = 0
+
+    async def score(self, candidate: Candidate, cases: Sequence[Case], scope: Scope) -> list[Scored]:
+        agent = self._agent_for(candidate)
+
+        async def once(index: int, inner: Scope) -> Scored:
+            answered, judges = await self._answer(agent, inner), Tab(self._dispatcher, inner)
+            return _priced(
+                await self._scorecard.score(cases[index], answered.answers, judges), answered, judges
+            )
+
+        scores = await self._each(cases, scope, once, average)
+        self._count_judge_failures(scores)
+        return scores
+
+    async def duel(
+        self, before: Candidate, after: Candidate, cases: Sequence[Case], scope: Scope
+    ) -> list[Pair]:
+        agents = self._agent_for(before), self._agent_for(after)
+
+        async def once(index: int, inner: Scope) -> Pair:
+            # Going first is an advantage with a drifting provider and a biased judge, so the sides take turns.
+            step = -1 if index % 2 else 1
+            sides = await asyncio.gather(*(self._answer(agent, inner) for agent in agents[::step]))
+            old, new = sides[::step]
+            order: Order = "both" if scope.salt else "backward" if index % 2 else "forward"
+            judges = Tab(self._dispatcher, inner)
+            pair = await self._scorecard.score_pair(cases[index], old.answers, new.answers, judges, order)
+            return Pair(_priced(pair.before, old, None), _priced(pair.after, new, judges))
+
+        pairs = await self._each(cases, scope, once, _average_pair)
+        self._count_judge_failures([pair.after for pair in pairs])
+        return pairs
+
+    async def _answer(self, agent: Agent, scope: Scope) -> _Answered:
+        assert scope.case
+        tab = Tab(self._dispatcher, scope)
+        return _Answered(await agent.answer(scope.case, tab), tab)
+
+    async def _each(
+        self,
+        cases: Sequence[Case],
+        scope: Scope,
+        once: Callable[[int, Scope], Awaitable[T]],
+        combine: Callable[[Sequence[T]], T],
+    ) -> list[T]:
+        """Runs a moving window of rollouts, so that memory and slow cases bound nothing but themselves."""
+        repeats = self._repeats
+        results: list[T | None] = [None] * (len(cases) * repeats)
+        waiting = iter(range(len(results)))
+        caps: list[str] = []
+        done = itertools.count(1)
+        concurrency = self._dispatcher.fleet.execution.parallel_test_cases
+
+        async def work() -> None:
+            for slot in itertools.takewhile(lambda _: not caps, waiting):
+                index, repeat = divmod(slot, repeats)
+                number, started = next(self._numbers), time.time()
+                inner = Scope(
+                    scope.phase, scope.trial_id, scope.study_trial, cases[index], number, (scope.salt, repeat)
+                )
+                try:
+                    results[slot] = await once(index, inner)
+                except CapReachedError as reached:
+                    caps.append(reached.cap)
+                    return
+                self._dispatcher.events.emit(
+                    "rollout", scope=inner, started=started, done=next(done), of=len(results)
+                )
+                if number % _ROLLOUTS_BETWEEN_PAUSES == 0:
+                    await asyncio.sleep(0)
+
+        await together([work() for _ in range(min(len(results), _WINDOW * concurrency))])
+        finished = [
+            result for result in itertools.takewhile(lambda r: r is not None, results) if result is not None
+        ]
+        combined = [
+            combine(finished[i : i + repeats]) for i in range(0, len(finished) - repeats + 1, repeats)
+        ]
+        if caps:
+            await self._dispatcher.settled()
+            raise CutShortError(caps[0], combined)
+        return combined
+
+    def _count_judge_failures(self, scores: Sequence[Scored]) -> None:
+        deciding = self._scorecard.loss.weights.keys()
+        failed = [scored for scored in scores if deciding & set(scored.ungraded)]
+        self.graded += len(scores)
+        self.ungraded += len(failed)
+        if failed and self.ungraded >= max(_FEWEST_JUDGE_FAILURES, _MOST_JUDGE_FAILURE_SHARE * self.graded):
+            key = failed[0].ungraded[0]
+            raise RunStoppedError(
+                f"The judge gave no usable verdict on {self.ungraded} of {self.graded} cases "
+                f"({key}: {failed[0].reasons.get(key, '')}). Use a stronger judge, or raise its max_tokens."
+            )
+
+
+async def together(work: Sequence[Awaitable[T]]) -> list[T]:
+    """Like `gather`, but an error ends the rest first. Unlike a task group, it raises that error itself."""
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
+
+
+def _priced(scored: Scored, answered: _Answered, judges: Tab | None) -> Scored:
+    own = answered.tab
+    scored.usd, scored.seconds, scored.agent_bill = own.bill.list_usd, own.seconds, own.bill
+    scored.bill = own.bill.plus(judges.bill) if judges and judges.bill.calls else own.bill
+    return scored
+
+
+def _average_pair(repeats: Sequence[Pair]) -> Pair:
+    return Pair(average([pair.before for pair in repeats]), average([pair.after for pair in repeats]))

@@ -1,0 +1,30 @@
+"""What the parts of one search share."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from optimizer.events import Events
+from optimizer.metrics.loss import Loss
+from optimizer.rollouts.ledger import Ledger
+from optimizer.rollouts.runner import Rollouts
+from optimizer.search.allowance import Allowance
+from optimizer.spec.schema.search import SearchSpec
+from optimizer.spec.splits import Splits
+
+
+@dataclass(frozen=True)
+class Context:
+    spec: SearchSpec
+    splits: Splits
+    # The original's value on every path that the search can move.
+    original: Mapping[str, Any]
+    loss: Loss
+    min_delta: float
+    rollouts: Rollouts
+    allowance: Allowance
+    ledger: Ledger
+    events: Events
+    # Has the workers report what they did for these trials to the shared study storage.
+    share_trials: Callable[[Sequence[int]], Awaitable[None]]
+    after_cycle: Callable[[int], Awaitable[None]]

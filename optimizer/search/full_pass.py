@@ -1,0 +1,35 @@
+"""`acceptance.rule: raw`: every trial answers every case, and any gain over `min_delta` takes the lead."""
+
+from collections.abc import Sequence
+
+from optimizer.metrics.scored import total
+from optimizer.rollouts.budget import CapReachedError
+from optimizer.search.contest import Contest, Entrant
+from optimizer.spec.candidate import ORIGINAL
+
+
+class FullPass(Contest):
+    async def baseline(self) -> None:
+        self._set_lead(ORIGINAL, await self._score_lead(self._context.splits.train, "baseline"), 0.0)
+
+    async def decide(self, entrants: Sequence[Entrant], phase: str) -> None:
+        context, cases = self._context, self._context.splits.train
+        for entrant in entrants:
+            try:
+                with context.allowance.step(len(cases)):
+                    scores = await context.rollouts.score(entrant.candidate, cases, entrant.scope(phase))
+            except CapReachedError as reached:
+                self.cap, entrant.outcome = reached.cap, "cut_short"
+                continue
+            if entrant.proposal.study_trial is not None:
+                await context.share_trials([entrant.proposal.study_trial])
+            entrant.scores = {scored.case.name: scored for scored in scores}
+            entrant.bill = entrant.bill.plus(total(scored.bill for scored in scores))
+            entrant.loss = context.loss.of(scores)
+            entrant.gain = self.lead.loss - entrant.loss
+            entrant.standing = self.lead.standing + entrant.gain
+            if self._over_ceiling(scores):
+                entrant.outcome = "over_ceiling"
+            elif entrant.gain > context.min_delta + 1e-12:
+                entrant.outcome = "lead"
+                self._set_lead(entrant.candidate, scores, entrant.standing)

@@ -1,0 +1,61 @@
+"""How long phases run. What the user wrote always holds, and the rest follows from the budget."""
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from optimizer.search.allowance import Allowance
+from optimizer.spec.schema.search import PhaseLimits, SearchSpec
+
+_CYCLES_WITHOUT_CAP = 3
+# HoloDeck's defaults, as (max_trials, patience). A full pass is too dear for more.
+_RAW = {"numeric": (10, 5), "textual": (5, 3), "demos": (5, 3)}
+_UNLIMITED = 10_000
+WAVE = 4
+TEXT_TRIALS = 12
+NUMERIC_BASE, NUMERIC_PER_AXIS = 4, 4
+DEMO_TRIALS = 4
+_ANSWERS_PER_TRIAL = 25
+
+
+class Limits(NamedTuple):
+    max_trials: int
+    patience: int
+    # Trials that race side by side. It never depends on the number of workers.
+    wave: int
+
+
+def cycles(spec: SearchSpec, allowance: Allowance) -> Iterable[int]:
+    if spec.max_cycles is None and allowance.capped and spec.acceptance.rule == "proven":
+        return itertools.count()
+    return range(spec.max_cycles or _CYCLES_WITHOUT_CAP)
+
+
+def phase_limits(spec: SearchSpec, phase: str, room: float, paid_off: bool | None) -> Limits:
+    """`paid_off` says whether this phase moved the lead in the last cycle, if there was one."""
+    if phase == "candidates":
+        return Limits(_UNLIMITED, _UNLIMITED, 1)
+    written: PhaseLimits = getattr(spec, f"{phase}_phase", PhaseLimits())
+    if spec.acceptance.rule == "raw":
+        trials, patience = _RAW.get(phase, _RAW["textual"])
+        return Limits(
+            trials if written.max_trials is None else written.max_trials, written.patience or patience, 1
+        )
+    trials = (
+        _default_trials(spec, phase, room, paid_off) if written.max_trials is None else written.max_trials
+    )
+    wave = max(1, min(WAVE, int(room / 8 / _ANSWERS_PER_TRIAL)))
+    return Limits(trials, written.patience or trials, wave)
+
+
+def _default_trials(spec: SearchSpec, phase: str, room: float, paid_off: bool | None) -> int:
+    axes = spec.axes
+    usual = {"numeric": NUMERIC_BASE + NUMERIC_PER_AXIS * len(axes.numeric), "demos": DEMO_TRIALS}
+    trials = usual.get(phase, TEXT_TRIALS)
+    phases = bool(axes.numeric) + bool(axes.textual) + bool(axes.demos)
+    if phases <= 1:
+        return max(trials, TEXT_TRIALS)
+    if paid_off is False or (paid_off and phase in usual):
+        trials //= 2
+    # Every phase gets its turn before the money runs out.
+    return max(1, min(trials, int(room / (phases + 1) / _ANSWERS_PER_TRIAL)))

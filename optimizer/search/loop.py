@@ -1,0 +1,198 @@
+"""The search: cycles of phases that move the lead, then the gate, then the test."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from optimizer.errors import InputError
+from optimizer.rollouts.budget import CapReachedError
+from optimizer.search.contest import Contest
+from optimizer.search.context import Context
+from optimizer.search.evidence import Evidence
+from optimizer.search.full_pass import FullPass
+from optimizer.search.gate import Gate, Look
+from optimizer.search.leaks import Leaks
+from optimizer.search.limits import cycles, phase_limits
+from optimizer.search.proposal import Lead, Proposal, Proposer, Trial
+from optimizer.search.race import Race
+from optimizer.search.savings import SavingsRace
+from optimizer.spec.candidate import ORIGINAL, Candidate
+
+
+@dataclass(frozen=True)
+class Finding:
+    stop_reason: str
+    lead: Lead
+    # What ships: the original, unless a lead passed the gate.
+    best: Candidate
+    original_train_loss: float | None
+    looks: Sequence[Look]
+    # The look at `best`, or else the last one at the lead.
+    look: Look | None
+    test: Evidence | None
+    # Names of the train cases that stand in the lead's text.
+    pasted: Sequence[str]
+    trials: int
+    accepted: int
+    cycles: int
+
+
+class Search:
+    def __init__(self, context: Context, proposers: Sequence[Proposer]) -> None:
+        self._context, self._proposers = context, proposers
+        self._raw = context.spec.acceptance.rule == "raw"
+        race = Race if context.spec.goal == "quality" else SavingsRace
+        self._contest: Contest = FullPass(context) if self._raw else race(context)
+        self._gate = Gate(context)
+        self._emit = context.events.emit
+        self._trial_ids, self._waves = itertools.count(1), itertools.count(1)
+        self._trials = self._accepted = self._cycles = 0
+        self._paid_off: dict[str, bool] = {}
+        self._idle_phases = 0
+
+    async def run(self) -> Finding:
+        contest, gate = self._contest, self._gate
+        try:
+            await self._baseline()
+            stop_reason = await self._cycle_until_stopped()
+        except CapReachedError as reached:
+            stop_reason = reached.cap
+        if self._raw:
+            return self._finding(stop_reason, contest.lead.candidate, None, None)
+        if stop_reason not in ("target_loss", "plateau"):
+            await gate.last_look(contest.lead, contest.original_scores)
+        looks_at_lead = [look for look in gate.looks if look.lead.candidate == contest.lead.candidate]
+        look = gate.best or next(reversed(looks_at_lead), None)
+        shown = (look.lead if look else contest.lead).candidate
+        test = await gate.test(shown) if shown.patch else None
+        return self._finding(stop_reason, shown if gate.best else ORIGINAL, look, test)
+
+    async def _cycle_until_stopped(self) -> str:
+        for cycle in cycles(self._context.spec, self._context.allowance):
+            self._cycles, before = cycle + 1, self._accepted
+            self._emit("cycle_started", cycle=cycle, of=self._context.spec.max_cycles)
+            stop_reason = None
+            for proposer in self._proposers:
+                if stop_reason := await self._phase(proposer, cycle):
+                    break
+            accepted = self._accepted - before
+            stop_reason = stop_reason or (None if accepted else "no_move")
+            loss = self._contest.lead.loss
+            self._emit(
+                "cycle_completed", cycle=cycle, accepted=accepted, best_loss=loss, stop_reason=stop_reason
+            )
+            if stop_reason:
+                return stop_reason
+            await self._context.after_cycle(cycle)
+        return "max_cycles"
+
+    async def _phase(self, proposer: Proposer, cycle: int) -> str | None:
+        """The reason to stop the whole search, if one comes up."""
+        context, contest, phase = self._context, self._contest, proposer.phase
+        limits = phase_limits(context.spec, phase, context.allowance.room, self._paid_off.get(phase))
+        where = {"cycle": cycle, "phase": phase}
+        self._emit("phase_started", **where)
+        proposer.begin(contest.lead, cycle, limits.max_trials)
+        count = accepted = unmoved = 0
+        try:
+            while not contest.cap and (
+                most := min(limits.wave, limits.max_trials - count, limits.patience - unmoved)
+            ):
+                if not (trials := await self._wave(proposer, most, where)):
+                    break
+                for trial in trials:
+                    count, accepted = count + 1, accepted + (trial.outcome == "lead")
+                    unmoved = 0 if trial.outcome == "lead" else unmoved + 1
+        except CapReachedError as reached:
+            contest.cap = reached.cap
+        self._paid_off[phase] = accepted > 0
+        self._emit("phase_completed", **where, trials=count, accepted=accepted)
+        return contest.cap or await self._check_stop_rules(accepted)
+
+    async def _wave(self, proposer: Proposer, most: int, where: dict[str, Any]) -> list[Trial]:
+        contest, wave = self._contest, next(self._waves)
+        await contest.refresh(proposer.phase)
+        self._emit("propose_started", **where, wave=wave)
+        proposals = {next(self._trial_ids): proposal for proposal in await proposer.ask(contest.lead, most)}
+        self._emit("proposed", **where, wave=wave, proposals=len(proposals))
+        for trial_id, proposal in proposals.items():
+            self._emit("trial_started", trial_id=trial_id, **where, **_proposal_fields(proposal))
+        raced = contest.lead
+        trials = await contest.run(proposals, proposer.phase)
+        for trial in trials:
+            proposer.tell(trial)
+            self._trials, self._accepted = self._trials + 1, self._accepted + (trial.outcome == "lead")
+            losses = {"baseline_loss": raced.loss, "best_loss": contest.lead.loss}
+            self._emit("trial", trial_id=trial.id, **where, **_trial_fields(trial), **losses)
+        return trials
+
+    async def _baseline(self) -> None:
+        context = self._context
+        self._emit("baseline_started")
+        await self._contest.baseline()
+        lead = self._contest.lead
+        rejections = [s.failure.message for s in lead.scores if s.failure and s.failure.kind == "rejected"]
+        if len(rejections) == len(lead.scores):
+            # Asked again next time, when the cause may be gone.
+            context.ledger.forget_failures()
+            raise InputError(
+                f"Every request of the original agent was rejected. Check `model`. {rejections[0]}"
+            )
+        context.allowance.plan(lead.scores)
+        self._emit(
+            "baseline", loss=lead.loss, cases=len(lead.scores), metrics=context.loss.metrics(lead.scores)
+        )
+
+    async def _check_stop_rules(self, accepted: int) -> str | None:
+        spec, lead = self._context.spec, self._contest.lead
+        if not spec.looks_after_phases:
+            return None
+        if not self._raw:
+            try:
+                return await self._gate.after_phase(lead, self._contest.original_scores)
+            except CapReachedError as reached:
+                return reached.cap
+        self._idle_phases = 0 if accepted else self._idle_phases + 1
+        if spec.target_loss is not None and lead.loss <= spec.target_loss:
+            return "target_loss"
+        return "plateau" if self._idle_phases == spec.plateau else None
+
+    def _finding(
+        self, stop_reason: str, best: Candidate, look: Look | None, test: Evidence | None
+    ) -> Finding:
+        original = self._contest.original_scores
+        train_loss = self._context.loss.of(original) if original else None
+        lead = look.lead if look else self._contest.lead
+        counts = self._trials, self._accepted, self._cycles
+        train = self._context.splits.train
+        pasted = [case.name for case in Leaks(train).pasted(lead.candidate.patch, train)]
+        return Finding(stop_reason, lead, best, train_loss, self._gate.looks, look, test, pasted, *counts)
+
+
+def _proposal_fields(proposal: Proposal) -> dict[str, Any]:
+    return {
+        "params": dict(proposal.changes),
+        "textual_axis": proposal.axis,
+        "gradient": proposal.gradient,
+        "edit_summary": proposal.summary,
+    }
+
+
+def _trial_fields(trial: Trial) -> dict[str, Any]:
+    return {
+        "outcome": trial.outcome,
+        "accepted": trial.outcome == "lead",
+        "loss": trial.loss,
+        "gain": trial.gain,
+        "gain_error": trial.error,
+        "standing": trial.standing,
+        "cases": len(trial.scores),
+        "failed": sum(scored.failed > 0 for scored in trial.scores),
+        "calls": trial.bill.calls,
+        "usd": trial.bill.usd,
+        "patch": dict(trial.candidate.patch),
+        **_proposal_fields(trial.proposal),
+        "pasted_cases": list(trial.pasted),
+        "error": trial.proposal.skipped,
+    }

@@ -1,0 +1,1 @@
+"""Proposers suggest what to try. They see the lead and train cases, and nothing else."""

@@ -1,0 +1,99 @@
+"""The textual phase: each axis has a chain of rewrites, and the chains take turns."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from optimizer.metrics.scored import Scored
+from optimizer.rollouts.budget import Spend
+from optimizer.search.allowance import FIRST_BATCH
+from optimizer.search.context import Context
+from optimizer.search.proposal import Lead, Proposal, Trial
+from optimizer.search.proposers import briefing
+from optimizer.search.proposers.rewriter import Complete, Rewriter, UnusableError, flaw
+from optimizer.spec.identity import digest
+from optimizer.spec.schema.search import TextualAxis
+
+_ATTEMPTS_RECALLED = 6
+BRIEFING_CHARS = 24_000
+
+
+@dataclass(eq=False)
+class _Chain:
+    axis: TextualAxis
+    attempts: deque[str] = field(default_factory=lambda: deque(maxlen=_ATTEMPTS_RECALLED))
+    # Under `chain: momentum`: the last attempt's text and results, if it lost.
+    detour: tuple[str, Sequence[Scored]] | None = None
+
+
+class TextualProposer:
+    phase = "textual"
+
+    def __init__(self, context: Context, complete: Complete, briefing_chars: int = BRIEFING_CHARS) -> None:
+        self._context, self._complete, self._briefing_chars = context, complete, briefing_chars
+        self._chains = {axis.path: _Chain(axis) for axis in context.spec.axes.textual}
+        self._turns = deque(self._chains.values())
+        self._steps = 0
+        self._tried: set[str] = set()
+
+    def begin(self, lead: Lead, cycle: int, trials: int) -> None:
+        # Chains that were done get another turn, behind those that were still waiting for theirs.
+        self._turns.extend(chain for chain in self._chains.values() if chain not in self._turns)
+        for chain in self._turns:
+            chain.detour = None
+
+    async def ask(self, lead: Lead, most: int) -> list[Proposal]:
+        while self._turns:
+            chain = self._turns.popleft()
+            if proposal := await self._step(chain, lead):
+                self._turns.append(chain)
+                return [proposal]
+        return []
+
+    def tell(self, trial: Trial) -> None:
+        proposal = trial.proposal
+        chain = self._chains[proposal.axis or ""]
+        summary = briefing.clipped(proposal.summary or "a rewrite", 300)
+        if trial.gain is None:
+            chain.attempts.append(f"- {summary}: not tried, because {proposal.skipped}")
+            return
+        verdict = {"lead": "kept", "over_ceiling": "too dear or too slow"}.get(trial.outcome, "lost")
+        chain.attempts.append(f"- {summary}: {verdict}, loss {-trial.gain:+.3f} on {len(trial.scores)} cases")
+        follows = trial.outcome != "lead" and self._context.spec.textual_phase.chain == "momentum"
+        chain.detour = (proposal.changes[chain.axis.path], trial.scores) if follows else None
+
+    async def _step(self, chain: _Chain, lead: Lead) -> Proposal | None:
+        context, axis = self._context, chain.axis
+        if context.spec.goal == "quality" and not briefing.failing(lead.scores, context.loss):
+            return None
+        text, scores = chain.detour or (lead.values[axis.path], lead.scores)
+        self._steps += 1
+        rewriter, gradient, summary = Rewriter(self._complete, self._steps), None, None
+        # A rewrite that there is no money to race is not worth asking for.
+        with context.allowance.step(min(len(lead.scores), FIRST_BATCH), Spend(calls=2)):
+            try:
+                gradient = await rewriter.criticize(
+                    axis.path, text, self._briefing(chain, scores), context.spec.goal
+                )
+                if gradient is None:
+                    return None
+                new_text, summary = await rewriter.apply(text, gradient, axis.max_chars)
+                changes, skipped = {axis.path: new_text}, flaw(new_text, text, axis.max_chars)
+            except UnusableError as error:
+                changes, skipped = {}, str(error)
+        self._tried.add(digest(dict(lead.values)))
+        if not skipped and (agent := digest({**lead.values, **changes})) in self._tried:
+            skipped = "this text was tried before"
+        elif not skipped:
+            self._tried.add(agent)
+        return Proposal(changes, summary, axis.path, gradient, skipped, rewriter.bill)
+
+    def _briefing(self, chain: _Chain, scores: Sequence[Scored]) -> str:
+        sections = [briefing.describe_quality(scores, self._context.loss, self._briefing_chars)]
+        if self._context.spec.goal != "quality":
+            sections.insert(0, briefing.describe_expense(scores))
+        if chain.attempts:
+            sections.append(
+                "\n".join(["Earlier attempts, oldest first (a lower loss is better):", *chain.attempts])
+            )
+        return "\n\n".join(sections)

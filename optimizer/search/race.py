@@ -1,0 +1,217 @@
+"""The race: trials against the lead, on the same train cases, in growing batches.
+
+It is lenient on purpose. Gains too small to prove one by one add up to one that the gate can prove,
+so a trial takes the lead as soon as it is more likely better than not, and is dropped as soon as more
+cases would be worth less than a new trial.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from optimizer.metrics.scored import Pair
+from optimizer.rollouts.budget import CapReachedError
+from optimizer.rollouts.runner import together
+from optimizer.search.allowance import FIRST_BATCH
+from optimizer.search.belief import Experience, Guess
+from optimizer.search.contest import Contest, Entrant
+from optimizer.search.context import Context
+from optimizer.search.leaks import Leaks
+from optimizer.search.track import Measured, Track
+from optimizer.spec.candidate import Candidate
+from optimizer.spec.cases import Case
+from optimizer.spec.splits import distinct
+
+# The search's money is paced to last for about this many trials.
+PACED_TRIALS = 30
+# The shortest and the longest stretch that a trial must run before it can take the lead.
+STRETCHES = (32, 256)
+# A close race may go on for this many stretches.
+LONGEST_RACE = 4
+# The share of the stretch that is replaced before each wave.
+ROTATION = 0.125
+PATIENCE = 1.0
+
+
+@dataclass
+class Lane:
+    """One entrant's way through a race."""
+
+    entrant: Entrant
+    course: list[Case]
+    # The first part of the course, which is a fair sample only as a whole.
+    stretch: int
+    guess: Guess
+    pairs: list[Pair] = field(default_factory=list)
+    measured: Measured | None = None
+    batch: list[Case] = field(default_factory=list)
+
+    @property
+    def finished_stretch(self) -> bool:
+        return len(self.pairs) >= self.stretch
+
+
+class Race(Contest):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        train = distinct(context.splits.train)
+        self._track = Track(train, context.loss)
+        self._leaks = Leaks(train)
+        self._experience: dict[str, Experience] = defaultdict(Experience)
+        # Every case that a proposer can have been shown.
+        self._seen: dict[str, Case] = {}
+
+    @property
+    def _reference(self) -> Candidate:
+        """Whom the trials race, and whose results the track holds."""
+        return self.lead.candidate
+
+    @property
+    def _stretch(self) -> int:
+        room = self._context.allowance.room
+        paced = min(STRETCHES[1], max(STRETCHES[0], room / PACED_TRIALS))
+        return int(min(paced, max(FIRST_BATCH, room / 6)))
+
+    async def baseline(self) -> None:
+        await self._extend(FIRST_BATCH, "baseline")
+
+    async def refresh(self, phase: str) -> None:
+        """Moves the stretch along, so that no one batch gets fitted and the Critic sees new failures."""
+        rotated = (
+            math.ceil(self._stretch * ROTATION) if self._seen and self._context.allowance.room > 100 else 0
+        )
+        await self._extend(max(rotated, self._stretch - len(self._track.known)), phase)
+
+    async def decide(self, entrants: Sequence[Entrant], phase: str) -> None:
+        experience = self._experience[phase]
+        lanes = [self._lane(entrant, experience) for entrant in entrants]
+        try:
+            while running := [lane for lane in lanes if lane.batch]:
+                await self._run_batches(running, phase)
+                for lane in running:
+                    self._assess(lane, experience)
+                for lane in running:
+                    lane.batch = self._next_batch(lane, lanes, experience)
+        except CapReachedError as reached:
+            self.cap = reached.cap
+            for lane in lanes:
+                if lane.batch:
+                    lane.entrant.outcome = "cut_short"
+        for lane in lanes:
+            if lane.measured:
+                experience.record(*lane.measured, len(lane.pairs))
+        if winner := max(
+            filter(self._wins, lanes), key=lambda lane: lane.entrant.standing or 0, default=None
+        ):
+            self._promote(winner)
+
+    async def _extend(self, count: int, phase: str) -> None:
+        barred = {case.group for case in self._leaks.demos(self._reference.patch)}
+        if cases := self._track.fresh(count, barred):
+            self._track.learn(await self._score_lead(cases, phase))
+        self._set_lead(self.lead.candidate, list(self._track.known.values()), self.lead.standing)
+        self._seen |= {key: scored.case for key, scored in self._track.known.items()}
+
+    def _lane(self, entrant: Entrant, experience: Experience) -> Lane:
+        patches = entrant.candidate.patch, self._reference.patch
+        pasted = self._leaks.pasted(patches[0], self._seen.values())
+        entrant.pasted = tuple(case.name for case in pasted)
+        barred = {
+            case.group for case in [*pasted, *self._leaks.demos(patches[0]), *self._leaks.demos(patches[1])]
+        }
+        course = self._track.course(self._stretch, self._longest, barred, entrant.id)
+        lane = Lane(entrant, course, min(self._stretch, len(course)), experience.prior)
+        lane.batch = course[: min(FIRST_BATCH, math.ceil(len(course) * 0.6))]
+        return lane
+
+    @property
+    def _longest(self) -> int:
+        return LONGEST_RACE * self._stretch
+
+    async def _run_batches(self, lanes: Sequence[Lane], phase: str) -> None:
+        context, known = self._context, self._track.known
+        # The reference must answer the whole stretch, or its strata could not be weighed.
+        needed = {case.id: case for lane in lanes for case in (*lane.course[: lane.stretch], *lane.batch)}
+        fresh = {key: case for key, case in needed.items() if key not in known}
+        unraced = [fresh[key] for key in fresh if not any(fresh[key] in lane.batch for lane in lanes)]
+        with context.allowance.step(len(fresh) + sum(len(lane.batch) for lane in lanes)):
+            scope = lanes[0].entrant.scope(phase)
+            extra = await context.rollouts.score(self._reference, unraced, scope) if unraced else []
+            duels = await together(
+                [
+                    context.rollouts.duel(
+                        self._reference, lane.entrant.candidate, lane.batch, lane.entrant.scope(phase)
+                    )
+                    for lane in lanes
+                ]
+            )
+        for lane, pairs in zip(lanes, duels, strict=True):
+            entrant = lane.entrant
+            for before, after in pairs:
+                entrant.scores[after.case.id] = after
+                entrant.bill = entrant.bill.plus(after.bill)
+                if before.case.id not in known:
+                    entrant.bill = entrant.bill.plus(before.bill)
+            lane.pairs += pairs
+            self._track.learn(pair.before for pair in pairs)
+        self._track.learn(extra)
+        if studied := [t for lane in lanes if (t := lane.entrant.proposal.study_trial) is not None]:
+            await context.share_trials(studied)
+
+    def _assess(self, lane: Lane, experience: Experience) -> None:
+        entrant, loss = lane.entrant, self._context.loss
+        sample = lane.course[: max(lane.stretch, len(lane.pairs))]
+        reference = [self._track.known[case.id] for case in sample]
+        found = loss.case_gains(lane.pairs, reference)
+        gains = {
+            pair.after.case.id: gain for pair, gain in zip(lane.pairs, found, strict=True) if gain is not None
+        }
+        lane.measured = measured = self._track.measure(gains, sample, experience.variance)
+        lane.guess = experience.prior.after(measured.gain, measured.error)
+        entrant.gain, entrant.error = measured.gain, measured.error
+        entrant.loss = min(1.0, max(0.0, loss.of(reference) - measured.gain))
+        entrant.standing = self._standing(lane)
+        if self._over_ceiling(list(entrant.scores.values())):
+            entrant.outcome = "over_ceiling"
+
+    def _standing(self, lane: Lane) -> float:
+        return self.lead.standing + lane.guess.mean
+
+    def _next_batch(self, lane: Lane, rivals: Sequence[Lane], experience: Experience) -> list[Case]:
+        done = len(lane.pairs)
+        batch = lane.course[done : min(2 * done, lane.stretch) if done < lane.stretch else 2 * done]
+        if not batch or lane.entrant.outcome == "over_ceiling":
+            return []
+        return batch if self._is_worth(batch, lane, rivals, experience) else []
+
+    def _is_worth(
+        self, batch: Sequence[Case], lane: Lane, rivals: Sequence[Lane], experience: Experience
+    ) -> bool:
+        eligible = [
+            other for other in rivals if other is not lane and other.entrant.outcome != "over_ceiling"
+        ]
+        bar = max([0.0, *(other.guess.mean for other in eligible)])
+        ahead = Guess(lane.guess.mean - bar, lane.guess.spread)
+        if ahead.mean >= 0 and not lane.finished_stretch:
+            return True
+        answers = len(batch) + sum(case.id not in self._track.known for case in batch)
+        going_rate = experience.gain_of_trial(self._stretch) / self._stretch
+        return PATIENCE * ahead.worth(math.sqrt(experience.variance / len(batch))) > going_rate * answers
+
+    def _wins(self, lane: Lane) -> bool:
+        entrant = lane.entrant
+        if entrant.outcome == "over_ceiling" or not lane.measured:
+            return False
+        # An original that is over a ceiling can never ship, so anything under it is a step forward.
+        if self._over_ceiling(self.lead.scores):
+            return True
+        complete = lane.finished_stretch or entrant.outcome == "cut_short"
+        return complete and lane.guess.mean > 0 and lane.measured.gain > 1e-9
+
+    def _promote(self, lane: Lane) -> None:
+        entrant = lane.entrant
+        entrant.outcome = "lead"
+        self._track.hand_over(entrant.scores)
+        self._set_lead(entrant.candidate, list(self._track.known.values()), entrant.standing or 0.0)
+        self._context.allowance.reprice(self.lead.scores)

@@ -1,0 +1,27 @@
+"""The files of a project that workers on other machines need."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from optimizer.spec.agent_file import MANIFEST
+
+_SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules"})
+# A virtual environment, a conda one, or a run folder.
+_SKIPPED_MARKERS = frozenset({"pyvenv.cfg", "conda-meta", MANIFEST})
+
+
+def project_files(root: Path) -> Iterator[Path]:
+    """Git-ignored files too. Hidden ones and `.env` files never leave the driver."""
+    for folder, folders, names in os.walk(root, followlinks=True):
+        if Path(folder) != root and _SKIPPED_MARKERS.intersection(names + folders):
+            folders.clear()
+            continue
+        folders[:] = sorted(name for name in folders if name not in _SKIPPED_FOLDERS and name[0] != ".")
+        for path in (Path(folder, name) for name in sorted(names)):
+            if path.is_file() and not (_is_private(path) or _is_private(path.resolve())):
+                yield path
+
+
+def _is_private(path: Path) -> bool:
+    return path.name.startswith(".") or path.suffix == ".env"
