@@ -53,6 +53,8 @@ class Fault(StrEnum):
     TIMEOUT = "timeout"
     CUT = "cut"
     CRASH = "crash"
+    # A process that it shared with other calls died. Retried, and held against none of them.
+    INTERRUPTED = "interrupted"
     # The request itself is wrong: the candidate's at once.
     REJECTED = "rejected"
     # A bad key or a spend limit: the run stops.

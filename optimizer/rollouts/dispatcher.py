@@ -24,7 +24,7 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 15.0
 # How long an interrupted run waits for answers that it is already paying for.
 _GRACE_SECONDS = 10.0
 # No answer arrived, and the provider may have billed the call all the same.
-_MAYBE_BILLED = (Fault.TIMEOUT, Fault.CUT, Fault.CRASH)
+_MAYBE_BILLED = (Fault.TIMEOUT, Fault.CUT, Fault.CRASH, Fault.INTERRUPTED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -288,4 +288,4 @@ def _verdict(outcome: Outcome | None) -> Literal["ok", "throttled", "failed", "u
         return "unused"
     if outcome.fault == Fault.THROTTLED:
         return "throttled"
-    return "ok" if outcome.fault in (None, Fault.REJECTED, Fault.CRASH) else "failed"
+    return "ok" if outcome.fault in (None, Fault.REJECTED, Fault.CRASH, Fault.INTERRUPTED) else "failed"

@@ -1,0 +1,135 @@
+"""How each kind of function is called, and how what it returns or raises becomes JSON."""
+
+import dataclasses
+import enum
+import inspect
+import json
+import os
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from .config import Config
+from .grading import GraderContext, grader_arguments, verdict
+from .signatures import parameters_schema
+
+Finish = Callable[[Any], dict[str, Any]]
+
+_MAX_MESSAGE_CHARS = 1000
+_MAX_CAUSES = 10
+
+
+def begin(function: Any, kind: str, payload: dict[str, Any]) -> tuple[Any, Finish]:
+    """Calls the function. What it returns, once awaited, goes through the second item."""
+    if payload.get("check"):
+        return {"problem": _signature_problem(function, kind)}, dict
+    if payload.get("describe"):
+        return {"parameters": parameters_schema(function)}, plain
+    if kind == "tool":
+        return function(**payload["arguments"]), lambda result: {"result": _text(result), "error": None}
+    if kind == "grader":
+        arguments, keywords = grader_arguments(function, payload)
+        return function(*arguments, **keywords), lambda result: plain(verdict(result))
+    config = Config.of(payload)
+    if kind == "deploy":
+        return function(config), lambda _: {}
+
+    def finish(reply: Any) -> dict[str, Any]:
+        # A streaming agent yields its answer in pieces.
+        reply = "".join(reply) if isinstance(reply, Iterator) else reply
+        return {"reply": plain(reply), "read": config.fields_read()}
+
+    return function(*(payload["input"], config)[: 2 if _accepts(function, 2) else 1]), finish
+
+
+def plain(value: Any) -> Any:
+    """A copy that any JSON library can write: no NaN, no lone surrogate, no integer past 64 bits."""
+    text = json.dumps(value, default=_as_json, ensure_ascii=False).encode(errors="replace")
+    return json.loads(text, parse_constant=str, parse_int=_small_int)
+
+
+def describe_error(error: BaseException) -> dict[str, Any]:
+    causes = list(_causes(error))
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = (os.path.dirname(__file__), "<frozen")
+    frames = traceback.StackSummary.from_list([f for f in frames if not f.filename.startswith(ours)])
+    # The innermost line that the user wrote says more than one deep in a library.
+    own = [frame for frame in frames if frame.filename.startswith(os.getcwd())]
+    own = [frame for frame in own if "site-packages" not in frame.filename] or frames[:1]
+    misspelt = isinstance(getattr(error, "obj", None), GraderContext)
+    described = {
+        "message": f"{type(error).__name__}: {error}"[:_MAX_MESSAGE_CHARS],
+        "place": f"{os.path.basename(own[-1].filename)}, line {own[-1].lineno}" if own else None,
+        "classes": sorted({base.__name__ for cause in causes for base in type(cause).__mro__}),
+        "http": next(filter(None, map(_http_reply, causes)), None),
+        # No answer can cause these.
+        "bug": misspelt or type(error) in (NameError, ImportError, ModuleNotFoundError),
+    }
+    return dict(plain(described))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(_MAX_CAUSES):
+        if error is None:
+            return
+        yield error
+        grouped = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else None
+        error = grouped or error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _http_reply(error: BaseException) -> dict[str, Any] | None:
+    """Where the model SDKs, httpx, requests, aiohttp and urllib keep the status."""
+    for holder in (getattr(error, "response", None), error):
+        status = getattr(holder, "status_code", None) or getattr(holder, "status", None)
+        if isinstance(status, int) and 400 <= status < 600:
+            headers = getattr(holder, "headers", None) or {}
+            waits = {k.lower(): v for k, v in headers.items() if k.lower().startswith("retry-after")}
+            return {"status": status, "headers": waits}
+    return None
+
+
+def _signature_problem(function: Any, kind: str) -> str | None:
+    if not callable(function):
+        return "it is not a function"
+    if kind == "target" and not (_accepts(function, 2) or _accepts(function, 1)):
+        return "a target takes (input, config)"
+    if kind == "deploy" and not _accepts(function, 1):
+        return "a deploy hook takes (config)"
+    if kind == "grader":
+        try:
+            grader_arguments(function, {})
+        except TypeError as error:
+            return str(error)
+    return None
+
+
+def _accepts(function: Any, count: int) -> bool:
+    with suppress(TypeError, ValueError):
+        return bool(inspect.signature(function).bind(*range(count)))
+    return False
+
+
+def _text(result: Any) -> str:
+    if isinstance(result, dict | list):
+        with suppress(TypeError, ValueError):
+            return json.dumps(plain(result), ensure_ascii=False)
+    return str(plain(str(result)))
+
+
+def _as_json(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, Mapping):
+        return dict(value)
+    # Pydantic's models and NumPy's values.
+    for method in ("model_dump", "tolist"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _small_int(digits: str) -> int | str:
+    return int(digits) if len(digits.lstrip("-")) < 19 else digits

@@ -1,0 +1,118 @@
+"""A child process: imports one of the user's modules, then answers requests, a line of JSON each."""
+
+import atexit
+import faulthandler
+import importlib
+import importlib.util
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+from contextlib import suppress
+from functools import partial, reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any, BinaryIO
+
+from .calling import describe_error
+from .engine import Engine
+from .grading import stand_in_for_holodeck
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    incoming, outgoing = _take_pipes()
+    _die_with_parent()
+    faulthandler.enable()
+    requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
+    writing = threading.Lock()
+
+    def reply(number: int, result: dict[str, Any]) -> None:
+        line = json.dumps([number, result]).encode() + b"\n"
+        with writing:
+            outgoing.write(line)
+            outgoing.flush()
+
+    name = sys.argv.pop()
+    try:
+        module = _import(name)
+    except BaseException as error:
+        reply(0, {"raised": describe_error(error)})
+        return
+    reply(0, {})
+    engine = Engine()
+    while True:
+        request = requests.get()
+        done = partial(reply, request["number"])
+        if "function" not in request:
+            engine.ping(done)
+            continue
+        try:
+            function = reduce(getattr, request["function"].split("."), module)
+        except AttributeError:
+            done({"missing": [key for key, value in vars(module).items() if callable(value)]})
+            continue
+        # Alone, a call stays on the thread that imported it, as SQLite and signal handlers require.
+        run = engine.run if request["alone"] else engine.submit
+        run(function, request["kind"], request["payload"], done)
+
+
+def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
+    """The user's code reads an empty stdin, and whatever it prints goes to stderr."""
+    incoming, outgoing = os.dup(0), os.dup(1)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+
+    def let_go() -> None:
+        os.dup2(nothing, incoming, inheritable=False)
+        os.dup2(nothing, outgoing, inheritable=False)
+
+    # A fork that held the pipes would hide this process's death.
+    os.register_at_fork(after_in_child=let_go)
+    return os.fdopen(incoming, "rb"), os.fdopen(outgoing, "wb")
+
+
+def _die_with_parent() -> None:
+    """The end of stdin does this too, but not while native code holds the interpreter's lock."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _listen(incoming: BinaryIO, requests: "queue.SimpleQueue[dict[str, Any]]") -> None:
+    try:
+        for line in incoming:
+            requests.put(json.loads(line))
+        # Lets the user's tracing and logs flush. A normal exit would wait for threads that hang.
+        atexit._run_exitfuncs()
+    finally:
+        os.killpg(0, signal.SIGKILL)
+
+
+def _import(name: str) -> ModuleType:
+    root = Path.cwd()
+    sys.path.insert(0, str(root))
+    stand_in_for_holodeck()
+    if not name.endswith(".py"):
+        return importlib.import_module(name)
+    path = Path(os.path.abspath(name))
+    sys.path.insert(1, str(path.parent))
+    # Under its real name where it has one, so that relative imports and pickling work.
+    dotted = ".".join(Path(name).with_suffix("").parts)
+    spec = None
+    with suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(dotted)
+    if spec and spec.origin == str(path):
+        return importlib.import_module(dotted)
+    spec = importlib.util.spec_from_file_location(f"_user_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
