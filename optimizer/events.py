@@ -19,12 +19,16 @@ _IDENTIFYING_FIELDS = ("cycle", "phase", "trial_id", "wave", "look")
 class Event:
     name: str
     data: Mapping[str, Any]
+    # When it first happened, in seconds since 1970.
     time: float
     # An earlier process emitted this already, and a resume is passing through it again.
     replayed: bool = False
+    # The `calls` and `usd` paid so far.
+    spent: Mapping[str, float] | None = None
 
     def as_json(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, "event": self.name, "time": self.time, **self.data}
+        spent = {"spent": self.spent} if self.spent else {}
+        return {"schema": SCHEMA, "event": self.name, "time": self.time, **self.data, **spent}
 
 
 Listener = Callable[[Event], None]
@@ -32,17 +36,32 @@ Listener = Callable[[Event], None]
 
 class Events:
     def __init__(self, listeners: Iterable[Listener] = (), earlier: Iterable[Mapping[str, Any]] = ()) -> None:
+        """`earlier` are the rows that the run's earlier processes logged."""
         self.listeners = list(listeners)
-        self._earlier = {
-            _identity(row["event"], row) for row in earlier if row["event"] not in SESSION_EVENTS
-        }
+        self.spent: Callable[[], Mapping[str, float] | None] = lambda: None
+        # When an error or an interrupt ended an earlier process. A kill leaves no such time.
+        self.stopped_at: list[float] = []
+        self._earlier: dict[tuple[Any, ...], float] = {}
+        working = False
+        for row in earlier:
+            if row["event"] not in SESSION_EVENTS:
+                self._earlier[_identity(row["event"], row)] = row["time"]
+            elif row["event"] == "run_started":
+                working = True
+            elif row["event"] == "error" and working:
+                working = False
+                self.stopped_at.append(row["time"])
 
     def emit(self, name: str, /, **data: Any) -> None:
-        if self.listeners:
-            replayed = name not in DETAIL_EVENTS and _identity(name, data) in self._earlier
-            event = Event(name, data, time.time(), replayed)
-            for listener in self.listeners:
-                listener(event)
+        if not self.listeners:
+            return
+        if name in DETAIL_EVENTS:
+            event = Event(name, data, time.time())
+        else:
+            first = self._earlier.get(_identity(name, data))
+            event = Event(name, data, first or time.time(), first is not None, self.spent())
+        for listener in self.listeners:
+            listener(event)
 
     def notice(self, message: str, *, warning: bool = False) -> None:
         self.emit("notice", message=message, warning=warning)

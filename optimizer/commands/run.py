@@ -19,7 +19,7 @@ from optimizer.commands.proposers import Proposers, proposer_model
 from optimizer.commands.session import open_dispatcher, open_fleet, reporting_errors
 from optimizer.errors import InputError
 from optimizer.events import Events
-from optimizer.report.journal import Journal
+from optimizer.report.journal import Journal, history
 from optimizer.report.pages import write_reports
 from optimizer.report.run_folder import EVENTS, FORMAT, PAIRS, SUMMARY, RunFolder, choose_folder, runs_in
 from optimizer.report.summary import pair_rows, summarize
@@ -215,6 +215,9 @@ class Run:
             calls=int(paid.calls),
             usd=paid.usd,
             tokens=dispatcher.ledger.total("paid", "open").usage._asdict(),
+            folder=str(folder.path),
+            stopped_at=events.stopped_at,
+            **history(dispatcher.ledger),
         )
         if previous:
             changed = [
@@ -260,6 +263,7 @@ def _announce_end(events: Events, folder: RunFolder, summary: dict[str, Any]) ->
     events.emit(
         "run_completed",
         **{key: summary[key] for key in shown},
+        losses=summary["losses"],
         baseline_loss=train["original"],
         best_loss=train["lead" if summary["patch"] else "original"],
         artifacts={path.name: str(path) for path in sorted(folder.path.iterdir()) if path.name[0] != "."},

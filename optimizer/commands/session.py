@@ -13,6 +13,7 @@ from optimizer.commands.options import Options
 from optimizer.commands.project import Project
 from optimizer.errors import EvaltuneError, RunStoppedError
 from optimizer.events import Events
+from optimizer.report.journal import history
 from optimizer.report.run_folder import EVALS, RunFolder, earlier_ledgers
 from optimizer.rollouts.budget import Budget, CapReachedError
 from optimizer.rollouts.dispatcher import Dispatcher
@@ -49,6 +50,7 @@ async def open_dispatcher(
         lineage = lineage or ledger.decide("lineage", lambda: uuid4().hex)
         dispatcher = Dispatcher(fleet, ledger, Budget(caps, *ledger.spent()), events, lineage)
         stack.push_async_callback(dispatcher.aclose)
+        events.spent = lambda: {"calls": int(dispatcher.budget.paid.calls), "usd": dispatcher.budget.paid.usd}
         yield dispatcher
 
 
@@ -64,9 +66,12 @@ def reporting_errors(events: Events) -> Iterator[None]:
             if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise RunStoppedError(f"Cannot write the run's files: {error}. Is the disk full?") from None
-    except EvaltuneError as error:
+    except BaseException as error:
+        interrupted = not isinstance(error, Exception)
+        kind = "interrupted" if interrupted else type(error).__name__
         with suppress(OSError):
-            events.emit("error", message=str(error), fatal=True)
+            message = str(error) if isinstance(error, EvaltuneError) else kind
+            events.emit("error", message=message, fatal=True, kind=kind)
         raise
 
 
@@ -90,6 +95,8 @@ async def one_off(job: str, projects: Sequence[Project], options: Options) -> As
                 open_fleet(projects, options, events) as fleet,
                 open_dispatcher(fleet, folder.path, options, caps, events, None) as dispatcher,
             ):
+                names = {"job": job, "run_id": f"{job}-{folder.run_id}", "agent": projects[0].spec.name}
+                events.emit("job_started", **names, caps=caps, **history(dispatcher.ledger))
                 try:
                     yield dispatcher
                 except CapReachedError as reached:
@@ -98,3 +105,4 @@ async def one_off(job: str, projects: Sequence[Project], options: Options) -> As
                         f"{reached.cap} was reached before the end. Raise it with --{flag}."
                     ) from None
         mark.touch()
+        events.emit("job_completed", **names)

@@ -1,12 +1,26 @@
 """Appends the run's events to events.jsonl, and its trials to trials.jsonl."""
 
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 import orjson
 
 from optimizer.events import DETAIL_EVENTS, Event
 from optimizer.report.run_folder import EVENTS, TRIALS, RunFolder
+from optimizer.report.spending import amounts
+from optimizer.rollouts.ledger import Ledger
+
+
+def history(ledger: Ledger) -> dict[str, Any]:
+    """What a process that joins a run tells its listeners, so that their totals carry on from there."""
+    return {
+        "started_at": ledger.decide("started_at", lambda: datetime.now(UTC).isoformat()),
+        "paid": [
+            {"role": purpose.role, "service": purpose.service, "phase": purpose.phase, **amounts(bill)}
+            for purpose, bill in ledger.totals_by_purpose().items()
+        ],
+    }
 
 
 class Journal:

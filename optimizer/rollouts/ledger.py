@@ -105,6 +105,10 @@ class Ledger:
         query = f"SELECT {name}, {_SUMS} FROM {source} WHERE state != 'reused' GROUP BY 1 ORDER BY 1"
         return {row[0]: _bill(row[1:]) for row in self._db.execute(query)}
 
+    def totals_by_purpose(self) -> dict[Purpose, Bill]:
+        query = f"SELECT role, service, phase, {_SUMS} FROM charges WHERE state != 'reused' GROUP BY 1, 2, 3"
+        return {Purpose(*row[:3]): _bill(row[3:]) for row in self._db.execute(query)}
+
     def spent(self) -> tuple[Spend, Spend]:
         """What earlier processes of this run paid, and what they reused."""
         paid = Spend.of(self.total("paid", "open"))._replace(minutes=self._minutes_before)

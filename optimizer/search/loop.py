@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from optimizer.errors import InputError
+from optimizer.metrics.scored import Scored
 from optimizer.rollouts.budget import CapReachedError
 from optimizer.search.contest import Contest
 from optimizer.search.context import Context
@@ -36,6 +37,7 @@ class Finding:
     trials: int
     accepted: int
     cycles: int
+    original_scores: Sequence[Scored] = ()
 
 
 class Search:
@@ -167,7 +169,8 @@ class Search:
         counts = self._trials, self._accepted, self._cycles
         train = self._context.splits.train
         pasted = [case.name for case in Leaks(train).pasted(lead.candidate.patch, train)]
-        return Finding(stop_reason, lead, best, train_loss, self._gate.looks, look, test, pasted, *counts)
+        looks = self._gate.looks
+        return Finding(stop_reason, lead, best, train_loss, looks, look, test, pasted, *counts, original)
 
 
 def _proposal_fields(proposal: Proposal) -> dict[str, Any]:
