@@ -15,6 +15,8 @@ class ToolUse:
     result: str = ""
     seconds: float = 0.0
     error: str | None = None
+    # The block that names the MCP server, if the tool is one of a server's.
+    server: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

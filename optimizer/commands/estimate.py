@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from optimizer.commands.project import Project
 from optimizer.errors import InputError
-from optimizer.models.calls import FREE, Call, Failure, Reply
+from optimizer.models.calls import FREE, NOT_SENT, Call, Reply
 from optimizer.rollouts.budget import NOTHING, Spend
 from optimizer.spec.candidate import ORIGINAL
 from optimizer.spec.cases import Case
@@ -18,10 +18,15 @@ class _DryRun:
 
     def __init__(self) -> None:
         self.worst = FREE
+        # Billed calls that are made once for all rollouts, such as an index's.
+        self.shared_calls = 0
 
     async def call(self, call: Call) -> Reply:
-        self.worst = max(self.worst, call.service.worst_case(call.payload), key=lambda bill: bill.calls)
-        return Reply({}, Failure("not_sent", ""))
+        if call.shared:
+            self.shared_calls += call.service.billed
+        else:
+            self.worst = max(self.worst, call.service.worst_case(call.payload), key=lambda bill: bill.calls)
+        return Reply({}, NOT_SENT)
 
 
 async def require_budget(
@@ -40,6 +45,7 @@ async def require_budget(
         calls += len(case.turns) + sum(
             entry.metric.calls_per_grade for _, entry in project.scorecard.plan(case)
         )
+    extra_calls += dry_run.shared_calls
     least = worst._replace(
         calls=math.ceil(answers * project.search.acceptance.repeats * calls / len(sample)) + extra_calls
     )

@@ -69,6 +69,7 @@ class Project:
             "agent": digest(_without_secrets(agent), agent["params"], agent["response_format"]),
             "model servers": digest(servers),
             "code": digest(code),
+            "documents": digest(sorted(self.catalog.documents)),
         }
 
     def _build_agent(self, candidate: Candidate) -> Agent:

@@ -74,6 +74,10 @@ class Failure(NamedTuple):
     message: str
 
 
+# The answer of a dry run, which only wants to see the calls.
+NOT_SENT = Failure("not_sent", "")
+
+
 @dataclass(frozen=True)
 class Site:
     """What a connection may know of the worker that it runs on."""
@@ -107,6 +111,8 @@ class Service:
     portable = False
     # Whether workers need the project's files to open it.
     needs_files = False
+    # Whether asking again gives the same answer, so that repeats and gates need none of their own.
+    deterministic = False
 
     @property
     def name(self) -> str:
@@ -157,6 +163,8 @@ class Call:
     role: str
     # Tells apart calls that are identical on purpose, such as a judge's rounds and retries.
     variant: Any = None
+    # Set for what all rollouts use, such as an index: it is made once, and is no case's cost.
+    shared: bool = False
 
 
 @dataclass(frozen=True, slots=True)

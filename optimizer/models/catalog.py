@@ -42,17 +42,22 @@ class Catalog:
         self.services: set[Service] = set()
         # Names of models without a price, whose calls are missing from every dollar figure.
         self.unpriced: set[str] = set()
+        # A hash of each source that retrieval searches.
+        self.documents: set[str] = set()
 
     def model(self, spec: ModelSpec) -> Model:
         if spec.provider == "local":
-            local.check_installed()
-            # A model file's path starts at the agent's folder, like every other.
-            if (weights := self.file.root / spec.name).is_file():
-                spec = spec.model_copy(update={"name": str(weights)})
+            spec = self.located(spec)
         api_class = _APIS.get(spec.provider, OpenAiApi)
         api = api_class(self.timeout, self.tariff(spec), base_url(spec, self.file.environment), spec.api_key)
         self.services.add(api)
         return Model(spec, api)
+
+    def located(self, spec: ModelSpec) -> ModelSpec:
+        """A local model. The path of its file starts at the agent's folder, like every other."""
+        local.check_installed()
+        weights = self.file.root / spec.name
+        return spec.model_copy(update={"name": str(weights)}) if weights.is_file() else spec
 
     def tariff(self, spec: ModelSpec) -> Tariff:
         budget = self.file.spec.evaluations.optimizer.budget

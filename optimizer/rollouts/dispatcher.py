@@ -58,7 +58,9 @@ class Dispatcher:
     async def call(self, call: Call, scope: Scope) -> Reply:
         service = call.service
         origin = None if service.portable else self._lineage
-        key = digest(service.identity, origin, call.payload, call.variant, scope.salt)
+        scope = Scope(scope.phase) if call.shared else scope
+        salt = None if service.deterministic else scope.salt
+        key = digest(service.identity, origin, call.payload, call.variant, salt)
         if task := self._pending.get(key):
             return await asyncio.shield(task)
         if reply := self.ledger.reply(key) or self._reuse(key, call, scope):
@@ -267,8 +269,9 @@ class Tab:
 
     async def call(self, call: Call) -> Reply:
         reply = await self._dispatcher.call(call, self._scope)
-        self.bill = reply.bill if self.bill is FREE else self.bill.plus(reply.bill)
-        self.seconds += reply.seconds
+        if not call.shared:
+            self.bill = reply.bill if self.bill is FREE else self.bill.plus(reply.bill)
+            self.seconds += reply.seconds
         return reply
 
 

@@ -12,7 +12,7 @@ import yaml
 
 from optimizer.errors import InputError
 from optimizer.spec.files import read_text
-from optimizer.spec.holodeck import with_project_config
+from optimizer.spec.holodeck import user_folder, with_project_config
 from optimizer.spec.paths import Location, locate, value_at, with_value
 from optimizer.spec.schema.agent import AgentSpec, Instructions
 from optimizer.spec.schema.base import validate
@@ -49,7 +49,8 @@ class AgentFile:
             root = (root / orjson.loads((root / MANIFEST).read_bytes())["project"]).resolve()
         cases = data.pop("test_cases", None)
         written = with_project_config(data, root)
-        return cls(path, root, written, path.read_bytes(), data, cases, read_dotenv(Path.cwd(), root))
+        dotenv = read_dotenv(Path.cwd(), root, user_folder())
+        return cls(path, root, written, path.read_bytes(), data, cases, dotenv)
 
     @classmethod
     def of(cls, data: Mapping[str, Any]) -> "AgentFile":

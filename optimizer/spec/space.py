@@ -68,6 +68,8 @@ def tunable_value(file: AgentFile, path: str) -> Any:
         )
     if location[0] == "response_format" and isinstance(file.written.get("response_format"), str):
         raise InputError("a schema in a file cannot be tuned. Write it inline under response_format.")
+    if location[0] == "tools" and len(location) > 1 and value_at(file.own_keys, location[:2]) is None:
+        raise InputError("this tool comes from config.yaml. To tune it, copy it into the agent's `tools`.")
     return file.value(path)
 
 

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from optimizer.spec.schema.backends import ClaudeSpec, OpenAiSpec
 from optimizer.spec.schema.base import Block
 from optimizer.spec.schema.judges import CalibrationSpec
 from optimizer.spec.schema.metrics import MetricSpec
@@ -89,8 +90,8 @@ class AgentSpec(Block):
     observability: ObservabilitySpec = Field(default_factory=ObservabilitySpec)
     evaluations: Evaluations = Field(default_factory=Evaluations)
     canary: Canary = Field(default_factory=Canary)
-    claude: dict[str, Any] | None = None
-    openai: dict[str, Any] | None = None
+    claude: ClaudeSpec = Field(default_factory=ClaudeSpec)
+    openai: OpenAiSpec = Field(default_factory=OpenAiSpec)
     deployment: Any = None
 
     @property
