@@ -10,7 +10,7 @@ SCHEMA = "evaltune.progress/v1"
 # Emitted once for each call or rollout: for meters and spans, never written out.
 DETAIL_EVENTS = frozenset({"call", "rollout"})
 # Emitted by each process that works on a run. All others happen once in a run's life.
-SESSION_EVENTS = frozenset({"run_started", "notice", "error"})
+SESSION_EVENTS = frozenset({"run_started", "run_paused", "notice", "error"})
 
 _IDENTIFYING_FIELDS = ("cycle", "phase", "trial_id", "wave", "look")
 
@@ -48,7 +48,7 @@ class Events:
                 self._earlier[_identity(row["event"], row)] = row["time"]
             elif row["event"] == "run_started":
                 working = True
-            elif row["event"] == "error" and working:
+            elif row["event"] in ("error", "run_paused") and working:
                 working = False
                 self.stopped_at.append(row["time"])
 

@@ -1,7 +1,7 @@
 """What a case will cost, found without making a call, and whether the budget can pay for a job at all."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from optimizer.commands.project import Project
 from optimizer.errors import InputError
@@ -30,10 +30,15 @@ class _DryRun:
 
 
 async def require_budget(
-    project: Project, cases: Sequence[Case], answers: int, job: str, extra_calls: int = 0
+    project: Project,
+    cases: Sequence[Case],
+    answers: int,
+    job: str,
+    extra_calls: int = 0,
+    caps: Mapping[str, float] | None = None,
 ) -> None:
     """Refuses caps that are sure to be too low for `answers` scored answers, with the least that would do."""
-    caps = project.search.budget.caps
+    caps = caps or project.search.budget.caps
     if not caps:
         return
     sample = cases[:_CASES_SAMPLED]

@@ -1,14 +1,10 @@
 """`optimize`: one run, from the agent file to its folder of results."""
 
-import hashlib
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import orjson
 
 from optimizer.commands.estimate import require_budget
 from optimizer.commands.judging import Judging, calibration_calls
@@ -16,24 +12,23 @@ from optimizer.commands.listeners import listeners
 from optimizer.commands.options import Options
 from optimizer.commands.project import Project
 from optimizer.commands.proposers import Proposers, proposer_model
-from optimizer.commands.session import open_dispatcher, open_fleet, reporting_errors
+from optimizer.commands.run_files import RunFiles
+from optimizer.commands.session import PausedError, Seat, open_dispatcher, open_fleet, reporting_errors
 from optimizer.errors import InputError
 from optimizer.events import Events
 from optimizer.report.journal import Journal, history
 from optimizer.report.pages import write_reports
-from optimizer.report.run_folder import EVENTS, FORMAT, PAIRS, SUMMARY, RunFolder, choose_folder, runs_in
-from optimizer.report.summary import pair_rows, summarize
-from optimizer.report.tuned_files import tuned_files
+from optimizer.report.run_folder import EVENTS, RunFolder, choose_folder, runs_in
 from optimizer.report.wording import cost_sentence, remarks, verdict_sentence
 from optimizer.rollouts.dispatcher import Dispatcher
-from optimizer.rollouts.fleet import Fleet
 from optimizer.rollouts.runner import Runner
 from optimizer.search.allowance import Allowance, least_answers
 from optimizer.search.context import Context
-from optimizer.search.loop import Finding, Search
-from optimizer.spec.agent_file import MANIFEST, AgentFile, function_name
+from optimizer.search.loop import Search
+from optimizer.spec.agent_file import AgentFile, function_name
 from optimizer.spec.candidate import Candidate
 from optimizer.spec.identity import digest
+from optimizer.spec.paths import Location
 from optimizer.spec.space import Space
 from optimizer.spec.splits import count_clusters
 from optimizer.stats.power import smallest_provable_gain
@@ -74,8 +69,15 @@ class RunResult:
 class Run:
     """Building one checks all that can be checked for free."""
 
-    def __init__(self, file: AgentFile, options: Options, custom_proposer: Any = None) -> None:
-        self.options, self._custom = options, custom_proposer
+    def __init__(
+        self,
+        file: AgentFile,
+        options: Options,
+        custom_proposer: Any = None,
+        matrix: Mapping[Location, Any] | None = None,
+    ) -> None:
+        """`matrix` holds the values that a sweep has laid over `file`."""
+        self.options, self._custom, self._matrix = options, custom_proposer, matrix or {}
         self.project = project = Project(file)
         self.space = Space.of(file)
         if not (self.space.original or custom_proposer):
@@ -92,18 +94,22 @@ class Run:
         self.fingerprint = digest(self.parts)[:_ID_CHARS]
         self.splits = project.suite.split(project.search)
 
-    async def require_budget(self) -> None:
+    async def require_budget(self, caps: Mapping[str, float] | None = None) -> None:
         project = self.project
         extra = 2 * bool(project.search.axes.textual) + calibration_calls(project, self.splits)
         job = "a baseline, one trial and its verdict"
         await require_budget(
-            project, self.splits.train, least_answers(self.splits, project.search), job, extra
+            project, self.splits.train, least_answers(self.splits, project.search), job, extra, caps
         )
 
-    async def execute(self, fleet: Fleet | None = None) -> RunResult:
-        """Starts, resumes, or reads back. `fleet` is one that several runs share."""
+    async def execute(self, seat: Seat | None = None) -> RunResult:
+        """Starts, resumes, or reads back. With a `seat`, it may raise `PausedError`."""
         options, caps = self.options, self.project.search.budget.caps
-        folder = choose_folder(options.output, self.fingerprint, caps, fresh=options.fresh)
+        folder = (
+            seat.folder
+            if seat
+            else choose_folder(options.output, self.fingerprint, caps, fresh=options.fresh)
+        )
         resumed = bool(folder.manifest)
         if not resumed:
             await self.require_budget()
@@ -111,33 +117,49 @@ class Run:
             events = Events(heard, folder.read_rows(EVENTS))
             with reporting_errors(events):
                 if folder.summary is None:
-                    await self._work(folder, events, fleet, resumed=resumed)
+                    await self._work(folder, events, seat, resumed=resumed)
                 summary = folder.summary
                 assert summary
+                self._files(folder).follow_edits(summary)
                 if not (folder.path / "report.md").exists():
                     write_reports(folder)
                 _announce_end(events, folder, summary)
         return RunResult(folder.path, summary)
 
-    async def _work(self, folder: RunFolder, events: Events, fleet: Fleet | None, *, resumed: bool) -> None:
+    async def _work(self, folder: RunFolder, events: Events, seat: Seat | None, *, resumed: bool) -> None:
         project, options = self.project, self.options
         previous = next(
             (run for run in runs_in(options.output) if run.manifest["agent"] == project.spec.name), None
         )
         async with AsyncExitStack() as stack:
-            fleet = fleet or await stack.enter_async_context(open_fleet([project], options, events))
+            fleet = (
+                seat.fleet
+                if seat
+                else await stack.enter_async_context(open_fleet([project], options, events))
+            )
             if not resumed:
                 for warning in self.warnings():
                     events.notice(warning, warning=True)
                 # A missing key or package must leave no run behind.
                 await fleet.ready()
-            self._write_start(folder)
+            self._files(folder).write_start(self.splits, self.parts, self.space.original)
             events.listeners.insert(0, Journal(folder))
             caps = project.search.budget.caps
-            opening = open_dispatcher(fleet, folder.path, options, caps, events, self.fingerprint)
+            books = seat.open_books() if seat else None
+            opening = open_dispatcher(fleet, folder.path, options, caps, events, self.fingerprint, books)
             dispatcher = await stack.enter_async_context(opening)
-            self._announce_start(folder, dispatcher, None if resumed else previous, resumed=resumed)
-            await self._search(folder, dispatcher, stack.enter_context(ExitStack()))
+            self._announce_start(
+                folder, dispatcher, None if resumed or seat else previous, seat, resumed=resumed
+            )
+            try:
+                await self._search(folder, dispatcher, stack.enter_context(ExitStack()))
+            except PausedError:
+                # Answers on their way are paid for, however long they take.
+                await dispatcher.settled()
+                raise
+
+    def _files(self, folder: RunFolder) -> RunFiles:
+        return RunFiles(folder, self.project, self._matrix)
 
     async def _search(self, folder: RunFolder, dispatcher: Dispatcher, resources: ExitStack) -> None:
         project, spec, splits = self.project, self.project.search, self.splits
@@ -160,52 +182,25 @@ class Run:
         finding = await Search(context, proposers.build(context, original, self._custom)).run()
         await dispatcher.settled()
         dispatcher.ledger.commit()
-        self._write_results(
-            folder, finding, context, {"judges": judging.as_json(), "minutes": dispatcher.budget.paid.minutes}
+        self._files(folder).write_results(
+            finding, context, {"judges": judging.as_json(), "minutes": dispatcher.budget.paid.minutes}
         )
-
-    def _write_start(self, folder: RunFolder) -> None:
-        file = self.project.file
-        self._write_agent(folder, {}, "best")
-        folder.write_json("splits.json", self.splits.as_json())
-        manifest = {
-            "format": FORMAT,
-            "agent": file.spec.name,
-            "project": os.path.relpath(file.root, folder.path.resolve()),
-            "file": file.path and os.path.relpath(file.path.resolve(), file.root),
-            "sources": source_hashes(file),
-            "parts": self.parts,
-            "original": self.space.original,
-        }
-        folder.write_json(MANIFEST, manifest)
-
-    def _write_results(
-        self, folder: RunFolder, finding: Finding, context: Context, more: dict[str, Any]
-    ) -> None:
-        summary = summarize(finding, context)
-        self._write_agent(folder, summary["patch"], "best")
-        if summary["candidate_patch"]:
-            self._write_agent(folder, summary["candidate_patch"], "candidate")
-        folder.write(PAIRS, b"".join(orjson.dumps(row) + b"\n" for row in pair_rows(finding, context.loss)))
-        (folder.path / "report.md").unlink(missing_ok=True)
-        names = {"format": FORMAT, "run_id": folder.run_id, "agent": self.project.spec.name}
-        # Written last: it is what makes a run final.
-        folder.write_json(
-            SUMMARY, names | summary | more | {"unpriced": sorted(self.project.catalog.unpriced)}
-        )
-
-    def _write_agent(self, folder: RunFolder, patch: dict[str, Any], stem: str) -> None:
-        for name, content in tuned_files(self.project.file, patch, stem).items():
-            folder.write(name, content)
 
     def _announce_start(
-        self, folder: RunFolder, dispatcher: Dispatcher, previous: RunFolder | None, *, resumed: bool
+        self,
+        folder: RunFolder,
+        dispatcher: Dispatcher,
+        previous: RunFolder | None,
+        seat: Seat | None,
+        *,
+        resumed: bool,
     ) -> None:
         events, spec, paid = dispatcher.events, self.project.search, dispatcher.budget.paid
         events.emit(
             "run_started",
             run_id=folder.run_id,
             agent=self.project.spec.name,
+            sweep=seat and seat.sweep,
             resumed=resumed,
             max_cycles=spec.max_cycles,
             axes=spec.axes.model_dump(),
@@ -247,14 +242,6 @@ class Run:
                 f"This suite is small: {clusters} independent validation case(s) can prove {limit}. "
                 "A lead that stays unproven goes to candidate.yaml."
             )
-
-
-def source_hashes(file: AgentFile) -> dict[str, str]:
-    """For telling later whether the original has changed."""
-    contents = {"agent": file.content}
-    if file.instructions_file:
-        contents["instructions"] = file.instructions_file.read_bytes()
-    return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
 
 
 def _announce_end(events: Events, folder: RunFolder, summary: dict[str, Any]) -> None:

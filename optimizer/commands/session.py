@@ -2,8 +2,9 @@
 
 import errno
 import sqlite3
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
 
@@ -24,6 +25,20 @@ from optimizer.spec.identity import digest
 _FINISHED = "finished"
 
 
+class PausedError(Exception):
+    """A run has used up what its sweep has granted so far. Unlike a cap, this leads to no verdict."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What a sweep lends to one of its runs."""
+
+    sweep: str
+    folder: RunFolder
+    fleet: Fleet
+    open_books: Callable[[], tuple[Ledger, Budget]]
+
+
 @asynccontextmanager
 async def open_fleet(projects: Sequence[Project], options: Options, events: Events) -> AsyncIterator[Fleet]:
     catalogs = [project.catalog for project in projects]
@@ -42,16 +57,22 @@ async def open_dispatcher(
     caps: Mapping[str, float],
     events: Events,
     lineage: str | None,
+    books: tuple[Ledger, Budget] | None = None,
 ) -> AsyncIterator[Dispatcher]:
     """With no `lineage`, answers from the user's own code are kept for a resume and for nothing else."""
     async with AsyncExitStack() as stack:
-        ledger = Ledger(folder / LEDGER, earlier_ledgers(options.output, folder), fresh=options.fresh)
+        ledger, budget = books or _open_books(folder, options, caps)
         stack.callback(ledger.close)
         lineage = lineage or ledger.decide("lineage", lambda: uuid4().hex)
-        dispatcher = Dispatcher(fleet, ledger, Budget(caps, *ledger.spent()), events, lineage)
+        dispatcher = Dispatcher(fleet, ledger, budget, events, lineage)
         stack.push_async_callback(dispatcher.aclose)
         events.spent = lambda: {"calls": int(dispatcher.budget.paid.calls), "usd": dispatcher.budget.paid.usd}
         yield dispatcher
+
+
+def _open_books(folder: Path, options: Options, caps: Mapping[str, float]) -> tuple[Ledger, Budget]:
+    ledger = Ledger(folder / LEDGER, earlier_ledgers(options.output, folder), fresh=options.fresh)
+    return ledger, Budget(caps, *ledger.spent())
 
 
 @contextmanager
@@ -66,6 +87,9 @@ def reporting_errors(events: Events) -> Iterator[None]:
             if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise RunStoppedError(f"Cannot write the run's files: {error}. Is the disk full?") from None
+    except PausedError:
+        events.emit("run_paused")
+        raise
     except BaseException as error:
         interrupted = not isinstance(error, Exception)
         kind = "interrupted" if interrupted else type(error).__name__
@@ -76,7 +100,9 @@ def reporting_errors(events: Events) -> Iterator[None]:
 
 
 @asynccontextmanager
-async def one_off(job: str, projects: Sequence[Project], options: Options) -> AsyncIterator[Dispatcher]:
+async def one_off(
+    job: str, projects: Sequence[Project], options: Options, lineage: str | None = None
+) -> AsyncIterator[Dispatcher]:
     """For commands that are not runs. One that was stopped resumes, and one that finished starts again.
 
     Either way the models' answers are reused, and the caps of the first project hold.
@@ -93,7 +119,7 @@ async def one_off(job: str, projects: Sequence[Project], options: Options) -> As
         with reporting_errors(events):
             async with (
                 open_fleet(projects, options, events) as fleet,
-                open_dispatcher(fleet, folder.path, options, caps, events, None) as dispatcher,
+                open_dispatcher(fleet, folder.path, options, caps, events, lineage) as dispatcher,
             ):
                 names = {"job": job, "run_id": f"{job}-{folder.run_id}", "agent": projects[0].spec.name}
                 events.emit("job_started", **names, caps=caps, **history(dispatcher.ledger))

@@ -15,15 +15,19 @@ _SHORTEST_KEY = 20
 _RUN_FILES = ("report.md", "report.html")
 
 
-def patched_sources(file: AgentFile, patch: Mapping[str, Any]) -> tuple[bytes, bytes | None]:
+def patched_sources(
+    file: AgentFile, patch: Mapping[str, Any], matrix: Mapping[Location, Any] | None = None
+) -> tuple[bytes, bytes | None]:
     """The agent file and its instructions file, if it has one, as they should stand in the project."""
-    changes, instructions = _split(file, patch)
+    changes, instructions = _split(file, patch, matrix)
     return _edited(file, changes), instructions
 
 
-def tuned_files(file: AgentFile, patch: Mapping[str, Any], stem: str) -> dict[str, bytes]:
+def tuned_files(
+    file: AgentFile, patch: Mapping[str, Any], stem: str, matrix: Mapping[Location, Any] | None = None
+) -> dict[str, bytes]:
     """`<stem>.yaml` and its instructions file, by their names in the run folder."""
-    changes, instructions = _split(file, patch)
+    changes, instructions = _split(file, patch, matrix)
     files = {}
     if instructions is not None:
         written = PurePosixPath(file.instructions_name or "")
@@ -34,11 +38,13 @@ def tuned_files(file: AgentFile, patch: Mapping[str, Any], stem: str) -> dict[st
             files[name.as_posix()] = instructions
             if name != written:
                 changes["instructions", "file"] = name.as_posix()
-    return files | {f"{stem}.yaml": _edited(file, changes | _without_keys(file))}
+    return files | {f"{stem}.yaml": _edited(file, changes | _without_keys(file, changes))}
 
 
-def _split(file: AgentFile, patch: Mapping[str, Any]) -> tuple[dict[Location, Any], bytes | None]:
-    changes = {file.locate(path): value for path, value in patch.items()}
+def _split(
+    file: AgentFile, patch: Mapping[str, Any], matrix: Mapping[Location, Any] | None
+) -> tuple[dict[Location, Any], bytes | None]:
+    changes = {**(matrix or {}), **{file.locate(path): value for path, value in patch.items()}}
     if file.instructions_file is None:
         return changes, None
     original = file.instructions_file.read_bytes()
@@ -48,10 +54,12 @@ def _split(file: AgentFile, patch: Mapping[str, Any]) -> tuple[dict[Location, An
     ).encode()
 
 
-def _without_keys(file: AgentFile) -> dict[Location, Any]:
+def _without_keys(file: AgentFile, replaced: Mapping[Location, Any]) -> dict[Location, Any]:
     """A key that is written out in the user's file becomes a variable in ours."""
     changes: dict[Location, Any] = {}
     for location, text in secret_fields(file.own_keys):
+        if value_at(file.written, location) != text and any(location[: len(at)] == at for at in replaced):
+            continue
         password_in_url = location[-1] in ("storage", "connection_string") and "@" in text
         is_key = location[-1] not in ("storage", "connection_string") and len(text) >= _SHORTEST_KEY
         if (is_key or password_in_url) and not VARIABLE.search(text) and location[0] != "deployment":
