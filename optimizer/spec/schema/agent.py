@@ -63,6 +63,7 @@ class Execution(Block):
 class Evaluations(Block):
     model: ModelSpec | None = None
     metrics: list[MetricSpec] = Field(default_factory=list)
+    allow_self_judge: bool = False
     calibration: CalibrationSpec = Field(default_factory=CalibrationSpec)
     optimizer: SearchSpec = Field(default_factory=SearchSpec)
 
