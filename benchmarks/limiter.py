@@ -158,7 +158,7 @@ class World:
 
 def row(label: str, make: Callable[[bool], World], calls: int, capacity: float, share: float = 1.0) -> None:
     used, refused = [], []
-    for seed in range(8):
+    for seed in range(16):
         random.seed(seed)
         world = make(bool(seed % 2))
         seconds = in_virtual_time(world.run(calls, share=share)) - world.latency

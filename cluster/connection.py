@@ -159,7 +159,7 @@ def _embed(cpus: int, undo: contextlib.ExitStack) -> None:
 
 
 def _join(address: str, undo: contextlib.ExitStack) -> None:
-    from ray import _raylet
+    import ray
     from ray._private import services
 
     if "://" in address:
@@ -169,10 +169,10 @@ def _join(address: str, undo: contextlib.ExitStack) -> None:
         )
     try:
         head = services.canonicalize_bootstrap_address(address)
-        # Ray would keep trying a silent address for minutes, and aborts the process on a machine with no node.
+        # Ray would try a silent address for minutes, and aborts the process on a machine with no node.
         where = urlsplit(f"//{head}")
         socket.create_connection((where.hostname, where.port or 0), _REACH_SECONDS).close()
-        nodes = _raylet.GcsClient(head).get_all_node_info(timeout=_REACH_SECONDS).values()
+        nodes = ray._raylet.GcsClient(head).get_all_node_info(timeout=_REACH_SECONDS).values()
         if not any(node.state == node.ALIVE and os.path.exists(node.raylet_socket_name) for node in nodes):
             raise ConnectionError(
                 f"this machine is not one of its nodes. Run `ray start --address={head} --num-cpus=0` "
@@ -198,10 +198,10 @@ def _init(address: str, undo: contextlib.ExitStack) -> None:
 
 def _reload_login() -> None:
     """Ray reads its authentication settings once, and keeps them."""
-    from ray import _raylet
+    import ray
 
-    _raylet.Config.initialize("")
-    _raylet.AuthenticationTokenLoader.instance().reset_cache()
+    ray._raylet.Config.initialize("")
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _constants(values: Mapping[str, bool]) -> contextlib.AbstractContextManager[None]:

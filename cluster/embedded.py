@@ -47,7 +47,7 @@ def main(cpus: int) -> None:
 def _start_node(cpus: int, scratch: Path) -> Any:
     from ray._private import node, parameter, utils
 
-    class PrivateNode(node.Node):
+    class PrivateNode(node.Node):  # type: ignore[misc]
         def start_api_server(self, **_: Any) -> None:
             """Start no dashboard process: even when disabled, it calls cloud metadata addresses."""
 

@@ -238,9 +238,7 @@ class Fleet:
             if problem:
                 self._complain(f"The worker on {host} cannot start. {problem}" if remote else problem)
                 # It keeps its seat while it lives: a replacement would land on the same node.
-                await asyncio.wait(
-                    [worker.lost if worker else self._loop.create_task(asyncio.sleep(_START_SECONDS))]
-                )
+                await (asyncio.wait([worker.lost]) if worker else asyncio.sleep(_START_SECONDS))
             elif worker:
                 await self._serve(worker)
         finally:

@@ -22,6 +22,7 @@ class Outage:
         self._wait = _FIRST_WAIT
         self._began = -math.inf
         self._needed = _FAILURES
+        self._successes = 0  # since the last outage
 
     def sent(self, call: Call) -> None:
         if not call.retry:
@@ -39,6 +40,10 @@ class Outage:
             # One that ends within a few probes was probably a string of calls that fail on their own.
             brief = self._wait <= 8 * _FIRST_WAIT
             self._needed = min(4 * self._needed, _MOST_FAILURES) if brief else _FAILURES
+            self._successes = 0
+        self._successes += 1
+        if self._successes > _FAILURES:
+            self._needed = _FAILURES
         self.active, self.opens_at, self._probe = False, -math.inf, None
         if call.number > self._last_success:
             self._last_success = call.number

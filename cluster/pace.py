@@ -17,6 +17,7 @@ from cluster.width import Width
 
 _SLOW_START_CALLS = 256
 _HARMLESS_SHARE = 0.01
+_MOST_NOISE = 0.5  # beyond this share, refusals always call for another trial
 _SPARSE = 0.4  # a first bunch of refusals with a lower share may be noise
 _MARGIN = 0.95
 _TRIAL_SPEED = 0.6
@@ -83,9 +84,10 @@ class Pace:
         self._last_second: deque[Call] = deque()
         self._started = 0
         self._limit: float | None = None  # calls a second
+        self._set_aside = math.inf  # the limit to return to if lifting it was a mistake
         self._growth_calls = 0.0
         self._doubt = _Doubt()
-        self._noise = self._alarm_share = 0.0
+        self._noise = self._share_before_trial = 0.0
 
     @property
     def opens_at(self) -> float:
@@ -118,8 +120,9 @@ class Pace:
 
     def refused(self, call: Call, now: float) -> None:
         stage, call.refused = self._stage, True
-        if call.retry and self._limit:
-            self._spacing.give_back(self._rate(now))  # or calls that never pass would crowd out the rest
+        if call.retry and self._limit and stage.sent > 8 and not stage.refused:
+            # First attempts pass, so this call fails on its own. It must not crowd them out.
+            self._spacing.give_back(self._rate(now))
         if call.retry or call.stage is not stage:
             return
         self.width.refused()
@@ -155,8 +158,8 @@ class Pace:
         stage = self._stage
         if self._limit is None and self._noise and stage.sent > 100:
             # The trial was a small sample, and a long stage without an alarm is a better one.
-            self._noise += (stage.refused / stage.sent - self._noise) / _REMEMBERED
-        expected = min(1.3 * self._noise + _HARMLESS_SHARE, 0.9)
+            self._noise += (min(stage.refused / stage.sent, _MOST_NOISE) - self._noise) / _REMEMBERED
+        expected = 1.3 * self._noise + _HARMLESS_SHARE
         best, most = [], 8.0 if self._noise else 4.5
         for count in range(4 if self._limit is None else 2, len(stage.latest) + 1):
             calls = stage.latest[-1].index - stage.latest[-count].index + 1
@@ -166,16 +169,20 @@ class Pace:
 
     def _slow_down(self, bunch: list[Call], now: float) -> None:
         stage, doubt, first = self._stage, self._doubt, self._limit is None
+        was_narrowed = self.width.calls < math.inf
+        share = (len(bunch) - 1) / (bunch[-1].index - bunch[0].index)
+        limit = self._measure(bunch[-1], share, now)
         if not self._noise and self.width.explains(min(call.others for call in bunch), stage.sent):
-            self._limit, self._started = None, 0
+            self._limit, self._set_aside, self._started = None, limit, 0
             self._begin(_Stage(now), now)
             return
-        share = self._alarm_share = (len(bunch) - 1) / (bunch[-1].index - bunch[0].index)
-        limit = self._measure(bunch, now)
+        if first and self._set_aside < math.inf and (was_narrowed or stage.sent < 100):
+            limit, first = min(limit, self._set_aside), False
         change = limit / self._limit if self._limit else 0
         self._limit = limit
         settled = 0.85 < change < 1.15
         self._growth_calls = max(300, 6 * limit) if settled else max(min(100, 15 + 5 * limit), 2 * limit)
+        self._share_before_trial = stage.refused / bunch[-1].index
         doubt.alarms += 1
         doubt.cuts_in_a_row = doubt.cuts_in_a_row + 1 if change < 0.97 else 0
         doubt.sent += stage.sent
@@ -193,16 +200,16 @@ class Pace:
             # The opening burst has probably used up a second's allowance.
             self._spacing.opens_at = max(self.opens_at, stage.began + 1)
 
-    def _measure(self, bunch: list[Call], now: float) -> float:
+    def _measure(self, last: Call, share: float, now: float) -> float:
         """The rate at which to send, so that the server gets as many calls as it can take."""
-        stage, last = self._stage, bunch[-1]
+        stage = self._stage
         elapsed = max(now - stage.began, 1e-3)
         # Too low if the server had capacity to spare at some time in the stage.
         average = (last.index - stage.refused + stage.retries_accepted) / elapsed
         # Too high if the server allows bursts.
         lately = sum(not call.refused for call in self._last_second if call.time < last.time)
         if self._limit is None:
-            if self._alarm_share < _SPARSE:
+            if share < _SPARSE:
                 return max(lately, average, 1)
             return max(0.8 * lately, min(self._rate(now) / 4, max(average, 20)))
         # After a short stage, most of the last second belongs to the one before.
@@ -212,10 +219,10 @@ class Pace:
     def _end_trial(self, now: float) -> None:
         stage = self._stage
         share = stage.refused / stage.sent if stage.refused > 1 else 0.0
-        helped = share < (self._noise + self._alarm_share) / 2 if self._noise else not share
+        helped = share < max(0.7 * self._share_before_trial, 1.6 * self._noise) if self._noise else not share
         if not helped:
-            self._limit, self._started = None, 0
-        self._noise = min((self._noise + share) / 2 if helped and share else share, 0.8)
+            self._limit, self._set_aside, self._started = None, 0.85 * (self._limit or math.inf), 0
+        self._noise = min((self._noise + share) / 2 if helped and share else share, _MOST_NOISE)
         self._doubt = _Doubt()
         self._begin(_Stage(now), now)
 

@@ -69,7 +69,8 @@ async def drive(workers=None, address=None, patience=60, needs="PATH", files=())
             notify=lambda message: say(note=message),
         )
     except ClusterError as error:
-        return say(error=str(error))
+        say(error=str(error))
+        return
     say(open=pool.size)
     tasks = []
     while line := await asyncio.to_thread(sys.stdin.readline):

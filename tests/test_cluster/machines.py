@@ -5,6 +5,7 @@ those see an empty directory in place of each `hidden` one.
 
     with Machines(hidden=[tmp_path]) as machines:
         machines.add_node(env={"OPENAI_API_KEY": "..."})
+        machines.head.wait()
         with machines.on_head_network():
             server = ...  # listens on HEAD_IP, where every node reaches it
         subprocess.run(machines.on_head(["evaltune", "run", "agent.yaml", "--address", "auto"]))
@@ -62,6 +63,7 @@ class Node:
         self.pid = self._shell.pid
         self.network = f"/proc/{self.pid}/ns/net"
         self._network_id = os.readlink(self.network)
+        self._hold = os.open(self.network, os.O_RDONLY)  # While it is open, no other namespace gets that id.
 
     def ip(self, *commands):
         for command in commands:
@@ -94,9 +96,8 @@ class Node:
         return found
 
     def kill(self):
-        # Once the shell is gone, the namespace's id may be given to somebody else's.
         if self._shell.returncode is None:
-            with open(self.network), self._shell:
+            with open(self._hold), self._shell:
                 while processes := self.processes():
                     for process in processes:
                         with contextlib.suppress(psutil.Error):

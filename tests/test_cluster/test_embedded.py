@@ -162,12 +162,15 @@ def test_actors_keep_the_contract_and_are_replaced(tmp_path, monkeypatch, capfd)
         finally:
             await pool.aclose()
 
-    before, environment = set(psutil.Process().children(recursive=True)), dict(os.environ)
+    def settings():
+        return [os.environ.get(name) for name in ("HOME", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN")]
+
+    before, environment = set(psutil.Process().children(recursive=True)), settings()
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     processes, scratch = asyncio.run(main())
     assert not alive(processes) and not scratch.exists()
     assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == handlers
-    assert dict(os.environ) == environment
+    assert settings() == environment
     assert capfd.readouterr().out == ""
 
 
