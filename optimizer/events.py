@@ -11,6 +11,9 @@ SCHEMA = "evaltune.progress/v1"
 DETAIL_EVENTS = frozenset({"call", "rollout"})
 # Emitted by each process that works on a run. All others happen once in a run's life.
 SESSION_EVENTS = frozenset({"run_started", "run_paused", "notice", "error"})
+# The first and the last event of a process's work on a run, or on a command that is not a run.
+OPENING_EVENTS = frozenset({"run_started", "job_started"})
+CLOSING_EVENTS = frozenset({"run_completed", "job_completed", "run_paused", "error"})
 
 _IDENTIFYING_FIELDS = ("cycle", "phase", "trial_id", "wave", "look")
 

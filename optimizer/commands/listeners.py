@@ -1,11 +1,14 @@
 """Who hears a command's events."""
 
+import logging
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from optimizer.commands.options import Options
-from optimizer.events import Listener
+from optimizer.events import Event, Listener
+from optimizer.report.otlp.settings import ignored_keys, read_settings
 from optimizer.report.terminal import json_lines, progress_display
 from optimizer.spec.agent_file import AgentFile
 
@@ -19,4 +22,28 @@ def listeners(file: AgentFile, options: Options) -> Iterator[list[Listener]]:
         elif options.progress:
             live = options.progress == "auto" and sys.stderr.isatty()
             found.append(stack.enter_context(progress_display(live=live)))
-        yield found
+        # First, so that a span is on its way even if a listener of the user's raises.
+        yield [*stack.enter_context(_telemetry(file, found)), *found]
+
+
+@contextmanager
+def _telemetry(file: AgentFile, audience: Sequence[Listener]) -> Iterator[list[Listener]]:
+    def warn(message: str) -> None:
+        # Not through the journal: a run's results are the same with telemetry and without.
+        for listener in audience:
+            listener(Event("notice", {"message": message, "warning": True}, time.time()))
+        if not audience:
+            logging.getLogger("evaltune").warning(message)
+
+    for message in ignored_keys(file.spec.observability):
+        warn(message)
+    if (settings := read_settings(file)) is None:
+        yield []
+        return
+    from optimizer.report.otlp.telemetry import Telemetry
+
+    telemetry = Telemetry(settings, file, warn)
+    try:
+        yield [telemetry]
+    finally:
+        telemetry.close()

@@ -1,11 +1,12 @@
 """summary.json and pairs.jsonl: what a finished run found, and what it cost."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from optimizer.metrics.loss import Loss
-from optimizer.metrics.scored import Scored
+from optimizer.metrics.scored import Pair, Scored
 from optimizer.report.spending import spending
 from optimizer.search.context import Context
 from optimizer.search.gate import HELD_OUT
@@ -42,6 +43,9 @@ def summarize(finding: Finding, context: Context) -> dict[str, Any]:
         "losses": {"train": {"original": finding.original_train_loss, "lead": lead_loss}, **losses},
         "validation": validation,
         "test": test or untested,
+        "metric_changes": {
+            split: _metric_changes(pairs, context.loss) for split, pairs in _paired(finding).items()
+        },
         "saving": finding.test.saving if finding.test and spec.tolerance else None,
         "train_test_gap": test["lead"]["loss"] - lead.loss if test else None,
         "quarantined": [dict(each.lead.candidate.patch) for each in finding.looks if each.quarantined],
@@ -57,9 +61,9 @@ def summarize(finding: Finding, context: Context) -> dict[str, Any]:
 
 
 def pair_rows(finding: Finding, loss: Loss) -> Iterator[dict[str, Any]]:
-    """Each held-out case, as the original and the lead answered it."""
-    for split, evidence in (("validation", finding.look and finding.look.evidence), ("test", finding.test)):
-        for before, after in evidence.pairs if evidence else ():
+    """Each case behind the verdict, as the original and the lead answered it."""
+    for split, pairs in _paired(finding).items():
+        for before, after in pairs:
             case = after.case
             yield {
                 "split": split,
@@ -70,6 +74,29 @@ def pair_rows(finding: Finding, loss: Loss) -> Iterator[dict[str, Any]]:
                 "original": _side(before, loss),
                 "lead": _side(after, loss),
             }
+
+
+def _paired(finding: Finding) -> dict[str, Sequence[Pair]]:
+    evidence = {"validation": finding.look and finding.look.evidence, "test": finding.test}
+    held_out = {split: found.pairs for split, found in evidence.items() if found}
+    if held_out or not finding.best.patch:
+        return held_out
+    # The raw rule holds nothing out, and scores both on every case.
+    return {
+        "train": [Pair(*sides) for sides in zip(finding.original_scores, finding.lead.scores, strict=True)]
+    }
+
+
+def _metric_changes(pairs: Sequence[Pair], loss: Loss) -> dict[str, dict[str, Any]]:
+    """Every metric, in the loss or not. The parts of a metric get no interval."""
+    before, after = (loss.metrics([pair[side] for pair in pairs]) for side in (0, 1))
+    changes = {}
+    for name in filter(before.__contains__, after):
+        both = [pair for pair in pairs if name in pair.before.metrics and name in pair.after.metrics]
+        low, high = replace(loss, weights={name: 1.0}).contrast(both).interval if both else (None, None)
+        sides = {"original": before[name], "lead": after[name]}
+        changes[name] = sides | {"gain": after[name] - before[name], "low": low, "high": high}
+    return changes
 
 
 def _times_seen(context: Context) -> int:

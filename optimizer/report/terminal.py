@@ -1,55 +1,64 @@
-"""Progress for people: plain lines, with a live status line beneath them on a terminal."""
+"""Progress: JSON lines for programs, and plain lines for people, with a live panel beneath on a terminal."""
 
+import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TextIO
+from functools import cache
+from typing import TYPE_CHECKING, Any, TextIO
 
 import orjson
 
 from optimizer.events import DETAIL_EVENTS, Event, Listener
-from optimizer.report.wording import dollars, gain_with_interval, points
+from optimizer.report.status import Status
+from optimizer.report.wording import OUTCOMES, clipped, gain_with_interval, points, printable, trial_change
+
+if TYPE_CHECKING:
+    from rich.live import Live
 
 _SECONDS_BETWEEN_PLAIN_STATUS = 15
 _LONGEST_SUMMARY = 90
+# One terminal has one live area, which the runs of a sweep share.
+_showing: list[Status] = []
 
 
 def json_lines(stream: TextIO) -> Listener:
     def write(event: Event) -> None:
-        if event.name not in DETAIL_EVENTS and not event.replayed:
-            print(orjson.dumps(event.as_json()).decode(), file=stream, flush=True)
+        # A finished run has nothing to say but its result, and says it each time.
+        if event.name not in DETAIL_EVENTS and (not event.replayed or event.name == "run_completed"):
+            # Written in ASCII: some readers end a line at U+2028, and some pipes are not UTF-8.
+            print(json.dumps(orjson.loads(orjson.dumps(event.as_json()))), file=stream, flush=True)
 
     return write
 
 
 @contextmanager
 def progress_display(*, live: bool) -> Iterator[Listener]:
-    status = _Status()
+    status = Status()
     if not live:
-        yield lambda event: _show_plain(event, status)
+        yield _plain(status)
         return
-    from rich.console import Console
-    from rich.live import Live
     from rich.text import Text
 
-    console = Console(stderr=True)
+    area = _live_area()
 
     def show(event: Event) -> None:
         status.update(event)
         if line := describe(event):
-            good = event.data.get("accepted") is True or event.data.get("passed")
-            console.print(
-                Text(line, style="yellow" if event.data.get("warning") else "green" if good else "")
-            )
+            one_row = event.name == "trial"
+            text = Text(status.label + line, _style(event))
+            area.console.print(text, no_wrap=one_row, overflow="ellipsis", soft_wrap=not one_row)
 
-    with Live(
-        console=console,
-        get_renderable=lambda: Text(str(status), style="cyan"),
-        transient=True,
-        redirect_stdout=False,
-    ):
+    _showing.append(status)
+    area.start()
+    try:
         yield show
+    finally:
+        _showing.remove(status)
+        if not _showing:
+            area.stop()
+            _live_area.cache_clear()
 
 
 def describe(event: Event) -> str | None:
@@ -64,58 +73,57 @@ def describe(event: Event) -> str | None:
         case "phase_started":
             line = f"Cycle {data['cycle'] + 1}, {data['phase']} phase"
         case "trial":
-            result = (
-                data["error"] or ""
-                if data["gain"] is None
-                else f"{points(data['gain'])} on {data['cases']} cases"
-            )
-            summary = (data["edit_summary"] or "")[:_LONGEST_SUMMARY]
-            line = f"  {data['trial_id']:>3} {data['outcome']:<8} {result:<18}  {summary}"
+            line = _trial_line(data)
         case "gate":
-            verdict = "passed" if data["passed"] else "not passed"
-            line = f"Gate {verdict}: {gain_with_interval(data)} on {data['cases']:,} cases, p = {data['p_value']:.2g}"
+            result = f"{gain_with_interval(data)} on {data['cases']:,} cases, p = {data['p_value']:.2g}"
+            line = f"Gate {'passed' if data['passed'] else 'not passed'}: {result}"
         case _:
             return None
-    # A model wrote some of this, and must not be able to steer the terminal.
-    return "".join(char if char.isprintable() else " " for char in line).rstrip()
+    return printable(line).rstrip()
 
 
-class _Status:
-    def __init__(self) -> None:
-        self.started = self.shown = time.monotonic()
-        self.stage, self.loss = "starting", None
-        self.calls = self.retries = self.rollouts = self.of = 0
-        self.usd = 0.0
-
-    def update(self, event: Event) -> None:
-        data = event.data
-        if event.name == "call":
-            self.calls += data["bill"].calls
-            self.usd += data["bill"].usd
-            self.retries += data["outcome"].fault is not None
-        elif event.name == "rollout":
-            self.stage = data["scope"].phase
-            self.rollouts, self.of = data["done"], data["of"]
-        elif event.name == "run_started":
-            self.calls, self.usd = data["calls"], data["usd"]
-        elif event.name == "propose_started":
-            self.stage, self.of = f"{data['phase']}: proposing", 0
-        elif event.name in ("baseline", "trial"):
-            self.loss = data.get("best_loss", data["loss"])
-
-    def __str__(self) -> str:
-        minutes, seconds = divmod(int(time.monotonic() - self.started), 60)
-        parts = [f"{minutes}:{seconds:02}", self.stage + f" {self.rollouts:,}/{self.of:,}" * bool(self.of)]
-        parts += [f"lead's loss {self.loss:.3f}"] if self.loss is not None else []
-        parts += [f"{self.calls:,} calls", dollars(self.usd)]
-        return " · ".join(parts + [f"{self.retries:,} failed tries"] * bool(self.retries))
+def _trial_line(trial: Mapping[str, Any]) -> str:
+    if trial["gain"] is None:
+        result = trial["error"] or trial_change(trial)
+    else:
+        result = f"{points(trial['gain']):>6} on {trial['cases']:>3} cases  {trial_change(trial)}"
+    return f"  {trial['trial_id']:>3}  {OUTCOMES[trial['outcome']]:<12} {clipped(result, _LONGEST_SUMMARY)}"
 
 
-def _show_plain(event: Event, status: _Status) -> None:
-    status.update(event)
-    line = None if event.name in DETAIL_EVENTS else describe(event)
-    if line is None and time.monotonic() - status.shown > _SECONDS_BETWEEN_PLAIN_STATUS:
-        line = f"  {status}"
-    if line:
-        status.shown = time.monotonic()
-        print(line, file=sys.stderr, flush=True)
+def _style(event: Event) -> str:
+    data = event.data
+    if data.get("warning") or data.get("passed") is False:
+        return "yellow"
+    if data.get("accepted") is True or data.get("passed"):
+        return "green"
+    return {"phase_started": "bold", "trial": "dim"}.get(event.name, "")
+
+
+@cache
+def _live_area() -> "Live":
+    from rich.console import Console, Group
+    from rich.live import Live
+
+    return Live(
+        console=Console(stderr=True),
+        get_renderable=lambda: Group(*(line for status in _showing.copy() for line in status.panel())),
+        refresh_per_second=5,
+        transient=True,
+        redirect_stdout=False,
+    )
+
+
+def _plain(status: Status) -> Listener:
+    shown = time.monotonic()
+
+    def show(event: Event) -> None:
+        nonlocal shown
+        status.update(event)
+        line = None if event.name in DETAIL_EVENTS else describe(event)
+        if line is None and time.monotonic() - shown > _SECONDS_BETWEEN_PLAIN_STATUS:
+            line = f"  {status}"
+        if line:
+            shown = time.monotonic()
+            print(status.label + line, file=sys.stderr, flush=True)
+
+    return show

@@ -1,11 +1,55 @@
 """Results in plain sentences, the same on the terminal and in the reports."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
+OUTCOMES = {
+    "lead": "new lead",
+    "dropped": "dropped",
+    "over_ceiling": "over ceiling",
+    "skipped": "skipped",
+    "cut_short": "cut short",
+}
+_STOPS = {
+    "no_move": "a whole cycle left the lead where it was",
+    "max_cycles": "it reached its last cycle",
+    "plateau": "validation stopped improving",
+    "target_loss": "it reached the target loss",
+}
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal, whoever wrote it."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
 
 def points(share: float) -> str:
-    return f"{100 * share:+.1f}"
+    return f"{100 * share:+z.1f}"
+
+
+def shown_value(value: Any) -> str:
+    """A knob's value, a text or a list of demos, as people read it."""
+    if isinstance(value, list) and all(
+        isinstance(v, dict) and v.keys() == {"input", "output"} for v in value
+    ):
+        return "\n\n".join(f"{demo['input']}\n→ {demo['output']}" for demo in value)
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def trial_change(trial: Mapping[str, Any]) -> str:
+    values = ", ".join(f"{path} = {shown_value(value)}" for path, value in trial["params"].items())
+    return str(trial["edit_summary"] or values)
+
+
+def stop_sentence(reason: str) -> str:
+    return f"The search stopped because {_STOPS.get(reason, f'it reached {reason}')}."
 
 
 def dollars(usd: float) -> str:
@@ -61,6 +105,8 @@ def verdict_sentence(summary: Mapping[str, Any]) -> str:
 def remarks(summary: Mapping[str, Any]) -> list[str]:
     """What a reader must know beside the verdict."""
     found = []
+    if summary["verdict"] != "unchanged":
+        found += _drops(summary)
     if summary["quarantined"]:
         found.append("Quarantined as overfitted: a lead gained far more on train than on validation.")
     if cases := summary["cases_to_settle"]:
@@ -75,6 +121,17 @@ def remarks(summary: Mapping[str, Any]) -> list[str]:
     if lost := summary["unconfirmed"]["calls"]:
         found.append(f"{lost:,} calls were lost in flight, and count at their worst-case price.")
     return found
+
+
+def _drops(summary: Mapping[str, Any]) -> list[str]:
+    """A metric that clearly fell, which a better loss would hide. Test speaks before validation."""
+    fallen = {
+        name: f"{name} fell on {split}: {gain_with_interval(change)}."
+        for split, changes in summary["metric_changes"].items()
+        for name, change in changes.items()
+        if change["high"] is not None and change["high"] < 0
+    }
+    return [f"The metric {sentence}" for sentence in fallen.values()]
 
 
 _EXPENSES = {"cost": "usd_per_case", "latency": "latency_ms"}
