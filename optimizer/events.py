@@ -42,7 +42,7 @@ class Events:
         """`earlier` are the rows that the run's earlier processes logged."""
         self.listeners = list(listeners)
         self.spent: Callable[[], Mapping[str, float] | None] = lambda: None
-        # When an error or an interrupt ended an earlier process. A kill leaves no such time.
+        # When an error, an interrupt or a pause ended an earlier process. A kill leaves no such time.
         self.stopped_at: list[float] = []
         self._earlier: dict[tuple[Any, ...], float] = {}
         working = False
@@ -51,7 +51,7 @@ class Events:
                 self._earlier[_identity(row["event"], row)] = row["time"]
             elif row["event"] == "run_started":
                 working = True
-            elif row["event"] in ("error", "run_paused") and working:
+            elif row["event"] in CLOSING_EVENTS and working:
                 working = False
                 self.stopped_at.append(row["time"])
 

@@ -16,6 +16,7 @@ def history(ledger: Ledger) -> dict[str, Any]:
     """What a process that joins a run tells its listeners, so that their totals carry on from there."""
     return {
         "started_at": ledger.decide("started_at", lambda: datetime.now(UTC).isoformat()),
+        "minutes": ledger.spent()[0].minutes,
         "paid": [
             {"role": purpose.role, "service": purpose.service, "phase": purpose.phase, **amounts(bill)}
             for purpose, bill in ledger.totals_by_purpose().items()

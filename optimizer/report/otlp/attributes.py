@@ -3,7 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
+from urllib.parse import urlsplit
 
 from optimizer.errors import InputError
 from optimizer.models.api import ModelApi
@@ -29,6 +31,12 @@ _SETTINGS = ("temperature", "top_p", "max_tokens")
 
 def figures(data: Mapping[str, Any]) -> Attributes:
     return {f"evaltune.{key}": data[key] for key in _FIELDS if isinstance(data.get(key), str | int | float)}
+
+
+@cache
+def public_name(service: str) -> str:
+    """Of an address, only the host: a path can be a key."""
+    return urlsplit(service).netloc if "://" in service else service
 
 
 class Changes:
@@ -81,15 +89,15 @@ class Changes:
 
 def describe_call(call: Call, outcome: Outcome, bill: Bill) -> tuple[str, Attributes]:
     """A span's name and attributes in the GenAI conventions. No other span has `gen_ai.usage`."""
-    service = call.service
+    service, shown = call.service, public_name(call.service.name)
     found: Attributes = {"evaltune.role": call.role}
     if outcome.fault:
         found["error.type"] = outcome.fault.value
     if not isinstance(service, ModelApi):
         if operation := _OPERATIONS.get(call.role):
             found["gen_ai.operation.name"] = operation
-            found["gen_ai.tool.name" if call.role == "tool" else "gen_ai.agent.name"] = service.name
-        name = f"{operation or call.role} {service.name}"
+            found["gen_ai.tool.name" if call.role == "tool" else "gen_ai.agent.name"] = shown
+        name = f"{operation or call.role} {shown}"
     else:
         operation, provider = "embeddings" if call.role == "embedding" else "chat", service.tariff.provider
         found["gen_ai.operation.name"] = operation

@@ -13,8 +13,9 @@ from typing import Any
 from opentelemetry.sdk.metrics import export as otel
 from opentelemetry.sdk.resources import Resource
 
-from optimizer.events import Event
+from optimizer.events import CLOSING_EVENTS, Event
 from optimizer.models.calls import Bill, Fault, Usage
+from optimizer.report.otlp.attributes import public_name
 from optimizer.report.otlp.spans import SCOPE
 
 # name: (kind, unit, labels, description). Prometheus leaves a unit in braces out of the name.
@@ -52,7 +53,7 @@ class Meters:
         data = start.data
         self._resource, self._started = resource, start.time
         self._run = {key: str(data[key]) for key in ("run_id", "agent", "sweep") if data.get(key)}
-        self._caps, self._minutes_before = data["caps"], data.get("minutes", 0.0)
+        self._caps, self._minutes_before = data["caps"], data["minutes"]
         self._values: dict[str, dict[Labels, float]] = {name: defaultdict(int) for name in INSTRUMENTS}
         # The count in each bucket, and then the sum.
         self._durations: dict[str, dict[Labels, list[float]]] = {"call.duration": {}, "trial.duration": {}}
@@ -60,7 +61,7 @@ class Meters:
         self._paid: dict[Labels, list[float]] = {}
         for row in data["paid"]:
             bill = Bill(row["calls"], Usage(**row["tokens"]), row["usd"])
-            self._pay((row["role"], row["service"], row["phase"]), bill)
+            self._pay((row["role"], public_name(row["service"]), row["phase"]), bill)
         self._trials_started: dict[int, float] = {}
         self._progressed, self._workers = start.time, 0
         self._set("active", 1)
@@ -68,7 +69,7 @@ class Meters:
     def __call__(self, event: Event) -> None:
         if event.name == "call":
             self._on_call(event)
-        elif event.name in ("run_completed", "job_completed", "error"):
+        elif event.name in CLOSING_EVENTS:
             self._workers = 0
             self._on_result(event.data.get("losses", {}))
             self._set("active", 0)
@@ -99,7 +100,7 @@ class Meters:
     def _on_call(self, event: Event) -> None:
         data = event.data
         call, outcome, attempts = data["call"], data["outcome"], self._values["attempts"]
-        model, self._workers = call.service.name, data["workers"]
+        model, self._workers = public_name(call.service.name), data["workers"]
         if (model, "ok") not in attempts:
             # `rate` misses the first step of a series that is born above zero, as a burst of failures would be.
             attempts.update({(model, result): 0 for result in _RESULTS})

@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
-from optimizer.events import Event
+from optimizer.events import CLOSING_EVENTS, Event
 from optimizer.report.otlp.attributes import Attributes, Changes, describe_call, figures
 from optimizer.report.otlp.outbox import Outbox
 from optimizer.spec.identity import digest
@@ -112,7 +112,7 @@ class Spans:
             self._write(self._trials.pop(data["trial_id"]), event.time, figures(data))
             if data["accepted"]:
                 self._changes.lead = data["patch"]
-        elif name in ("run_completed", "job_completed", "error"):
+        elif name in CLOSING_EVENTS:
             self._end(event)
 
     def _open(self, name: str, depth: int, event: Event) -> None:
@@ -133,16 +133,17 @@ class Spans:
     def _end(self, event: Event) -> None:
         self._write_cut_rollouts(event.time)
         error = event.data["kind"] if event.name == "error" else None
-        # After an error these stay open: the resume that logs a trial gives it its one span.
-        for trial in () if error else self._trials.values():
+        # Unless the run is over these stay open: the resume that logs a trial gives it its one span.
+        for trial in self._trials.values() if event.name == "run_completed" else ():
             trial.name = "abandoned"
             self._write(trial, event.time, {})
-        while span := self._stack and self._stack.pop():
+        while self._stack:
+            span = self._stack.pop()
             result = figures(event.data) if not self._stack else {}
             self._write(span, event.time, result | ({"error.type": error} if error else {}))
 
     def _context(self, span: _Open, at: float) -> SpanContext:
-        """An error closes the spans above the trials, so what carries on after it needs new ids."""
+        """A stop closes the spans above the trials, so what carries on after it needs new ids."""
         name = (
             ("trial",) if span.name in ("trial", "abandoned") else (span.name, bisect_left(self._stops, at))
         )

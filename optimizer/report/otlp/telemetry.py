@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from opentelemetry.sdk.resources import Resource
 
-from optimizer.events import Event, Listener
+from optimizer.events import CLOSING_EVENTS, DETAIL_EVENTS, OPENING_EVENTS, Event, Listener
 from optimizer.report.otlp.attributes import Changes
 from optimizer.report.otlp.channel import Channel
 from optimizer.report.otlp.meters import Meters
@@ -35,14 +35,14 @@ class Telemetry:
         self._warned = False
 
     def __call__(self, event: Event) -> None:
-        if event.name in ("run_started", "job_started"):
+        if event.name in OPENING_EVENTS:
             self._start(event)
             return
         for listener in self._listeners:
             listener(event)
-        if event.name in ("run_completed", "job_completed", "error"):
+        if event.name in CLOSING_EVENTS:
             self._listeners = []
-        elif event.name not in ("call", "rollout"):
+        elif event.name not in DETAIL_EVENTS:
             self._warn_of_failure()
 
     def close(self) -> None:
