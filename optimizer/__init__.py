@@ -8,10 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from optimizer.agents.user_code.standalone.config import Config as Config
+    from optimizer.agents.user_code.standalone.grading import GraderContext as GraderContext
+    from optimizer.agents.user_code.standalone.grading import GraderResult as GraderResult
     from optimizer.commands.api import compare as compare
     from optimizer.commands.api import evaluate as evaluate
     from optimizer.commands.api import optimize as optimize
     from optimizer.commands.examples import init as init
+    from optimizer.commands.load import load as load
     from optimizer.errors import EvaltuneError as EvaltuneError
     from optimizer.errors import InputError as InputError
 
@@ -28,6 +32,9 @@ _HOMES = {
     "calibrate": "commands.calibrate",
     "panel": "commands.panel",
     "build_report": "commands.reports",
+    "Config": "agents.user_code.standalone.config",
+    "GraderContext": "agents.user_code.standalone.grading",
+    "GraderResult": "agents.user_code.standalone.grading",
     "EvaltuneError": "errors",
     "InputError": "errors",
     "RunStoppedError": "errors",

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from optimizer.agents.apart import KeptApart
 from optimizer.commands.estimate import require_budget
 from optimizer.commands.options import Options
 from optimizer.commands.project import Project
@@ -119,7 +120,7 @@ async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
         Project(a),
         Project(b.with_settings({("evaluations", "optimizer", "budget"): _budget_for_b(a, b)})),
     )
-    agents = {ORIGINAL: first.agent_for(ORIGINAL), _SECOND: second.agent_for(ORIGINAL)}
+    agents = {ORIGINAL: first.agent_for(ORIGINAL), _SECOND: KeptApart(second.agent_for(ORIGINAL))}
     salt = digest(first.agent_parts(), second.agent_parts())
     cases, spec = first.suite.cases, first.search
     await require_budget(first, cases, 2 * len({case.group for case in cases}), "a pass of both agents")

@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from optimizer.agents.user_code.object_hash import object_hash
+from optimizer.agents.user_code.standalone.config import Config
 from optimizer.commands.estimate import require_budget
 from optimizer.commands.judging import Judging, calibration_calls
 from optimizer.commands.listeners import listeners
+from optimizer.commands.load import load
 from optimizer.commands.options import Options
 from optimizer.commands.project import Project
 from optimizer.commands.proposers import Proposers, proposer_model
 from optimizer.commands.run_files import RunFiles
 from optimizer.commands.session import PausedError, Seat, open_dispatcher, open_fleet, reporting_errors
+from optimizer.commands.unread import require_reads
 from optimizer.errors import InputError
 from optimizer.events import Events
 from optimizer.report.journal import Journal, history
@@ -25,7 +29,7 @@ from optimizer.rollouts.runner import Runner
 from optimizer.search.allowance import Allowance, least_answers
 from optimizer.search.context import Context
 from optimizer.search.loop import Search
-from optimizer.spec.agent_file import AgentFile, function_name
+from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.candidate import Candidate
 from optimizer.spec.identity import digest
 from optimizer.spec.paths import Location
@@ -56,6 +60,16 @@ class RunResult:
     @property
     def best(self) -> Path:
         return self.folder / "best.yaml"
+
+    @property
+    def config(self) -> Config:
+        """The settings of best.yaml, as a target gets them."""
+        return load(self.best)
+
+    @property
+    def candidate_config(self) -> Config | None:
+        """Those of a lead that stayed unproven."""
+        return load(self.folder / "candidate.yaml") if self.summary["candidate_patch"] else None
 
     def __str__(self) -> str:
         lines = [verdict_sentence(self.summary), *remarks(self.summary), cost_sentence(self.summary)]
@@ -89,7 +103,7 @@ class Run:
             project.agent_for(Candidate(patch))
         proposer_model(project)
         self.parts = project.parts() | (
-            {"proposer": function_name(custom_proposer)} if custom_proposer else {}
+            {"proposer": object_hash(custom_proposer, ("begin", "ask", "tell"))} if custom_proposer else {}
         )
         self.fingerprint = digest(self.parts)[:_ID_CHARS]
         self.splits = project.suite.split(project.search)
@@ -164,6 +178,7 @@ class Run:
     async def _search(self, folder: RunFolder, dispatcher: Dispatcher, resources: ExitStack) -> None:
         project, spec, splits = self.project, self.project.search, self.splits
         proposers = Proposers(project, folder.path, dispatcher, resources)
+        await require_reads(project, self.space, splits.train, dispatcher)
         judging = Judging(project, splits, dispatcher)
         original, in_flight = dict(self.space.original), project.spec.execution.parallel_test_cases
         context = Context(
@@ -181,6 +196,8 @@ class Run:
         )
         finding = await Search(context, proposers.build(context, original, self._custom)).run()
         await dispatcher.settled()
+        # Before the results, because a run that has them is never opened again.
+        await dispatcher.stage.restore()
         dispatcher.ledger.commit()
         self._files(folder).write_results(
             finding, context, {"judges": judging.as_json(), "minutes": dispatcher.budget.paid.minutes}

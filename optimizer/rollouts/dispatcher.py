@@ -1,45 +1,30 @@
-"""The one path that every call takes: look up, reserve, send, record. Retries live only here."""
+"""The one door for calls: it answers from the ledger if it can, and sees each other call to its end."""
 
 import asyncio
-import random
-import time
-from collections import defaultdict
-from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Literal
+import math
 
 from optimizer.errors import RunStoppedError
 from optimizer.events import Events
-from optimizer.models.calls import FREE, Bill, Call, Failure, Fault, Reply, Service
-from optimizer.rollouts.blame import Health, is_suspect
-from optimizer.rollouts.budget import NOTHING, Budget, Spend
+from optimizer.models.calls import FREE, Call, Reply
+from optimizer.rollouts.accounts import Accounts
+from optimizer.rollouts.batches import Batches
+from optimizer.rollouts.budget import Budget, CapReachedError
+from optimizer.rollouts.errand import Errand, Scope
 from optimizer.rollouts.fleet import Fleet
-from optimizer.rollouts.ledger import Ledger, Purpose
+from optimizer.rollouts.ledger import Ledger
+from optimizer.rollouts.retries import Retries
+from optimizer.rollouts.sender import Sender
 from optimizer.rollouts.stage import Stage
-from optimizer.rollouts.worker import Outcome
-from optimizer.spec.cases import Case
 from optimizer.spec.identity import digest
 
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 15.0
+__all__ = ["Dispatcher", "Scope", "Tab"]
+
 # How long an interrupted run waits for answers that it is already paying for.
 _GRACE_SECONDS = 10.0
-# No answer arrived, and the provider may have billed the call all the same.
-_MAYBE_BILLED = (Fault.TIMEOUT, Fault.CUT, Fault.CRASH, Fault.INTERRUPTED)
-
-
-@dataclass(frozen=True, slots=True)
-class Scope:
-    """Why a call is made. Only `salt` is part of its key."""
-
-    phase: str
-    trial_id: int | None = None
-    # The trial's id in the Optuna storage.
-    study_trial: int | None = None
-    case: Case | None = None
-    # Names the rollout in events.
-    rollout: int | None = None
-    # Keeps apart identical requests that must each be asked: repeats, and the pairs of a gate.
-    salt: object = None
+# How often the time that has passed is put on disk, which is the most that a kill can lose of it.
+_TICK_SECONDS = 1.0
+# The share of the time set aside for the gate that the search's last calls may take to finish.
+_OVERTIME = 0.25
 
 
 class Dispatcher:
@@ -47,13 +32,15 @@ class Dispatcher:
         """Answers from the user's own code and servers are shared only by runs of one `lineage`."""
         self.fleet, self.ledger, self.budget, self.events = fleet, ledger, budget, events
         self._lineage = lineage
-        self._pending: dict[str, asyncio.Task[Reply]] = {}
-        self._sending: set[asyncio.Task[object] | None] = set()
-        self._health: dict[Service, Health] = defaultdict(Health)
-        self._dearest: dict[Service, Spend] = {}
-        self._warming: dict[str, asyncio.Event] = {}
-        self._stage = Stage(fleet)
-        self._stopped: BaseException | None = None
+        self._accounts = Accounts(ledger, budget)
+        sender = Sender(fleet, self._accounts, events)
+        self._retries = Retries(sender, ledger, events, fleet.execution.max_outage)
+        self._batches = Batches(fleet, self._accounts, sender, events)
+        self.stage = Stage(fleet, ledger)
+        self._errands: dict[str | None, Errand] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._stopped: RunStoppedError | None = None
 
     async def call(self, call: Call, scope: Scope) -> Reply:
         service = call.service
@@ -61,203 +48,108 @@ class Dispatcher:
         scope = Scope(scope.phase) if call.shared else scope
         salt = None if service.deterministic else scope.salt
         key = digest(service.identity, origin, call.payload, call.variant, salt)
-        if task := self._pending.get(key):
-            return await asyncio.shield(task)
-        if reply := self.ledger.reply(key) or self._reuse(key, call, scope):
-            if not reply.failure:
-                self._health[service].witness = call
-            return reply
-        self._pending[key] = task = asyncio.create_task(self._obtain(key, call, scope))
-        task.add_done_callback(lambda _: self._forget(key))
-        # Shielded, so that an answer on its way is recorded even if nobody waits for it any more.
-        return await asyncio.shield(task)
+        if not (errand := self._errands.get(key)):
+            errand = Errand(key, call, scope)
+            if reply := self.ledger.reply(key) or self._accounts.reuse(errand):
+                if not reply.failure:
+                    self._retries.worked(call)
+                return reply
+            self._start(errand)
+        waiter: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        errand.waiters.append(waiter)
+        try:
+            return await waiter
+        except asyncio.CancelledError:
+            # An answer on its way is recorded even if nobody waits for it any more.
+            if not (errand.wanted or errand.sending):
+                self._abandon(errand)
+            raise
 
     async def settled(self) -> None:
-        await asyncio.gather(*self._pending.values(), return_exceptions=True)
+        if self._tasks:
+            await asyncio.wait(self._tasks)
 
     async def aclose(self) -> None:
-        self._stopped = self._stopped or RunStoppedError("The run has ended.")
+        self._stop(RunStoppedError("The run has ended."))
         try:
-            for task in set(self._pending.values()) - self._sending:
+            if under_way := self._tasks | self._batches.submissions:
+                await asyncio.wait(under_way, timeout=_GRACE_SECONDS)
+        finally:
+            if self._timer:
+                self._timer.cancel()
+            for task in self._tasks:
                 task.cancel()
-            if self._pending:
-                await asyncio.wait(self._pending.values(), timeout=_GRACE_SECONDS)
-        finally:
-            for task in self._pending.values():
-                task.cancel()
-            await self.settled()
-            await self._stage.restore()
+            await asyncio.gather(*self._tasks, *self._batches.abandon(), return_exceptions=True)
+            await self.stage.restore()
 
-    def _forget(self, key: str) -> None:
-        task = self._pending.pop(key)
-        # Callers that were cancelled never read the error, and asyncio would print it.
-        if not task.cancelled():
-            task.exception()
-
-    def _reuse(self, key: str, call: Call, scope: Scope) -> Reply | None:
-        if (earlier := self.ledger.earlier_reply(key)) is None:
-            return None
-        # At today's prices, which the user may have changed.
-        reply = Reply(earlier.value, None, call.service.bill(earlier.value), earlier.seconds)
-        self.ledger.store(key, reply)
-        if call.service.billed:
-            self.ledger.charge("reused", _purpose(call, scope), reply.bill)
-            self.budget.count_reused(Spend.of(reply.bill))
-        return reply
-
-    async def _obtain(self, key: str, call: Call, scope: Scope) -> Reply:
-        await self.fleet.ready()
-        health = self._health[call.service]
-        prefix = call.service.cached_prefix(call.payload)
-        if prefix in self._warming:
-            await self._warming[prefix].wait()
-        elif prefix:
-            self._warming[prefix] = asyncio.Event()
-        health.pending += 1
-        try:
-            async with self._deployed(call):
-                return await self._answer(key, call, scope, health)
-        finally:
-            health.pending -= 1
-            if prefix:
-                self._warming[prefix].set()
-
-    def _deployed(self, call: Call) -> AbstractAsyncContextManager[None]:
-        deployment = call.service.deployment(call.payload)
-        return self._stage.holding(call.service, deployment) if deployment else nullcontext()
-
-    async def _answer(self, key: str, call: Call, scope: Scope, health: Health) -> Reply:
-        health.untroubled += 1
-        try:
-            outcome, reply = await self._attempt(key, call, scope, 0)
-        finally:
-            health.untroubled -= 1
-        strikes, backoff, vouched, since = 0, _FIRST_BACKOFF, False, time.monotonic()
-        while reply is None:
-            assert outcome.fault
-            failed_at = time.monotonic()
-            strikes += is_suspect(outcome.fault)
-            strikes_left = health.strikes_needed(outcome.fault) - strikes
-            if strikes_left <= 0 and vouched:
-                reply = Reply({}, Failure(outcome.fault.value, outcome.message))
-                self.ledger.store(key, reply)
-                await self.ledger.committed()
-                break
-            self._give_up_if_hopeless(call, outcome, health, strikes, since)
-            patience_left = since + self.fleet.execution.max_outage - failed_at
-            await asyncio.sleep(
-                min(patience_left, max(outcome.retry_after or 0, backoff * random.uniform(0.5, 1)))
-            )
-            backoff = min(_LONGEST_BACKOFF, 2 * backoff)
-            if strikes_left <= 1:
-                await self._seek_witness(scope, health, failed_at)
-            vouched = health.good_since > failed_at
-            outcome, reply = await self._attempt(key, call, scope, strikes)
-        return reply
-
-    def _give_up_if_hopeless(
-        self, call: Call, outcome: Outcome, health: Health, strikes: int, since: float
-    ) -> None:
-        name, waited = call.service.name, time.monotonic() - since
-        patience = self.fleet.execution.max_outage
-        if (
-            outcome.fault == Fault.CRASH
-            and health.witness is None
-            and strikes == health.strikes_needed(Fault.CRASH)
-        ):
-            health.struck_out += 1
-            if health.struck_out >= health.pending:
-                self._stop(f"{name} fails on every case that it was given: {outcome.message}")
-        if waited + (outcome.retry_after or 0) > patience:
-            self._stop(
-                f"{name} has failed for {waited:.0f} s, and execution.max_outage is {patience:g} s: {outcome.message}"
-            )
-
-    async def _seek_witness(self, scope: Scope, health: Health, since: float) -> None:
-        """Waits for another call to succeed. If the failing ones are alone, repeats one that worked."""
-        checks = health.checks
-        async with health.checking:
-            while health.untroubled and health.good_since <= since:
-                await asyncio.sleep(_FIRST_BACKOFF)
-            if health.witness and health.good_since <= since and checks == health.checks:
-                await self._attempt(None, health.witness, Scope(scope.phase), 0)
-                health.checks += 1
-
-    async def _attempt(
-        self, key: str | None, call: Call, scope: Scope, strikes: int
-    ) -> tuple[Outcome, Reply | None]:
-        """One try. Its reply is on disk when this returns, and there is none if it should be tried again."""
-        send = self._send_billed if call.service.billed else self._send_free
-        try:
-            outcome, bill = await send(call, scope, strikes)
-            reply = None
-            if outcome.fault in (None, Fault.REJECTED):
-                failure = outcome.fault and Failure(outcome.fault.value, outcome.message)
-                reply = Reply(outcome.value, failure, bill, outcome.seconds)
-                if key:
-                    self.ledger.store(key, reply)
-            self.events.emit(
-                "call", call=call, scope=scope, outcome=outcome, bill=bill, workers=self.fleet.size
-            )
-            if outcome.fault == Fault.FATAL:
-                self._stop(f"{call.service.name}: {outcome.message}")
-            await self.ledger.committed()
-        finally:
-            self._sending.discard(asyncio.current_task())
-        if self._stopped and not reply:
-            raise self._stopped
-        return outcome, reply
-
-    async def _send_free(self, call: Call, scope: Scope, strikes: int) -> tuple[Outcome, Bill]:
-        async with self.fleet.free_slots:
-            return await self._send(call, scope, strikes), FREE
-
-    async def _send_billed(self, call: Call, scope: Scope, strikes: int) -> tuple[Outcome, Bill]:
-        service = call.service
-        worst = service.worst_case(call.payload)
-        permit = await self.fleet.limiter.acquire(service.name, worst.tokens // 4)
-        outcome, bill = None, FREE
-        try:
-            # A server that has billed more than the worst case once is expected to do so again.
-            reserved = Spend.of(worst).at_least(self._dearest.get(service, NOTHING))
-            await self.budget.reserve(reserved)
-            try:
-                charge = self.ledger.charge("open", _purpose(call, scope), worst)
-                try:
-                    await self.ledger.committed()
-                    self._raise_if_stopped()
-                except BaseException:
-                    self.ledger.settle(charge, FREE)
-                    raise
-                bill = worst
-                outcome = await self._send(call, scope, strikes)
-                if outcome.fault not in _MAYBE_BILLED:
-                    bill = _real_bill(service, outcome)
-                    self.ledger.settle(charge, bill)
-                if bill.usd > worst.usd or bill.tokens > worst.tokens:
-                    self._dearest[service] = reserved.at_least(Spend.of(bill))
-            finally:
-                self.budget.settle(reserved, Spend.of(bill))
-        finally:
-            permit.release(_verdict(outcome), tokens=bill.tokens, retry_after=outcome and outcome.retry_after)
-        return outcome, bill
-
-    async def _send(self, call: Call, scope: Scope, strikes: int) -> Outcome:
-        self._raise_if_stopped()
-        self._sending.add(asyncio.current_task())
-        started = time.monotonic()
-        outcome = await self.fleet.run(call, strikes, scope.study_trial)
-        if not outcome.fault:
-            self._health[call.service].succeeded(call, started, strikes)
-        return outcome
-
-    def _raise_if_stopped(self) -> None:
+    def _start(self, errand: Errand) -> None:
         if self._stopped:
             raise self._stopped
+        if self._timer is None:
+            self._tick()
+        self._errands[errand.key] = errand
+        errand.task = task = asyncio.create_task(self._run(errand))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
-    def _stop(self, reason: str) -> None:
-        self._stopped = self._stopped or RunStoppedError(reason)
-        raise self._stopped
+    async def _run(self, errand: Errand) -> None:
+        try:
+            self._end(errand, await self._obtain(errand))
+        except RunStoppedError as stopped:
+            self._stop(stopped)
+        except Exception as error:
+            self._end(errand, error)
+        finally:
+            self._end(errand, None)
+
+    async def _obtain(self, errand: Errand) -> Reply | None:
+        await self.fleet.ready()
+        call = errand.call
+        if reply := await self._batches.answer(errand):
+            if not reply.failure:
+                self._retries.worked(call)
+            return reply
+        if deployment := call.service.deployment(call.payload):
+            async with self.stage.holding(deployment):
+                return await self._retries.answer(errand)
+        return await self._retries.answer(errand)
+
+    def _end(self, errand: Errand, result: Reply | Exception | None) -> None:
+        if self._errands.get(errand.key) is errand:
+            del self._errands[errand.key]
+        for waiter in errand.waiters:
+            if waiter.done():
+                continue
+            if isinstance(result, Reply):
+                waiter.set_result(result)
+            elif result:
+                waiter.set_exception(result)
+            else:
+                waiter.cancel()
+
+    def _abandon(self, errand: Errand, error: Exception | None = None) -> None:
+        assert errand.task
+        self._end(errand, error)
+        errand.task.cancel()
+
+    def _stop(self, reason: RunStoppedError) -> None:
+        """Starts no more calls, and lets those in flight finish."""
+        self._stopped = self._stopped or reason
+        for errand in list(self._errands.values()):
+            (self._end if errand.sending else self._abandon)(errand, self._stopped)
+
+    def _tick(self) -> None:
+        """Holds `max_minutes` against calls that hang, wait for a turn, or wait to be tried again."""
+        seconds_left = math.inf
+        if math.isfinite(self.budget.caps.minutes):
+            seconds_left = 60 * (self.budget.left.minutes - (1 - _OVERTIME) * self.budget.set_aside.minutes)
+        if seconds_left <= 0:
+            for errand in list(self._errands.values()):
+                self._abandon(errand, CapReachedError("max_minutes"))
+            self._batches.abandon()
+        self.ledger.save_soon()
+        pause = min(_TICK_SECONDS, max(seconds_left, _TICK_SECONDS / 10))
+        self._timer = asyncio.get_running_loop().call_later(pause, self._tick)
 
 
 class Tab:
@@ -273,22 +165,3 @@ class Tab:
             self.bill = reply.bill if self.bill is FREE else self.bill.plus(reply.bill)
             self.seconds += reply.seconds
         return reply
-
-
-def _purpose(call: Call, scope: Scope) -> Purpose:
-    return Purpose(call.role, call.service.name, scope.phase, scope.case.tags if scope.case else ())
-
-
-def _real_bill(service: Service, outcome: Outcome) -> Bill:
-    if outcome.fault is None:
-        return service.bill(outcome.value)
-    # A rejection costs no money, but it is a call: a candidate that only gets 400s must still run out.
-    return Bill(calls=1) if outcome.fault == Fault.REJECTED else FREE
-
-
-def _verdict(outcome: Outcome | None) -> Literal["ok", "throttled", "failed", "unused"]:
-    if outcome is None:
-        return "unused"
-    if outcome.fault == Fault.THROTTLED:
-        return "throttled"
-    return "ok" if outcome.fault in (None, Fault.REJECTED, Fault.CRASH, Fault.INTERRUPTED) else "failed"

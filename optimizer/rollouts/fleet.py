@@ -32,7 +32,7 @@ class Fleet:
         notify: Callable[[str], None],
     ) -> None:
         self.execution = catalogs[0].file.spec.execution
-        self._catalogs, self._workers, self._notify = catalogs, workers, notify
+        self.catalogs, self._workers, self._notify = catalogs, workers, notify
         self._address = None if workers == 0 else address or os.environ.get("RAY_ADDRESS")
         services = sorted({service for catalog in catalogs for service in catalog.services}, key=repr)
         self._numbers = {service: number for number, service in enumerate(services)}
@@ -47,6 +47,10 @@ class Fleet:
     @property
     def size(self) -> int:
         return self._pool.size if self._pool else 0
+
+    @property
+    def services(self) -> Sequence[Service]:
+        return list(self._numbers)
 
     async def ready(self) -> None:
         """Raises `InputError` if a worker lacks a key or a package."""
@@ -76,7 +80,7 @@ class Fleet:
         await self._resources.aclose()
 
     async def _start(self) -> None:
-        files = [catalog.file for catalog in self._catalogs]
+        files = [catalog.file for catalog in self.catalogs]
         variables: dict[str, str] = {}
         if not self._address:
             variables = {name: value for file in reversed(files) for name, value in file.dotenv.items()}

@@ -15,7 +15,8 @@ class Reading(NamedTuple):
 
     @property
     def over(self) -> bool:
-        return self.value > self.ceiling
+        # The mean of costs that all equal the ceiling can round to just above it.
+        return self.value > self.ceiling * (1 + 1e-9)
 
 
 def mean_usd(scores: Sequence[Scored]) -> float:

@@ -8,10 +8,11 @@ import dis
 import enum
 import functools
 import inspect
+import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -19,7 +20,11 @@ from typing import Any
 
 from optimizer.spec.identity import digest
 
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    # This package, which may be installed in place.
+    f"{PurePath(__file__).parents[2]}{os.sep}",
+)
 _MUTATORS = frozenset(
     {"append", "appendleft", "add", "extend", "insert", "update", "setdefault"}
     | {"pop", "popitem", "remove", "discard", "clear", "sort", "reverse"}
@@ -31,19 +36,35 @@ _SECRET_NAME = re.compile(r"(^|_)(api_?key|token|secret|password)$", re.IGNORECA
 _MAX_DEPTH = 24
 
 
-def object_hash(function: Any) -> str:
-    survey = _Walk(set(), {"__call__"})
+def object_hash(function: Any, methods: Collection[str] = ()) -> str:
+    """`methods` are those that will be called, for an object that is not called itself."""
+    return _survey(function, methods)[0]
+
+
+def names_in(function: Any) -> set[str]:
+    """The globals and attributes that its code names."""
+    return _survey(function)[1].names
+
+
+def own_modules(function: Any) -> set[ModuleType]:
+    """The user's modules that its code comes from."""
+    return _survey(function)[1].modules
+
+
+def _survey(function: Any, methods: Collection[str] = ()) -> "tuple[str, _Walk]":
+    survey = _Walk(set(), {"__call__", *methods})
     # An attribute counts once some code names it, which can bring in more code.
     seen = None
     while seen != (seen := (len(survey.names), len(survey.state))):
         survey = _Walk(survey.state, survey.names)
         described = survey.describe(function)
-    return digest(described)
+    return digest(described), survey
 
 
 class _Walk:
     def __init__(self, state: set[str], names: set[str]) -> None:
         self.state, self.names = state, names
+        self.modules: set[ModuleType] = set()
         self._visited: dict[int, Any] = {}
 
     def describe(self, value: Any, depth: int = 0) -> Any:
@@ -71,6 +92,7 @@ class _Walk:
         if isinstance(value, MethodType):
             return value.__func__, value.__self__
         if isinstance(value, FunctionType) and not _is_library(value.__code__.co_filename):
+            self._note(sys.modules.get(value.__module__))
             return value.__code__, self._settled(self._named_by(value))
         if isinstance(value, property):
             return (value.fget,)
@@ -80,10 +102,15 @@ class _Walk:
         module = owner if isinstance(owner, ModuleType) else sys.modules.get(owner.__module__)
         if getattr(module, "__name__", "") != "__main__" and _is_library(getattr(module, "__file__", None)):
             return (owner.__name__,)
+        self._note(module)
         holders = [*reversed(getattr(owner, "__mro__", ())[:-1]), value]
         members = {name: item for holder in holders for name, item in getattr(holder, "__dict__", {}).items()}
         named = {name: item for name, item in members.items() if name in self.names}
         return owner.__name__, self._settled(named)
+
+    def _note(self, module: ModuleType | None) -> None:
+        if module and sys.modules.get(module.__name__) is module:
+            self.modules.add(module)
 
     def _named_by(self, function: FunctionType) -> dict[str, Any]:
         code, values = function.__code__, dict(function.__kwdefaults__ or {})

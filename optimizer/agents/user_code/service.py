@@ -1,17 +1,19 @@
 """The user's Python function as a service."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from optimizer.agents.user_code.hosts import Child, Threads
-from optimizer.agents.user_code.object_hash import object_hash
+from optimizer.agents.user_code.object_hash import names_in, object_hash
 from optimizer.agents.user_code.quarters import Quarters, message_of
-from optimizer.agents.user_code.source_hash import source_hash
+from optimizer.agents.user_code.source_hash import source_hash, sources
 from optimizer.errors import InputError, suggest
 from optimizer.models.calls import CallError, Connection, Fault, Service, Site
 from optimizer.models.catalog import Catalog
@@ -43,8 +45,9 @@ class PythonFunction(Service):
     # If set, it runs one call to a process, in up to this many.
     processes: int | None = None
     function: Any = field(default=None, compare=False, repr=False)
-    # Tells apart function objects whose difference no hash can see.
+    # These tell apart function objects whose difference no hash can see: in the ledger, and in a fleet.
     serial: int = 0
+    address: int = field(default=0, repr=False)
 
     @property
     def needs_files(self) -> bool:  # type: ignore[override]
@@ -57,6 +60,13 @@ class PythonFunction(Service):
     @property
     def identity(self) -> Any:
         return [self.kind, self.label, self.code, self.serial]
+
+    def words(self) -> set[str]:
+        """The names that occur in its code."""
+        if self.function:
+            return names_in(self.function)
+        code = b" ".join(sources(self.label.rpartition(":")[0], Path(self.root)))
+        return set(re.findall(r"\w+", code.decode(errors="replace")))
 
     async def open(self, site: Site) -> Connection:
         connection = _Calls(self, site)
@@ -91,23 +101,20 @@ def find_function(
     file, function = catalog.file, None if isinstance(reference, str) else reference
     named = getattr(function, "func", function)
     label = reference if function is None else getattr(named, "__name__", type(named).__name__)
-    known = _HASHED.setdefault(catalog, [])
+    known, seconds = _HASHED.setdefault(catalog, []), timeout or catalog.timeout
     namesakes = [service for service in known if (service.kind, service.label) == (kind, label)]
     if same := next((service for service in namesakes if service.function == function), None):
-        code, serial = same.code, same.serial
-    else:
-        try:
-            code = object_hash(function) if function else source_hash(label.rpartition(":")[0], file.root)
-        except InputError as error:
-            raise InputError(f"{file.source}: {kind} {label}: {error}") from None
-        serial = len(namesakes)
-    seconds = timeout or catalog.timeout
-    service = PythonFunction(
-        math.inf, kind, label, code, str(file.root), file.source, seconds, processes, function, serial
+        return replace(same, seconds=seconds, processes=processes)
+    try:
+        code = object_hash(function) if function else source_hash(label.rpartition(":")[0], file.root)
+    except InputError as error:
+        raise InputError(f"{file.source}: {kind} {label}: {error}") from None
+    where = str(file.root), file.source
+    serial, address = len(namesakes), id(function)
+    known.append(
+        PythonFunction(math.inf, kind, label, code, *where, seconds, processes, function, serial, address)
     )
-    if not same:
-        known.append(service)
-    return service
+    return known[-1]
 
 
 class _Calls:

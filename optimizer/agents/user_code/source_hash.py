@@ -13,6 +13,10 @@ from optimizer.spec.identity import digest
 
 
 def source_hash(module: str, root: Path) -> str:
+    return digest(sorted(hashlib.sha256(source).hexdigest() for source in sources(module, root)))
+
+
+def sources(module: str, root: Path) -> list[bytes]:
     """`module` is a file's path or a dotted name."""
     # A `src` folder that is installed in place, or on PYTHONPATH, is the project's too.
     inside = [Path(entry) for entry in sys.path if Path(entry).is_relative_to(root)]
@@ -22,14 +26,14 @@ def source_hash(module: str, root: Path) -> str:
         if not path.is_file():
             raise InputError(f"there is no file {path}. Paths start at the agent file's folder.")
         packages = _files_of(Path(module).parent.parts, [root])
-        return _hash_from([*packages, path], [root, path.parent, *folders])
+        return _with_imports([*packages, path], [root, path.parent, *folders])
     parts = module.split(".")
     if not all(part.isidentifier() for part in parts):
         raise InputError("write it as `file.py:function` or `package.module:function`.")
     files = list(_files_of(parts, folders)) or list(_installed_files(parts))
     if not any(parts[-1] in (file.stem, file.parent.name) for file in files):
         raise InputError(f"there is no {root.joinpath(*parts)}.py, and no such module is installed.")
-    return _hash_from(files, folders)
+    return _with_imports(files, folders)
 
 
 def _installed_files(parts: Sequence[str]) -> Iterator[Path]:
@@ -39,14 +43,13 @@ def _installed_files(parts: Sequence[str]) -> Iterator[Path]:
         yield from _files_of(parts, [Path(place).parent for place in places])
 
 
-def _hash_from(files: list[Path], folders: Sequence[Path]) -> str:
-    hashes: dict[Path, str] = {}
+def _with_imports(files: list[Path], folders: Sequence[Path]) -> list[bytes]:
+    found: dict[Path, bytes] = {}
     while files:
-        if (file := files.pop()) not in hashes:
-            source = file.read_bytes()
-            hashes[file] = hashlib.sha256(source).hexdigest()
-            files += _imported(file, source, folders)
-    return digest(sorted(hashes.values()))
+        if (file := files.pop()) not in found:
+            found[file] = file.read_bytes()
+            files += _imported(file, found[file], folders)
+    return list(found.values())
 
 
 def _imported(file: Path, source: bytes, folders: Sequence[Path]) -> Iterator[Path]:

@@ -68,6 +68,7 @@ class Config:
     params: Values
     # The `model` block without its key, if the agent file has one.
     model: Values | None
+    response_format: Values | None
     # The conversation before this input. Each message has `role` and `content`.
     history: list[Values]
 
@@ -77,6 +78,7 @@ class Config:
         demos: Any = (),
         params: Any = None,
         model: Any = None,
+        response_format: Any = None,
         history: Any = (),
     ) -> None:
         self._read: set[Path] = set()
@@ -86,6 +88,7 @@ class Config:
             # A copy, so that what one call changes never reaches another.
             "params": copy.deepcopy(params or {}),
             "model": model,
+            "response_format": response_format,
             "history": [Values(message) for message in history],
         }
         self._fields = Values(fields, (), self._read)

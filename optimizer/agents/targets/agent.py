@@ -1,0 +1,136 @@
+"""Answers a case with the user's own agent, a call for each turn."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import orjson
+
+from optimizer.agents.answer import Answer, ToolUse
+from optimizer.agents.response_format import ResponseFormat
+from optimizer.agents.targets.command import Command
+from optimizer.agents.targets.endpoint import Endpoint
+from optimizer.agents.targets.service import Pricing, Target
+from optimizer.agents.targets.settings import settings_of
+from optimizer.agents.user_code.service import Kind, find_function
+from optimizer.errors import InputError
+from optimizer.models.calls import Call, Caller, Failure, Service
+from optimizer.models.catalog import Catalog
+from optimizer.models.prices import Tariff
+from optimizer.spec.cases import Case
+from optimizer.spec.schema.agent import AgentSpec
+from optimizer.spec.schema.target import Entry
+
+
+@dataclass
+class _Shared:
+    """Between the agents of one project's candidates."""
+
+    # Hashed once, so that an edit cannot split a run in two.
+    commands: dict[tuple[Any, ...], Command] = field(default_factory=dict)
+    answered_without_price: bool = False
+
+
+_SHARED: WeakKeyDictionary[Catalog, _Shared] = WeakKeyDictionary()
+
+
+class TargetAgent:
+    def __init__(self, spec: AgentSpec, catalog: Catalog) -> None:
+        self._catalog, self._source = catalog, catalog.file.source
+        if spec.tools:
+            raise InputError(
+                f"{self._source}: tools: a `target` runs its own tools, so these would never be used. "
+                "Remove them, and put what you want tuned under `params`."
+            )
+        self._shared = _SHARED.setdefault(catalog, _Shared())
+        self._settings = settings_of(spec)
+        schema = spec.response_format
+        self._format = ResponseFormat(schema, self._source) if isinstance(schema, dict) else None
+        self.service = service = self._target(spec)
+        if service not in catalog.services and service.pricing.usd_max is None:
+            # Until its replies show a price.
+            catalog.unpriced.add(service.name)
+        catalog.services.update(filter(None, [service, service.hook]))
+
+    async def answer(self, case: Case, caller: Caller) -> tuple[Answer, ...]:
+        history: list[dict[str, str]] = []
+        answers: list[Answer] = []
+        for turn in case.turns:
+            last = answers[-1] if answers else Answer()
+            if last.failure:
+                answers.append(Answer(failure=last.failure))
+                continue
+            payload = {"input": turn.input, **self._settings, "history": history, "turns": len(case.turns)}
+            reply = await caller.call(Call(self.service, payload, "agent"))
+            answer = Answer(failure=reply.failure) if reply.failure else self._read(reply.value, last)
+            answers.append(answer)
+            said = [{"role": "user", "content": turn.input}, {"role": "assistant", "content": answer.text}]
+            history = history + said
+        return tuple(answers)
+
+    def _read(self, value: Mapping[str, Any], last: Answer) -> Answer:
+        self._note_price(value)
+        text, failure = value["text"], None
+        if not text.strip():
+            failure = Failure("empty", "no answer: the target returned nothing")
+        elif self._format:
+            text, failure = self._format.read(text)
+        tools = tuple(ToolUse(**tool) for tool in value["tools"])
+        return Answer(text, tools, (*last.retrieved, *value["retrieved"]), failure)
+
+    def _note_price(self, value: Mapping[str, Any]) -> None:
+        catalog, pricing = self._catalog, self.service.pricing
+        if pricing.usd_max is not None:
+            return
+        if pricing.priced(value) is not None:
+            if not self._shared.answered_without_price:
+                catalog.unpriced.discard(self.service.name)
+            return
+        if catalog.needs_prices:
+            raise InputError(
+                f"{self._source}: target: costs are to be compared, and its reply has no price. Return "
+                "`usage: {usd: ...}`, or token counts together with a `model` block that has a price."
+            )
+        self._shared.answered_without_price = True
+        catalog.unpriced.add(self.service.name)
+
+    def _target(self, spec: AgentSpec) -> Target:
+        assert spec.target
+        target = spec.target
+        way = self._way(target, "target", None if target.thread_safe else target.processes)
+        hook = target.deploy and self._way(target.deploy, "deploy", None)
+        original = orjson.dumps(settings_of(self._catalog.file.spec)) if hook else b""
+        return Target(way.timeout, way, self._pricing(spec), target.version, hook, original)
+
+    def _way(self, entry: Entry, kind: Kind, processes: int | None) -> Service:
+        catalog = self._catalog
+        timeout = entry.timeout or catalog.timeout
+        where = f"{self._source}: {'target.deploy' if kind == 'deploy' else 'target'}"
+        if entry.http:
+            return Endpoint.of(entry.http, timeout, f"{where}.http")
+        if not entry.command:
+            return find_function(entry.python, catalog, kind, timeout, processes)
+        key, commands = (timeout, *entry.command), self._shared.commands
+        if key not in commands:
+            commands[key] = Command.of(entry.command, timeout, catalog.file.root, f"{where}.command")
+        return commands[key]
+
+    def _pricing(self, spec: AgentSpec) -> Pricing:
+        assert spec.target
+        target, budget = spec.target, self._catalog.file.spec.evaluations.optimizer.budget
+        usd_max = budget.cost_max if target.cost_max is None else target.cost_max
+        for cap, ceiling, key, example in (
+            ("max_usd", usd_max, "cost_max", 0.02),
+            ("max_tokens", target.tokens_max, "tokens_max", 8000),
+        ):
+            if cap in budget.caps and ceiling is None:
+                raise InputError(
+                    f"{self._source}: target.{key}: {cap} can hold only if the most that one case can use "
+                    f"is known. State it under `target`, as `{key}: {example}`, or cap max_calls instead."
+                )
+        model = spec.model and Tariff(
+            spec.model.provider, spec.model.name, budget.prices.get(spec.model.name)
+        )
+        listed = tuple(Tariff("", name, price) for name, price in budget.prices.items())
+        return Pricing(usd_max, target.tokens_max, model if model and model.known else None, listed)

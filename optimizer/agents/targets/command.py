@@ -1,0 +1,123 @@
+"""A target or deploy hook that is a program: JSON on its stdin, and the answer on its stdout."""
+
+import asyncio
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from optimizer.agents.targets.replies import parse, read_limited
+from optimizer.agents.user_code.hosts import how_it_ended, kill_group
+from optimizer.agents.user_code.source_hash import source_hash
+from optimizer.errors import InputError
+from optimizer.models.calls import CallError, Connection, Fault, Service, Site
+from optimizer.spec.identity import digest
+
+_SCRIPTS = frozenset({".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".pl", ".php", ".go", ".jar", ".R"})
+_STDERR_BYTES_KEPT = 600
+
+
+@dataclass(frozen=True)
+class Command(Service):
+    argv: tuple[str, ...] = field(repr=False)
+    code: str
+    root: str
+    where: str
+
+    needs_files = True
+
+    @classmethod
+    def of(cls, argv: Sequence[str], timeout: float, root: Path, where: str) -> "Command":
+        for script in argv[1:2]:
+            if Path(script).suffix in _SCRIPTS and script[0] != "-" and not os.path.exists(root / script):
+                raise InputError(
+                    f"{where}: there is no file {root / script}. Paths start at the agent's folder."
+                )
+        return cls(timeout, tuple(argv), digest(argv, list(_code_hashes(argv, root))), str(root), where)
+
+    @property
+    def name(self) -> str:
+        # Other arguments can hold a key.
+        scripts = [word for word in self.argv[1:] if Path(word).suffix in _SCRIPTS]
+        return " ".join([Path(self.argv[0]).name, *scripts[:1]])
+
+    @property
+    def identity(self) -> Any:
+        return self.code
+
+    async def open(self, site: Site) -> Connection:
+        folder, program = site.folders[self.root], self.argv[0]
+        if not shutil.which(
+            folder / program if os.sep in program else program, path=site.environment.get("PATH")
+        ):
+            raise InputError(
+                f"{self.where}: '{program}' is not a program that can be run. One in the project needs "
+                "`./` before its name, and permission to execute."
+            )
+        return _Launcher(self.argv, folder, {"PYTHONDONTWRITEBYTECODE": "1", **site.environment})
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    argv: Sequence[str]
+    folder: Path
+    environment: Mapping[str, str]
+
+    async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
+        pipe = asyncio.subprocess.PIPE
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *self.argv,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                cwd=self.folder,
+                env=self.environment,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise CallError(Fault.FATAL, f"it cannot be started: {error.strerror}.") from None
+        assert process.stdin and process.stdout and process.stderr
+        complaints = asyncio.create_task(_tail(process.stderr))
+        try:
+            process.stdin.write(orjson.dumps(payload) + b"\n")
+            process.stdin.close()
+            output = await read_limited(process.stdout)
+            status = await process.wait()
+        except BaseException:
+            kill_group(process)
+            complaints.cancel()
+            raise
+        if status:
+            fault = Fault.UNAVAILABLE if status == os.EX_TEMPFAIL else Fault.CRASH
+            raise CallError(fault, f"it {how_it_ended(status)}: {await complaints}".removesuffix(": "))
+        return {"reply": parse(output.decode("utf-8-sig", errors="replace").rstrip("\r\n"))}
+
+    async def aclose(self) -> None:
+        pass
+
+
+async def _tail(stream: asyncio.StreamReader) -> str:
+    kept = b""
+    while chunk := await stream.read(2**16):
+        kept = (kept + chunk)[-_STDERR_BYTES_KEPT:]
+    return kept.decode(errors="replace").strip()
+
+
+def _code_hashes(argv: Sequence[str], root: Path) -> Iterator[str]:
+    """Of the program and scripts that it names. Any other file may be one that it writes."""
+    for before, word in pairwise([None, *argv]):
+        if before == "-m" or word.endswith(".py"):
+            with suppress(InputError, OSError):
+                yield source_hash(word, root)
+                yield source_hash(f"{word}.__main__", root)
+        elif (before is None or Path(word).suffix in _SCRIPTS) and os.path.isfile(root / word):
+            with (root / word).open("rb") as file:
+                yield hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,96 @@
+"""Stops a search over a field that the Python target never reads, which could only find noise."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from optimizer.agents.targets.agent import TargetAgent
+from optimizer.agents.user_code.service import PythonFunction
+from optimizer.commands.project import Project
+from optimizer.errors import InputError
+from optimizer.models.calls import Call, Reply
+from optimizer.rollouts.budget import CapReachedError
+from optimizer.rollouts.dispatcher import Dispatcher, Scope
+from optimizer.rollouts.runner import together
+from optimizer.search.allowance import FIRST_BATCH
+from optimizer.spec.candidate import ORIGINAL, Candidate
+from optimizer.spec.cases import Case
+from optimizer.spec.paths import Location
+from optimizer.spec.space import Space
+from optimizer.spec.splits import distinct
+
+_MOST_CASES = 256
+_CASES_FOR_OTHER_SETTINGS = 4
+# That of a race's first repeat, so that the baseline finds these answers already paid for.
+_RACE_SALT = (None, 0)
+
+
+async def require_reads(
+    project: Project, space: Space, train: Sequence[Case], dispatcher: Dispatcher
+) -> None:
+    """Asks only until every tuned field has been read. Replies record what they read, so a resume agrees."""
+    target, agent = project.spec.target, project.agent_for(ORIGINAL)
+    if not (target and isinstance(agent, TargetAgent) and target.check_reads) or target.deploy:
+        return
+    if not isinstance(function := agent.service.way, PythonFunction):
+        return
+    tuned = {path: project.file.locate(path) for path in space.original}
+    probe = _Probe(project, dispatcher, {path: at for path, at in tuned.items() if at[0] != "target"})
+    cases = distinct(train)[:_MOST_CASES]
+    with suppress(CapReachedError):
+        await probe.ask(ORIGINAL, cases[:FIRST_BATCH])
+        # With no answer at all, there is another problem to report.
+        if probe.unread and probe.answered and _may_read(function, list(probe.unread.values())):
+            # One setting can switch on the code that reads another.
+            for patch in space.extremes:
+                if not patch.keys() <= probe.unread.keys():
+                    await probe.ask(Candidate(patch), cases[:_CASES_FOR_OTHER_SETTINGS])
+            for start in range(FIRST_BATCH, len(cases), FIRST_BATCH):
+                await probe.ask(ORIGINAL, cases[start : start + FIRST_BATCH])
+    if probe.unread and probe.answered:
+        fields = " or ".join(map(_as_code, probe.unread.values()))
+        raise InputError(
+            f"{project.file.source}: {function.name} never read {fields} in {probe.answered} answers, "
+            f"so tuning {' and '.join(probe.unread)} would change nothing. Use it in the function, or remove "
+            "the axis. If only rare cases read it, set `check_reads: false` under `target`."
+        )
+
+
+class _Probe:
+    def __init__(self, project: Project, dispatcher: Dispatcher, unread: dict[str, Location]) -> None:
+        self._project, self._dispatcher = project, dispatcher
+        self.unread = unread
+        self.answered = 0
+
+    async def ask(self, candidate: Candidate, cases: Sequence[Case]) -> None:
+        if self.unread:
+            agent = self._project.agent_for(candidate)
+            await together([agent.answer(case, _Watcher(self, case)) for case in cases])
+
+    async def watch(self, call: Call, case: Case) -> Reply:
+        reply = await self._dispatcher.call(call, Scope("baseline", case=case, salt=_RACE_SALT))
+        self.answered += not reply.failure
+        for read in reply.value.get("read", ()):
+            # Reading a block reads what is in it, and reading part of a tuned block uses that block.
+            self.unread = {
+                path: at for path, at in self.unread.items() if list(at[: len(read)]) != read[: len(at)]
+            }
+        return reply
+
+
+class _Watcher:
+    def __init__(self, probe: _Probe, case: Case) -> None:
+        self._probe, self._case = probe, case
+
+    async def call(self, call: Call) -> Reply:
+        return await self._probe.watch(call, self._case)
+
+
+def _may_read(function: PythonFunction, locations: Sequence[Location]) -> bool:
+    """False if the code never so much as names one of the fields, so that more cases would be wasted."""
+    words = function.words()
+    return bool(words & {"as_dict", "getattr"}) or all(location[0] in words for location in locations)
+
+
+def _as_code(location: Location) -> str:
+    steps = () if location[0] == "instructions" else location[1:]
+    return f"config.{location[0]}" + "".join(f"[{step!r}]" for step in steps)
