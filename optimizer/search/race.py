@@ -30,8 +30,9 @@ STRETCHES = (32, 256)
 # A close race may go on for this many stretches.
 LONGEST_RACE = 4
 # The share of the stretch that is replaced before each wave.
-ROTATION = 0.125
+ROTATION = 0.25
 PATIENCE = 1.0
+FIRST = 12
 
 
 @dataclass
@@ -122,7 +123,7 @@ class Race(Contest):
         }
         course = self._track.course(self._stretch, self._longest, barred, entrant.id)
         lane = Lane(entrant, course, min(self._stretch, len(course)), experience.prior)
-        lane.batch = course[: min(FIRST_BATCH, math.ceil(len(course) * 0.6))]
+        lane.batch = course[: min(max(FIRST, self._stretch // 4), math.ceil(len(course) / 2))]
         return lane
 
     @property
@@ -180,7 +181,7 @@ class Race(Contest):
 
     def _next_batch(self, lane: Lane, rivals: Sequence[Lane], experience: Experience) -> list[Case]:
         done = len(lane.pairs)
-        batch = lane.course[done : min(2 * done, lane.stretch) if done < lane.stretch else 2 * done]
+        batch = lane.course[done : lane.stretch if done < lane.stretch <= 3 * done else 2 * done]
         if not batch or lane.entrant.outcome == "over_ceiling":
             return []
         return batch if self._is_worth(batch, lane, rivals, experience) else []

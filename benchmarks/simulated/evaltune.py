@@ -1,0 +1,143 @@
+"""evaltune's own search, proposers, budget and gate on a simulated world. Only the calls are replaced."""
+
+import asyncio
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import optuna
+
+from benchmarks.simulated.world import KNOB, LABELS, TEXT, World, case_number, respond_as_proposer
+from optimizer.agents.answer import Answer
+from optimizer.events import Events
+from optimizer.metrics.loss import Loss
+from optimizer.metrics.scored import Pair, Scored, average
+from optimizer.models.calls import Bill
+from optimizer.models.chat import Completion
+from optimizer.rollouts.budget import Budget, CapReachedError, Spend
+from optimizer.rollouts.ledger import Ledger
+from optimizer.rollouts.runner import CutShortError
+from optimizer.search.allowance import Allowance
+from optimizer.search.context import Context
+from optimizer.search.evidence import written_min_delta
+from optimizer.search.loop import Finding, Search
+from optimizer.search.proposers.numeric import NumericProposer
+from optimizer.search.proposers.textual import TextualProposer
+from optimizer.spec.cases import parse_cases
+from optimizer.spec.schema.search import SearchSpec
+from optimizer.spec.splits import clustered
+from optimizer.spec.suite import Suite
+
+ONE_CALL = Bill(calls=1)
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+
+@dataclass
+class Outcome:
+    finding: Finding
+    # True gains: of what ships, and of the lead whether proven or not.
+    shipped: float
+    lead: float
+    calls: int
+    test_calls: int
+    proposer_calls: int
+
+
+def search_block(world, **settings):
+    numeric = [{"path": KNOB.format(i), "type": "float", "range": [0, 1]} for i in range(world.rules.knobs)]
+    return {"axes": {"numeric": numeric, "textual": [{"path": TEXT}]}, "seed": world.seed} | settings
+
+
+class SimulatedCalls:
+    def __init__(self, world, budget, repeats, f1):
+        self._world, self._budget, self._repeats, self._f1 = world, budget, repeats, f1
+        self._stored = {}
+        self.by_role = {"test": 0, "proposer": 0}
+
+    async def score(self, candidate, cases, scope):
+        return self._each(cases, self._scorer(candidate, scope))
+
+    async def duel(self, before, after, cases, scope):
+        old, new = self._scorer(before, scope), self._scorer(after, scope)
+        return self._each(cases, lambda case: Pair(old(case), new(case)))
+
+    async def complete(self, prompt, chars, variant):
+        self._pay("proposer", 1)
+        reply = respond_as_proposer(self._world, prompt.system, prompt.messages[0].text)
+        return Completion(json.dumps(reply), bill=ONE_CALL)
+
+    def _each(self, cases, result):
+        finished = []
+        try:
+            finished.extend(map(result, cases))
+        except CapReachedError as reached:
+            raise CutShortError(reached.cap, finished) from None
+        return finished
+
+    def _scorer(self, candidate, scope):
+        score = self._world.scorer(self._world.original | dict(candidate.patch))
+        stored = self._stored.setdefault((candidate.id, scope.salt), {})
+
+        def result(case):
+            if case.id not in stored:
+                call = self._pay(scope.phase, self._repeats)
+                number = case_number(case.input)
+                stored[case.id] = average([self._scored(case, score(number, call - i), call) for i in range(self._repeats)])
+            return stored[case.id]
+
+        return result
+
+    def _scored(self, case, score, call):
+        if not self._f1:
+            return Scored(case, (Answer("an answer"),), {"score": score}, bill=ONE_CALL)
+        label = case.label if score else f"L{(int(case.label[1]) + 1 + call % (LABELS - 1)) % LABELS}"
+        return Scored(case, (Answer(label),), {"score": score}, labels={"score": ((case.label, label),)}, bill=ONE_CALL)
+
+    def _pay(self, role, calls):
+        self.by_role[role] = self.by_role.get(role, 0) + calls
+        paid = sum(self.by_role.values())
+        if paid > self._budget.caps.calls:
+            self.by_role[role] -= calls
+            raise CapReachedError("max_calls")
+        self._budget.charge(Spend(calls=calls))
+        return paid
+
+
+class MemoryStudies:
+    def new_study(self, name):
+        return optuna.create_study()
+
+    def trial_id(self, trial):
+        return trial.number
+
+
+async def _nothing(_):
+    pass
+
+
+def optimize(world: World, *, f1=False, listeners=(), **settings) -> Outcome:
+    """`settings` go under evaluations.optimizer."""
+    spec = SearchSpec.model_validate(search_block(world, **settings))
+    splits = Suite("world", clustered(parse_cases(world.rows(), "world", base=Path()))).split(spec)
+    budget, ledger = Budget(spec.budget.caps), Ledger(None)
+    calls = SimulatedCalls(world, budget, spec.acceptance.repeats, f1)
+    context = Context(
+        spec=spec,
+        splits=splits,
+        original=world.original,
+        loss=Loss({"score": 1.0}, frozenset({"score"} if f1 else ())),
+        min_delta=written_min_delta(spec),
+        rollouts=calls,
+        allowance=Allowance(budget, ledger, splits, spec, 32),
+        ledger=ledger,
+        events=Events(listeners),
+        share_trials=_nothing,
+        after_cycle=_nothing,
+    )
+    proposers = [TextualProposer(context, calls.complete)]
+    if spec.axes.numeric:
+        proposers.insert(0, NumericProposer(spec.axes.numeric, MemoryStudies(), ledger, "world", spec.seed))
+    finding = asyncio.run(Search(context, proposers).run())
+    ledger.close()
+    gains = (world.gain(dict(candidate.patch)) for candidate in (finding.best, finding.lead.candidate))
+    return Outcome(finding, *gains, sum(calls.by_role.values()), calls.by_role["test"], calls.by_role["proposer"])

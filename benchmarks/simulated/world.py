@@ -1,0 +1,199 @@
+"""An agent that fails on some kinds of case, and a rewriter that may mend them.
+
+Cases belong to kinds, a few common and many rare. An agent's skill on a kind is its chance of passing
+such a case. A rewrite helps, does nothing or hurts, and it can only mend kinds whose failures its
+Critic was shown. Knobs have a hidden optimum. The true quality of any candidate is a closed formula.
+"""
+
+import math
+import random
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+KNOB = "params.knob{}"
+TEXT = "instructions.inline"
+LABELS = 4
+
+
+@dataclass(frozen=True)
+class Rules:
+    kinds: int = 12
+    # How unequal the kinds' frequencies are.
+    skew: float = 0.8
+    # The share of cases that the first draft already handles, and the skill on those and on the rest.
+    easy: float = 0.4
+    skilled: float = 0.95
+    unskilled: float = 0.35
+    helps: float = 0.45
+    hurts: float = 0.3
+    # A helpful rewrite mends a kind with this chance for each failure of it that was shown ...
+    notice: float = 0.3
+    # ... at most this many kinds, and by this share of what is missing.
+    most_mended: int = 2
+    mends: float = 0.8
+    # If set, a helpful rewrite instead lifts all kinds by this share of what is missing, times the
+    # share of all failures whose kind was shown.
+    lifts: float = 0.0
+    harm: float = 0.06
+    knobs: int = 2
+    # The share of quality that badly set knobs cost at the start.
+    knob_cost: float = 0.15
+    # A rewrite makes the agent pass exactly the cases that were shown, and nothing else.
+    memorises: bool = False
+    graded: bool = False
+    # Where a case's luck comes from: itself, whoever answers; else the candidate and case; else the call.
+    sticky: float = 0.65
+    fresh: float = 0.5
+    # How many copies or siblings each case has. Siblings share their luck.
+    copies: int = 1
+    siblings: int = 1
+
+    def text_only(self):
+        return replace(self, knobs=0)
+
+    def barren(self, **changes):
+        """Nothing helps."""
+        return replace(self, helps=0.0, hurts=0.0, knob_cost=0.0, **changes)
+
+
+# The race's constants were chosen on these ...
+TUNING = {
+    "mend": Rules(),
+    "lift": Rules(lifts=0.25, harm=0.05),
+    "faint": Rules(kinds=30, skew=0.5, mends=0.6, harm=0.025, knob_cost=0.06),
+    "graded": Rules(graded=True),
+    "generous": Rules(kinds=4, lifts=0.3, helps=0.55, hurts=0.2, harm=0.05),
+}
+# ... and the figures in the docs come from these.
+REPORTED = {
+    "typical": Rules(kinds=10, skew=1.0, easy=0.35, helps=0.4, hurts=0.3, notice=0.35, mends=0.7, harm=0.07),
+    "large effects": Rules(kinds=5, easy=0.3, unskilled=0.25, mends=0.9, harm=0.12, knobs=1, knob_cost=0.25),
+    "small effects": Rules(kinds=20, lifts=0.12, helps=0.5, harm=0.02, knobs=3, knob_cost=0.08),
+    "mostly helpful": Rules(kinds=3, lifts=0.22, helps=0.65, hurts=0.15, harm=0.04, knobs=1),
+    "mostly harmful": Rules(kinds=8, helps=0.2, hurts=0.6, harm=0.08, most_mended=1, notice=0.5),
+    "near the ceiling": Rules(kinds=6, easy=0.82, unskilled=0.3, harm=0.03, knob_cost=0.04, sticky=0.5),
+    "graded": Rules(kinds=15, skew=1.1, graded=True, mends=0.6, harm=0.05, knobs=1),
+}
+
+
+@dataclass(frozen=True)
+class Draft:
+    """What a text does to the agent. The last skill is that on the easy cases."""
+
+    skills: tuple[float, ...]
+    memorised: frozenset[int] = frozenset()
+
+
+@dataclass
+class World:
+    rules: Rules
+    size: int
+    seed: int
+    drafts: dict[str, Draft] = field(default_factory=dict)
+
+    def __post_init__(self):
+        rules, self._chance = self.rules, random.Random(f"world {self.seed}")
+        weights = [(rank + 1) ** -rules.skew for rank in range(rules.kinds)]
+        self.shares = [(1 - rules.easy) * weight / sum(weights) for weight in weights] + [rules.easy]
+        self.optimum = [self._chance.uniform(0.1, 0.5) for _ in range(rules.knobs)]
+        self.original = {TEXT: "draft 0"} | {KNOB.format(i): 0.9 for i in range(rules.knobs)}
+        self.drafts["draft 0"] = Draft((rules.unskilled,) * rules.kinds + (rules.skilled,))
+        self._kinds = self._chance.choices(range(rules.kinds + 1), self.shares, k=self.size)
+        self._salt = self._chance.getrandbits(60)
+
+    def rows(self):
+        rules, rows = self.rules, []
+        for number in range(self.size):
+            source = number // rules.copies * rules.copies
+            row = {"name": f"c{number}", "input": f"<{source}>", "ground_truth": self.label(source)}
+            rows.append(row | ({"group": f"g{self._root(source)}"} if rules.siblings > 1 else {}))
+        return rows
+
+    def label(self, case):
+        return f"L{(self._root(case) % 7) % LABELS}"
+
+    def quality(self, values):
+        skills = self.drafts[values[TEXT]].skills
+        return self._knobs(values) * sum(share * skill for share, skill in zip(self.shares, skills, strict=True))
+
+    def gain(self, patch):
+        return self.quality(self.original | patch) - self.quality(self.original)
+
+    def scorer(self, values):
+        """A function from a case's number, and what tells this call from others, to its score."""
+        rules, draft, factor = self.rules, self.drafts[values[TEXT]], self._knobs(values)
+        who = hash((int(values[TEXT].split()[1]), *(values[KNOB.format(i)] for i in range(rules.knobs))))
+
+        def score(case, call):
+            case = self._root(case)
+            if case in draft.memorised:
+                return 1.0
+            source = self._uniform(who, case, -1)
+            if source < rules.sticky:
+                luck = self._uniform(0, case, -2)
+            else:
+                is_fresh = source > 1 - (1 - rules.sticky) * rules.fresh
+                luck = self._uniform(who, case, call if is_fresh else -3)
+            skill = factor * draft.skills[self._kinds[case]]
+            return skill + (1 - 2 * luck) * min(skill, 1 - skill, 0.45) if rules.graded else float(luck < skill)
+
+        return score
+
+    def rewrite(self, text, shown):
+        """The next draft, from the numbers of the failing cases that the Critic was shown."""
+        rules, chance, draft = self.rules, self._chance, self.drafts[text]
+        skills, roll = list(draft.skills), chance.random()
+        seen = Counter(self._kinds[self._root(case)] for case in shown)
+        del seen[rules.kinds]
+        if roll < rules.helps:
+            for kind, share in self._mended(skills, seen):
+                skills[kind] += share * max(0.0, rules.skilled - skills[kind])
+        elif roll < rules.helps + rules.hurts:
+            kept = 1 - rules.harm * chance.uniform(0.3, 1.7)
+            skills = [skill * kept for skill in skills]
+        memorised = draft.memorised.union(map(self._root, shown)) if rules.memorises else draft.memorised
+        name = f"draft {len(self.drafts)}"
+        self.drafts[name] = Draft(tuple(skills), memorised)
+        return name
+
+    def _mended(self, skills, seen):
+        rules, chance = self.rules, self._chance
+        if rules.lifts:
+            missing = [self.shares[kind] * (rules.skilled - skills[kind]) for kind in range(rules.kinds)]
+            coverage = sum(missing[kind] for kind in seen) / sum(missing)
+            share = rules.lifts * (0.4 + 0.6 * coverage) * chance.uniform(0.3, 1.7) * bool(seen)
+            return [(kind, share) for kind in range(rules.kinds)]
+        noticed = [kind for kind, count in seen.most_common() if chance.random() > (1 - rules.notice) ** count]
+        return [(kind, rules.mends) for kind in noticed[: rules.most_mended]]
+
+    def _knobs(self, values):
+        if not self.rules.knobs:
+            return 1.0
+        misses = [
+            (values[KNOB.format(i)] - best) ** 2 / (0.9 - best) ** 2 for i, best in enumerate(self.optimum)
+        ]
+        return 1 - self.rules.knob_cost * sum(misses) / len(misses)
+
+    def _root(self, case):
+        return case // self.rules.siblings * self.rules.siblings
+
+    def _uniform(self, who, case, call):
+        # Python's own hash of a tuple is too regular, so a multiplicative mixer follows it.
+        mixed = hash((self._salt, who, case, call)) & 0xFFFFFFFFFFFFFFFF
+        mixed = (mixed ^ mixed >> 31) * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF
+        mixed = (mixed ^ mixed >> 29) * 0xBF58476D1CE4E5B9 & 0xFFFFFFFFFFFFFFFF
+        return math.ldexp(mixed >> 11, -53)
+
+
+def case_number(text):
+    return int(text[1:-1])
+
+
+def respond_as_proposer(world, system, request):
+    """The Critic passes on which failures it saw, and the Applier rewrites from them."""
+    if '"gradient"' in system:
+        return {"gradient": "saw " + " ".join(re.findall(r"^input: (<\d+>)", request, re.MULTILINE)), "done": False}
+    text = re.search(r"draft \d+", request)[0]
+    shown = [case_number(found) for found in re.findall(r"<\d+>", request)]
+    return {"new_text": world.rewrite(text, shown), "summary": "rewritten"}
