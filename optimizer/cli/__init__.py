@@ -23,10 +23,18 @@ for group in (tuning, judges, money, reports):
     app.add_typer(group.commands)
 
 
+def _interrupt_once(number: int, _: object) -> None:
+    # `timeout` and shells signal both the process and its group. A second one would drop answers in flight.
+    signal.signal(number, lambda *_: None)
+    signal.raise_signal(signal.SIGINT)
+
+
 def main() -> None:
     # Set outright, because a shell starts background jobs with Ctrl-C ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGTERM, _interrupt_once)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, _interrupt_once)
     try:
         app()
     except EvaltuneError as error:

@@ -74,7 +74,8 @@ class Comparison(Paid):
 
     def __str__(self) -> str:
         lines = [
-            f"Verdict: {self.verdict}. B's gain over A is {gain_with_interval(vars(self))} on {self.cases:,} cases."
+            f"Verdict: {self.verdict}. B's gain over A is {gain_with_interval(vars(self))} "
+            f"on {self.cases:,} cases."
         ]
         lines += [
             f"  {name}: {value:.3f} to {self.b['metrics'][name]:.3f}"

@@ -1,11 +1,12 @@
 """Anthropic's Messages API."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import orjson
 
+from optimizer.models.anthropic_batches import BatchingConnection
 from optimizer.models.api import ModelApi, SdkConnection
 from optimizer.models.calls import Failure, Site
 from optimizer.models.chat import Completion, Message, Prompt, ToolRequest
@@ -26,6 +27,8 @@ _FAILED_STOPS = {
 
 @dataclass(frozen=True)
 class AnthropicApi(ModelApi):
+    takes_batches = True
+
     async def open(self, site: Site) -> SdkConnection:
         import anthropic
 
@@ -42,7 +45,7 @@ class AnthropicApi(ModelApi):
         if not (client.api_key or client.auth_token or client.credentials):
             await client.close()
             raise self.missing_key("ANTHROPIC_API_KEY")
-        return SdkConnection(anthropic, client, "/v1/messages", condense)
+        return BatchingConnection(anthropic, client, "/v1/messages", condense)
 
     def encode(self, model: ModelSpec, prompt: Prompt) -> dict[str, Any]:
         messages = [_encode_message(message) for message in prompt.messages]
@@ -55,8 +58,9 @@ class AnthropicApi(ModelApi):
                 for tool in prompt.tools
             ]
         if model.takes_sampling:
-            # These models refuse a request that has both.
-            body |= {"temperature": model.temperature} if model.top_p is None else {"top_p": model.top_p}
+            # These models refuse a request that has both. At 1, or with no heat, top_p changes nothing.
+            by_heat = model.top_p in (None, 1) or model.temperature == 0
+            body |= {"temperature": model.temperature} if by_heat else {"top_p": model.top_p}
         output: dict[str, Any] = {"effort": model.effort} if model.effort else {}
         if prompt.schema:
             output["format"] = {"type": "json_schema", "schema": closed(as_object(prompt.schema))}
@@ -82,10 +86,19 @@ class AnthropicApi(ModelApi):
             failure=failure,
         )
 
+    def tool_texts(self, payload: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        names = {}
+        for message in payload["messages"]:
+            for block in message["content"] if isinstance(message["content"], list) else ():
+                if block["type"] == "tool_use":
+                    names[block["id"]] = block["name"]
+                elif block["type"] == "tool_result":
+                    yield names[block["tool_use_id"]], block["content"]
+
     def cached_prefix(self, payload: Mapping[str, Any]) -> str | None:
         messages = payload["messages"]
         marked = [i for i, message in enumerate(messages) if _is_marked(message["content"])]
-        if not marked and not _is_marked(payload.get("system")):
+        if not marked and not _is_marked(payload.get("system") or payload.get("tools")):
             return None
         prefix = _prefix(payload, marked[0] + 1 if marked else 0)
         shortest = 4096 if "haiku-4" in self.name else _SHORTEST_CACHED_TOKENS
@@ -93,7 +106,7 @@ class AnthropicApi(ModelApi):
 
 
 def condense(message: Mapping[str, Any]) -> dict[str, Any]:
-    usage = message["usage"]
+    usage = message.get("usage") or {}
     buckets = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
     return {
         "content": [block for block in message["content"] if block["type"]],
@@ -122,6 +135,8 @@ def _mark_shared_prefix(body: dict[str, Any], shared: int) -> None:
     holder, key = (body["messages"][shared - 1], "content") if shared else (body, "system")
     if key in holder:
         holder[key] = [{"type": "text", "text": holder[key], **_CACHE_MARK}]
+    else:
+        body["tools"][-1] |= _CACHE_MARK
 
 
 def _prefix(body: Mapping[str, Any], shared: int) -> list[Any]:

@@ -1,6 +1,8 @@
 """What the providers' HTTP APIs have in common, as a service."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -8,7 +10,17 @@ from typing import Any
 import orjson
 
 from optimizer.errors import InputError
-from optimizer.models.calls import Bill, CallError, Fault, Service, Site, Usage
+from optimizer.models.calls import (
+    BATCH_PRICE,
+    BATCHED,
+    UNMETERED,
+    Bill,
+    CallError,
+    Fault,
+    Service,
+    Site,
+    Usage,
+)
 from optimizer.models.chat import Completion, Prompt
 from optimizer.models.http_faults import network_error, status_error
 from optimizer.models.prices import Tariff
@@ -19,6 +31,8 @@ from optimizer.spec.variables import expand_text
 _PREAMBLE_TOKENS = 1024
 # Rounding up lets many calls share one cached price.
 _TOKEN_STEP = 64
+# So many replies that no model wrote, and never one that a model did, mean a wrong address.
+_STRANGE_REPLIES = 8
 
 
 @dataclass(frozen=True)
@@ -46,18 +60,30 @@ class ModelApi(Service):
     def decode(self, value: Mapping[str, Any]) -> Completion:
         raise NotImplementedError
 
+    def tool_texts(self, payload: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        """Each tool result in a request, after its tool's name."""
+        return iter(())
+
     def bill(self, value: Mapping[str, Any]) -> Bill:
-        return self.tariff.bill(Usage(*value["usage"]))
+        bill = self.tariff.bill(Usage(*value["usage"]))
+        return bill._replace(usd=BATCH_PRICE * bill.usd) if BATCHED in value else bill
 
     def worst_case(self, payload: Mapping[str, Any]) -> Bill:
-        # No token is shorter than a byte.
-        size = len(orjson.dumps(payload))
-        size += _PREAMBLE_TOKENS * any(
-            key in payload for key in ("tools", "output_config", "response_format")
-        )
-        output = payload.get("max_tokens") or payload.get("max_completion_tokens") or 0
-        prompt = -(-size // _TOKEN_STEP) * _TOKEN_STEP
-        return self.tariff.worst_case(prompt, output, cached=self.tariff.provider == "anthropic")
+        most = most_tokens(payload)
+        return self.tariff.worst_case(most.input, most.output, cached=self.tariff.provider == "anthropic")
+
+    def tool_results(self, payload: Mapping[str, Any], value: Mapping[str, Any]) -> Mapping[str, Bill]:
+        """Providers count a prompt as a whole, so it is shared out by size."""
+        if "tools" not in payload:
+            return {}
+        sizes: Counter[str] = Counter()
+        for tool, text in self.tool_texts(payload):
+            sizes[tool] += len(orjson.dumps(text))
+        whole, prompt = len(orjson.dumps(payload)), value["usage"][:3]
+        return {
+            tool: self.bill({**value, "usage": [round(tokens * size / whole) for tokens in prompt]})
+            for tool, size in sizes.items()
+        }
 
     def key(self, site: Site, variable: str) -> str | None:
         if self.api_key:
@@ -72,6 +98,15 @@ class ModelApi(Service):
         return InputError(f"No key for {self.name}. Export {variable}, add it to .env, or set `api_key`.")
 
 
+def most_tokens(payload: Mapping[str, Any]) -> Usage:
+    # No token is shorter than a byte.
+    size = len(orjson.dumps(payload))
+    if "tools" in payload or "output_config" in payload or "response_format" in payload:
+        size += _PREAMBLE_TOKENS
+    output = payload.get("max_tokens") or payload.get("max_completion_tokens") or 0
+    return Usage(input=-(-size // _TOKEN_STEP) * _TOKEN_STEP, output=output)
+
+
 @dataclass
 class SdkConnection:
     """Posts bodies that are already encoded, and keeps of each reply only what is used."""
@@ -80,19 +115,39 @@ class SdkConnection:
     client: Any
     path: str
     condense: Callable[[Any], dict[str, Any]]
+    _answered: bool = False
+    _strange_replies: int = 0
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
-        try:
+        with self.faults(payload):
             body = await self.client.post(self.path, body=payload, cast_to=bytes)
+        try:
+            value = self.condense(orjson.loads(body))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self._strange(body) from None
+        self._answered = True
+        if not any(value.get("usage", [True])):
+            # Counted as nothing, it would slip under every cap.
+            value |= {"usage": list(most_tokens(payload)), UNMETERED: True}
+        return value
+
+    @contextmanager
+    def faults(self, payload: Mapping[str, Any]) -> Iterator[None]:
+        try:
+            yield
         except self.sdk.APIStatusError as error:
-            raise status_error(error.status_code, error.response.text, error.response.headers) from None
+            response, sent = error.response, orjson.dumps(payload).decode()
+            raise status_error(error.status_code, response.text, response.headers, sent=sent) from None
         except self.sdk.APIConnectionError as error:
             raise network_error(error) from None
-        try:
-            return self.condense(orjson.loads(body))
-        except (ValueError, LookupError, TypeError, AttributeError):
-            # A proxy's page, say. It may have been billed, like any answer that did not arrive.
-            raise CallError(Fault.CUT, f"the reply is not a model's answer: {body[:200]!r}") from None
+
+    def _strange(self, body: bytes) -> CallError:
+        """A proxy's page, say. It may have been billed, like any answer that did not arrive."""
+        self._strange_replies += 1
+        message = f"the reply is not a model's answer: {body!r}"
+        if self._answered or self._strange_replies < _STRANGE_REPLIES:
+            return CallError(Fault.CUT, message)
+        return CallError(Fault.FATAL, f"no model answers there. Check `endpoint`; {message}")
 
     async def aclose(self) -> None:
         await self.client.close()

@@ -42,6 +42,10 @@ class Bill(NamedTuple):
 
 
 FREE = Bill()
+# What a call in a batch costs, as a share of its usual price.
+BATCH_PRICE = 0.5
+# Keys in a model's reply: it came from a batch, and its usage is a worst case because the server gave none.
+BATCHED, UNMETERED = "batched", "unmetered"
 
 
 class Fault(StrEnum):
@@ -111,6 +115,8 @@ class Service:
     portable = False
     # Whether workers need the project's files to open it.
     needs_files = False
+    # Whether its connections also understand the payloads `submit`, `find` and `collect`.
+    takes_batches = False
     # Whether asking again gives the same answer, so that repeats and gates need none of their own.
     deterministic = False
 
@@ -142,6 +148,10 @@ class Service:
 
     def bill(self, value: Mapping[str, Any]) -> Bill:
         return Bill(calls=int(self.billed))
+
+    def tool_results(self, payload: Mapping[str, Any], value: Mapping[str, Any]) -> Mapping[str, Bill]:
+        """By tool: an estimate of the part of this call's bill that went to reading its results."""
+        return {}
 
     def cached_prefix(self, payload: Mapping[str, Any]) -> str | None:
         """Names a prompt prefix that the provider will cache, so that its first call goes alone."""

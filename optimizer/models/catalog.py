@@ -1,5 +1,6 @@
 """Turns `model` blocks into models that can be called."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,8 @@ from optimizer.spec.schema.model import ModelSpec
 
 _APIS: dict[str, type[ModelApi]] = {"anthropic": AnthropicApi, "local": LocalApi}
 _URL_VARIABLES = {"anthropic": "ANTHROPIC_BASE_URL", "openai": "OPENAI_BASE_URL"}
+# Azure's portal shows a deployment's whole address. The v1 API takes the deployment as the model's name.
+_AZURE_PATH = re.compile(r"/openai(/.*)?$")
 _OLLAMA_URL = "http://localhost:11434"
 
 
@@ -84,7 +87,7 @@ def base_url(spec: ModelSpec, environment: Mapping[str, str]) -> str | None:
     url = (spec.endpoint or environment.get(_URL_VARIABLES.get(spec.provider, ""), "")).rstrip("/")
     match spec.provider:
         case "azure_openai":
-            return url.removesuffix("/openai/v1") + "/openai/v1"
+            return _AZURE_PATH.sub("", url) + "/openai/v1"
         case "ollama":
             return (url or _OLLAMA_URL).removesuffix("/v1") + "/v1"
         case "anthropic":

@@ -10,17 +10,26 @@ from optimizer.models.calls import CallError, Fault
 
 # A spend limit comes as 400 or 429, and no wait will lift it.
 _SPEND_LIMIT = re.compile(
-    r"spend(ing)?[ _]limit|insufficient_quota|billing|credit balance|usage limit|current quota", re.IGNORECASE
+    r"spend(ing)?[ _](limit|cap)|insufficient_quota|billing_(error|hard_limit|not_active)|budget_exceeded"
+    r"|credit balance( is too low)?|(specified (workspace )?API )?usage limit|exceeded your current quota",
+    re.IGNORECASE,
+)
+# These 400s are about the account. Scoring them would blame the candidate.
+_ACCOUNT = re.compile(
+    r'"error_code":\s*"(organization_|parent_organization|cmek_|inference_geo|workspace_|claude_code_)'
 )
 _CONNECT_ERRORS = ("ConnectError", "ConnectTimeout", "ClientConnectorError", "ConnectionTimeoutError")
-_MAX_MESSAGE_CHARS = 500
 
 
-def status_error(status: int, body: str, headers: Mapping[str, str], *, metered: bool = True) -> CallError:
-    """`metered` is for model providers, whose errors never quote the case."""
-    message = f"HTTP {status}: {body[:_MAX_MESSAGE_CHARS]}"
-    if status == 402 or (metered and status in (400, 403, 429) and _is_spend_limit(status, body)):
+def status_error(
+    status: int, body: str, headers: Mapping[str, str], *, metered: bool = True, sent: str = ""
+) -> CallError:
+    """`metered` is for model providers. `sent` is the request, whose words prove nothing when quoted back."""
+    message = f"HTTP {status}: {body}"
+    if status == 402 or (metered and status in (400, 403, 429) and _is_spend_limit(status, body, sent)):
         return CallError(Fault.FATAL, f"a spend limit was reached. Raise it with the provider. {message}")
+    if metered and status == 400 and _ACCOUNT.search(body):
+        return CallError(Fault.FATAL, f"the provider refuses this account's requests. {message}")
     if status in (401, 403):
         return CallError(Fault.FATAL, f"the key was refused. Check `api_key`. {message}")
     if status in (404, 405) or status < 400:
@@ -49,10 +58,12 @@ def network_error(error: BaseException) -> CallError:
     return CallError(Fault.TIMEOUT if timed_out else Fault.CUT, message)
 
 
-def _is_spend_limit(status: int, body: str) -> bool:
-    # A passing rate limit can point to the billing page too.
-    passing = status == 429 and "rate_limit_exceeded" in body
-    return not passing and bool(_SPEND_LIMIT.search(body))
+def _is_spend_limit(status: int, body: str, sent: str) -> bool:
+    # A passing rate limit can point to the page of usage limits too.
+    if status == 429 and "rate_limit_exceeded" in body:
+        return False
+    quotable = sent.lower() if status == 400 else ""
+    return any(match[0].lower() not in quotable for match in _SPEND_LIMIT.finditer(body))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -1,6 +1,6 @@
 """Chat Completions, as OpenAI, Azure, Ollama, vLLM and the local model serve it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +76,13 @@ class OpenAiApi(ModelApi):
             cut_off=stop == "length",
             failure=Failure("refusal", refusal) if refusal else None,
         )
+
+    def tool_texts(self, payload: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        names: dict[str, str] = {}
+        for message in payload["messages"]:
+            names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+            if message["role"] == "tool":
+                yield names[message["tool_call_id"]], message["content"]
 
 
 def _condense(completion: Mapping[str, Any]) -> dict[str, Any]:

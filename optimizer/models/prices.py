@@ -21,14 +21,17 @@ class Tariff:
         return self._usd(Usage(input=1)) is not None
 
     def bill(self, usage: Usage) -> Bill:
-        uncached = Usage(input=sum(usage) - usage.output, output=usage.output)
-        return Bill(1, usage, self._usd(usage) or 0.0, self._usd(uncached) or 0.0)
+        usd = list_usd = self._usd(usage) or 0.0
+        if usage.cache_read or usage.cache_write:
+            list_usd = self._usd(Usage(input=sum(usage) - usage.output, output=usage.output)) or 0.0
+        return Bill(1, usage, usd, list_usd)
 
     def worst_case(self, prompt_tokens: int, output_tokens: int, *, cached: bool) -> Bill:
-        bills = [self.bill(Usage(input=prompt_tokens, output=output_tokens))]
-        if cached:
-            bills.append(self.bill(Usage(cache_write=prompt_tokens, output=output_tokens)))
-        return max(bills, key=lambda bill: bill.usd)
+        fresh = self.bill(Usage(input=prompt_tokens, output=output_tokens))
+        if not cached:
+            return fresh
+        written = Usage(cache_write=prompt_tokens, output=output_tokens)
+        return fresh._replace(usd=max(fresh.usd, self._usd(written) or 0.0))
 
     def _usd(self, usage: Usage) -> float | None:
         if price := self.own:

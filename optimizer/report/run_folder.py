@@ -21,6 +21,8 @@ SUMMARY, EVENTS, TRIALS, PAIRS = "summary.json", "events.jsonl", "trials.jsonl",
 EVALS = ".evals"
 # Each earlier ledger is asked about every new call.
 _MOST_EARLIER_LEDGERS = 32
+# Other programs write a run.json too.
+_RUN_ID = re.compile(r"[0-9a-f]{12}(-\d+)?")
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class RunFolder:
 
     @property
     def project(self) -> Path:
-        return (self.path / self.manifest["project"]).resolve()
+        return (self.path / str(self.manifest["project"])).resolve()
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         path = self.path / name
@@ -86,6 +88,8 @@ class RunFolder:
                 f"Cannot write to {self.path}: {error.strerror}. Choose another --output-dir."
             ) from None
         with held:
+            for draft in self.path.glob(".*.part"):
+                draft.unlink()
             try:
                 yield
             finally:
@@ -97,21 +101,24 @@ def write_whole(path: Path, content: bytes) -> None:
     """A reader, or a resume after a kill, finds the old file or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def runs_in(output: Path) -> list[RunFolder]:
     """Newest first."""
     manifests = sorted(output.glob(f"*/{MANIFEST}"), key=lambda path: path.stat().st_mtime_ns, reverse=True)
-    return [RunFolder(path.parent) for path in manifests]
+    return [RunFolder(path.parent) for path in manifests if _RUN_ID.fullmatch(path.parent.name)]
 
 
 def choose_folder(output: Path, fingerprint: str, caps: Mapping[str, float], *, fresh: bool) -> RunFolder:
-    """The latest run with this fingerprint, unless it is final and a cap was raised, or a fresh one is wanted."""
+    """This fingerprint's latest run, unless it is final and a cap was raised, or a fresh one is wanted."""
 
     def numbered(number: int) -> RunFolder:
         return RunFolder(output / (fingerprint if number == 1 else f"{fingerprint}-{number}"))
@@ -129,7 +136,11 @@ def choose_folder(output: Path, fingerprint: str, caps: Mapping[str, float], *, 
 
 
 def earlier_ledgers(output: Path, own: Path) -> list[Path]:
-    """Of the other runs and evals in an output folder, newest first."""
+    """Of the other runs and evals in an output folder: those of this fingerprint first, then the newest."""
+
+    def nearness(path: Path) -> tuple[bool, int]:
+        return path.parent.name.split("-")[0] == own.name.split("-")[0], path.stat().st_mtime_ns
+
     found = [*output.glob(f"*/{LEDGER}"), *output.glob(f"{EVALS}/*/*{LEDGER}")]
     others = (path for path in found if path != own / LEDGER)
-    return sorted(others, key=lambda path: path.stat().st_mtime_ns, reverse=True)[:_MOST_EARLIER_LEDGERS]
+    return sorted(others, key=nearness, reverse=True)[:_MOST_EARLIER_LEDGERS]

@@ -15,8 +15,15 @@ def spending(ledger: Ledger, finding: Finding) -> dict[str, Any]:
         "unconfirmed": amounts(ledger.total("open")),
         "reused": amounts(ledger.total("reused")),
         "cost_by": {
-            column: {name: amounts(bill) for name, bill in ledger.totals_by(column).items()}
-            for column in ("role", "service", "phase", "tag")
+            **{
+                column: {name: amounts(bill) for name, bill in ledger.totals_by(column).items()}
+                for column in ("role", "service", "phase", "tag")
+            },
+            # What each tool's results cost as input, in the `calls` that read them.
+            "tool_result": {
+                name: amounts(bill) | {"estimate": True}
+                for name, bill in ledger.totals_by("tool_result").items()
+            },
         },
     }
 

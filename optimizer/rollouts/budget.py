@@ -84,14 +84,19 @@ class Budget:
             raise CapReachedError(cap)
 
     async def reserve(self, worst: Spend) -> None:
-        """Waits while the calls in flight may yet leave room, as they mostly cost less than their worst case."""
+        """Waits while the calls in flight may yet leave room: they mostly cost less than their worst case."""
         try:
-            while cap := _first_short(self.caps.plus(self.paid, -1).plus(self._reserved, -1), worst):
+            while self.capped and _first_short(
+                self.left.plus(self.set_aside.plus(self._reserved), -1), worst
+            ):
                 if not self._in_flight:
-                    raise CapReachedError(cap)
+                    # A single call may borrow from what is set aside, but never from beyond the cap.
+                    self.require(Spend(calls=worst.calls))
+                    if cap := _first_short(self.caps.plus(self.paid, -1), worst):
+                        raise CapReachedError(cap)
+                    break
                 self._waiting.append(asyncio.get_running_loop().create_future())
                 await self._waiting[-1]
-            self.require(NOTHING)
             self._reserved = self._reserved.plus(worst)
             self._in_flight += 1
         finally:

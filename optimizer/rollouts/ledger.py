@@ -1,9 +1,11 @@
 """The run's record of money, answers and decisions, from which a resume replays it."""
 
 import asyncio
+import itertools
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -18,8 +20,8 @@ T = TypeVar("T")
 LEDGER = "ledger.sqlite"
 
 # A charge is `open` from its reservation until its answer. It stays so, at its worst-case price,
-# if the answer never arrives.
-State = Literal["open", "paid", "reused"]
+# if the answer never arrives. A `tool_result` is a part of another charge, and counts in no total.
+State = Literal["open", "paid", "reused", "tool_result"]
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -35,6 +37,11 @@ CREATE TABLE IF NOT EXISTS decisions (name TEXT PRIMARY KEY, value BLOB NOT NULL
 """
 _AMOUNTS = ("calls", *Usage._fields, "usd", "list_usd")
 _SUMS = ", ".join(f"TOTAL({column})" for column in _AMOUNTS)
+_CHARGE = f"INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?{', ?' * len(_AMOUNTS)})"
+_SETTLE = (
+    f"UPDATE charges SET state = 'paid', {', '.join(f'{column} = ?' for column in _AMOUNTS)} WHERE id = ?"
+)
+_SPENT = "state IN ('paid', 'open')"
 _MINUTES = "minutes"
 
 
@@ -46,21 +53,41 @@ class Purpose(NamedTuple):
 
 
 class Ledger:
-    """Writes join one transaction, which `committed` closes for everyone who waits in that turn of the loop."""
+    """Writes gather in memory, and go to disk in order, as one transaction for all who wait.
+
+    The commit runs in a thread, so the loop goes on while the disk syncs.
+    """
 
     def __init__(self, path: Path | None, earlier: Iterable[Path] = (), *, fresh: bool = False) -> None:
         """`earlier` are other runs' ledgers, whose answers it reuses unless it is `fresh`."""
-        self._db = sqlite3.connect(path or ":memory:")
-        self._db.executescript(_SCHEMA)
+        self._db = db = sqlite3.connect(path or ":memory:", check_same_thread=False)
+        try:
+            db.executescript(_SCHEMA)
+        except sqlite3.Error:
+            db.close()
+            raise
+        # In memory, because most questions are answered with no, and must not wait for a commit.
+        self._keys: set[str] = {key for (key,) in db.execute("SELECT key FROM replies")}
+        self._decisions: dict[str, bytes] = dict(db.execute("SELECT name, value FROM decisions"))
+        self._charges = itertools.count(1 + (db.execute("SELECT MAX(id) FROM charges").fetchone()[0] or 0))
+        self._writes: list[tuple[str, Sequence[Any]]] = []
+        self._thread = ThreadPoolExecutor(1, "ledger")
+        self._committing: Future[None] | None = None
+        self._waiters: list[asyncio.Future[None]] = []
+        self._saver: asyncio.Task[None] | None = None
+        # SQLite drops the whole transaction with a write that fails, so none may follow it.
+        self._failure: sqlite3.Error | None = None
         self._earlier = [db for db in map(_open_for_reading, earlier) if db]
         self._reusable = [] if self.decide("fresh", lambda: fresh) else self._earlier
-        self._commit: asyncio.Future[None] | None = None
         self._minutes_before: float = self.recall(_MINUTES) or 0.0
         self._opened = time.monotonic()
 
     def reply(self, key: str) -> Reply | None:
-        row = self._db.execute("SELECT reply FROM replies WHERE key = ?", (key,)).fetchone()
-        return _decode(row[0]) if row else None
+        if key not in self._keys:
+            return None
+        return _decode(
+            self._current().execute("SELECT reply FROM replies WHERE key = ?", (key,)).fetchone()[0]
+        )
 
     def earlier_reply(self, key: str) -> Reply | None:
         for db in self._reusable:
@@ -69,45 +96,45 @@ class Ledger:
         return None
 
     def store(self, key: str, reply: Reply) -> None:
-        bill = reply.bill
-        fields = [reply.value, reply.failure and [*reply.failure], reply.seconds, _amounts(bill)]
-        self._db.execute(
-            "INSERT OR REPLACE INTO replies VALUES (?, ?, ?)",
-            (key, bool(reply.failure), orjson.dumps(fields)),
+        fields = [reply.value, reply.failure and [*reply.failure], reply.seconds, amounts_of(reply.bill)]
+        self._write(
+            "INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", key, bool(reply.failure), orjson.dumps(fields)
         )
+        self._keys.add(key)
 
     def forget_failures(self) -> None:
-        self._db.execute("DELETE FROM replies WHERE failed")
+        self._keys -= {key for (key,) in self._current().execute("SELECT key FROM replies WHERE failed")}
+        self._write("DELETE FROM replies WHERE failed")
 
     def charge(self, state: State, purpose: Purpose, bill: Bill) -> int:
-        row = (state, *purpose[:3], orjson.dumps(purpose.tags).decode(), *_amounts(bill))
-        return self._db.execute(f"INSERT INTO charges VALUES (NULL{', ?' * len(row)})", row).lastrowid or 0
+        charge = next(self._charges)
+        self._write(
+            _CHARGE, charge, state, *purpose[:3], orjson.dumps(purpose.tags).decode(), *amounts_of(bill)
+        )
+        return charge
 
     def settle(self, charge: int, bill: Bill) -> None:
         """Turns a reservation into what the call really cost, which is nothing if it was refused."""
         if bill.calls:
-            assignments = ", ".join(f"{column} = ?" for column in _AMOUNTS)
-            self._db.execute(
-                f"UPDATE charges SET state = 'paid', {assignments} WHERE id = ?", (*_amounts(bill), charge)
-            )
+            self._write(_SETTLE, *amounts_of(bill), charge)
         else:
-            self._db.execute("DELETE FROM charges WHERE id = ?", (charge,))
+            self._write("DELETE FROM charges WHERE id = ?", charge)
 
     def total(self, *states: State) -> Bill:
         query = f"SELECT {_SUMS} FROM charges WHERE state IN ({', '.join('?' * len(states))})"
-        return _bill(self._db.execute(query, states).fetchone())
+        return bill_of(self._current().execute(query, states).fetchone())
 
-    def totals_by(self, column: Literal["role", "service", "phase", "tag"]) -> dict[str, Bill]:
+    def totals_by(self, column: Literal["role", "service", "phase", "tag", "tool_result"]) -> dict[str, Bill]:
         """What this run paid. A case with two tags counts under both."""
-        name, source = (
-            ("tag.value", "charges, json_each(tags) tag") if column == "tag" else (column, "charges")
-        )
-        query = f"SELECT {name}, {_SUMS} FROM {source} WHERE state != 'reused' GROUP BY 1 ORDER BY 1"
-        return {row[0]: _bill(row[1:]) for row in self._db.execute(query)}
+        name = {"tag": "tag.value", "tool_result": "service"}.get(column, column)
+        source = "charges, json_each(tags) tag" if column == "tag" else "charges"
+        rows = "state = 'tool_result'" if column == "tool_result" else _SPENT
+        query = f"SELECT {name}, {_SUMS} FROM {source} WHERE {rows} GROUP BY 1 ORDER BY 1"
+        return {row[0]: bill_of(row[1:]) for row in self._current().execute(query)}
 
     def totals_by_purpose(self) -> dict[Purpose, Bill]:
-        query = f"SELECT role, service, phase, {_SUMS} FROM charges WHERE state != 'reused' GROUP BY 1, 2, 3"
-        return {Purpose(*row[:3]): _bill(row[3:]) for row in self._db.execute(query)}
+        query = f"SELECT role, service, phase, {_SUMS} FROM charges WHERE {_SPENT} GROUP BY 1, 2, 3"
+        return {Purpose(*row[:3]): bill_of(row[3:]) for row in self._current().execute(query)}
 
     def spent(self) -> tuple[Spend, Spend]:
         """What earlier processes of this run paid, and what they reused."""
@@ -122,40 +149,81 @@ class Ledger:
         return chosen  # type: ignore[no-any-return]
 
     def remember(self, name: str, value: Any) -> None:
-        self._db.execute("INSERT OR REPLACE INTO decisions VALUES (?, ?)", (name, orjson.dumps(value)))
+        self._decisions[name] = encoded = orjson.dumps(value)
+        self._write("INSERT OR REPLACE INTO decisions VALUES (?, ?)", name, encoded)
+
+    def forget(self, name: str) -> None:
+        if self._decisions.pop(name, None):
+            self._write("DELETE FROM decisions WHERE name = ?", name)
 
     def recall(self, name: str) -> Any:
-        return _recall(self._db, name)
+        return orjson.loads(self._decisions[name]) if name in self._decisions else None
+
+    def recall_all(self, prefix: str) -> dict[str, Any]:
+        """By the rest of their names."""
+        return {name[len(prefix) :]: self.recall(name) for name in self._decisions if name.startswith(prefix)}
 
     def recall_earlier(self, name: str) -> list[Any]:
         return [value for db in self._earlier if (value := _recall(db, name)) is not None]
 
     async def committed(self) -> None:
-        if self._commit is None:
-            loop = asyncio.get_running_loop()
-            self._commit = loop.create_future()
-            loop.call_soon(self._finish_commit, self._commit)
-        await asyncio.shield(self._commit)
+        """Returns once all that was written before is on disk."""
+        self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+        self.save_soon()
+        await waiter
+
+    def save_soon(self) -> None:
+        self._saver = self._saver or asyncio.create_task(self._save())
 
     def commit(self) -> None:
-        self.remember(_MINUTES, self._minutes_before + (time.monotonic() - self._opened) / 60)
-        self._db.commit()
+        self._start_commit().result()
 
     def close(self) -> None:
+        if self._saver:
+            self._saver.cancel()
         # On a full disk this fails too, and the error that is already on its way says so.
         with suppress(sqlite3.Error):
             self.commit()
+        self._thread.shutdown()
         for db in (self._db, *self._earlier):
             db.close()
 
-    def _finish_commit(self, done: asyncio.Future[None]) -> None:
-        self._commit = None
+    def _write(self, statement: str, *values: Any) -> None:
+        self._writes.append((statement, values))
+
+    def _current(self) -> sqlite3.Connection:
+        """The database, with every write in it and no other thread at it."""
+        if self._failure:
+            raise self._failure
         try:
-            self.commit()
+            if self._committing:
+                self._committing.result()
+                self._committing = None
+            writes, self._writes = self._writes, []
+            for statement, values in writes:
+                self._db.execute(statement, values)
         except sqlite3.Error as error:
-            done.set_exception(error)
-        else:
-            done.set_result(None)
+            self._failure = error
+            raise
+        return self._db
+
+    def _start_commit(self) -> Future[None]:
+        self.remember(_MINUTES, self._minutes_before + (time.monotonic() - self._opened) / 60)
+        self._committing = self._thread.submit(self._current().commit)
+        return self._committing
+
+    async def _save(self) -> None:
+        waiters, self._waiters, failure = self._waiters, [], None
+        try:
+            await asyncio.shield(asyncio.wrap_future(self._start_commit()))
+        except Exception as error:
+            failure = error
+        for waiter in (waiter for waiter in waiters if not waiter.done()):
+            if failure:
+                waiter.set_exception(failure)
+            else:
+                waiter.set_result(None)
+        self._saver = asyncio.create_task(self._save()) if self._waiters else None
 
 
 def _open_for_reading(path: Path) -> sqlite3.Connection | None:
@@ -173,14 +241,14 @@ def _recall(db: sqlite3.Connection, name: str) -> Any:
     return orjson.loads(row[0]) if row else None
 
 
-def _amounts(bill: Bill) -> tuple[float, ...]:
+def amounts_of(bill: Bill) -> tuple[float, ...]:
     return (bill.calls, *bill.usage, bill.usd, bill.list_usd)
 
 
-def _bill(amounts: Sequence[float]) -> Bill:
+def bill_of(amounts: Sequence[float]) -> Bill:
     return Bill(int(amounts[0]), Usage(*map(int, amounts[1:5])), amounts[5], amounts[6])
 
 
 def _decode(blob: bytes) -> Reply:
     value, failure, seconds, amounts = orjson.loads(blob)
-    return Reply(value, failure and Failure(*failure), _bill(amounts), seconds)
+    return Reply(value, failure and Failure(*failure), bill_of(amounts), seconds)

@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 # Rollouts that are under way for each call in flight, so that retries and graders leave no slot idle.
 _WINDOW = 3
+# With `execution.batch`: the smallest pass that waits for batches, and how much of it waits at once.
+_FEWEST_FOR_BATCHES, _BATCH_WINDOW = 100, 20_000
 # Replay never waits, so without a pause it would be deaf to Ctrl-C.
 _ROLLOUTS_BETWEEN_PAUSES = 64
 _FEWEST_JUDGE_FAILURES, _MOST_JUDGE_FAILURE_SHARE = 8, 0.2
@@ -85,9 +87,9 @@ class Runner:
         agents = self._agent_for(before), self._agent_for(after)
 
         async def once(index: int, inner: Scope) -> Pair:
-            # Going first is an advantage with a drifting provider and a biased judge, so the sides take turns.
+            # Going first helps with a drifting provider and a biased judge, so the sides take turns.
             step = -1 if index % 2 else 1
-            sides = await asyncio.gather(*(self._answer(agent, inner) for agent in agents[::step]))
+            sides = await together([self._answer(agent, inner) for agent in agents[::step]])
             old, new = sides[::step]
             order: Order = "both" if scope.salt else "backward" if index % 2 else "forward"
             judges = Tab(self._dispatcher, inner)
@@ -116,14 +118,17 @@ class Runner:
         waiting = iter(range(len(results)))
         caps: list[str] = []
         done = itertools.count(1)
-        concurrency = self._dispatcher.fleet.execution.parallel_test_cases
+        execution = self._dispatcher.fleet.execution
+        bulk = execution.batch and len(results) >= _FEWEST_FOR_BATCHES
+        window = _BATCH_WINDOW if bulk else _WINDOW * execution.parallel_test_cases
 
         async def work() -> None:
             for slot in itertools.takewhile(lambda _: not caps, waiting):
                 index, repeat = divmod(slot, repeats)
                 number, started = next(self._numbers), time.time()
+                salt = (scope.salt, repeat)
                 inner = Scope(
-                    scope.phase, scope.trial_id, scope.study_trial, cases[index], number, (scope.salt, repeat)
+                    scope.phase, scope.trial_id, scope.study_trial, cases[index], number, salt, bulk
                 )
                 try:
                     results[slot] = await once(index, inner)
@@ -136,7 +141,7 @@ class Runner:
                 if number % _ROLLOUTS_BETWEEN_PAUSES == 0:
                     await asyncio.sleep(0)
 
-        await together([work() for _ in range(min(len(results), _WINDOW * concurrency))])
+        await together([work() for _ in range(min(len(results), window))])
         finished = [
             result for result in itertools.takewhile(lambda r: r is not None, results) if result is not None
         ]

@@ -13,6 +13,8 @@ from optimizer.errors import EvaltuneError
 from optimizer.models.calls import CallError, Connection, Fault, Service, Site
 from optimizer.spec.variables import Redactor
 
+_LONGEST_MESSAGE = 1000
+
 
 class Job(NamedTuple):
     # A position in `Setup.services`, or a service that was not known at the start.
@@ -70,17 +72,21 @@ class Worker:
             async with asyncio.timeout(timeout):
                 outcome = Outcome(self._redact(await connection.send(job.payload, job.attempt)))
         except CallError as error:
-            outcome = Outcome({}, error.fault, self._redact(error.message), error.retry_after)
+            outcome = Outcome({}, error.fault, self._shown(error.message), error.retry_after)
         except TimeoutError:
             outcome = Outcome({}, Fault.TIMEOUT, f"no answer within {self._service(job.service).timeout:g} s")
         except EvaltuneError as error:
             outcome = Outcome({}, Fault.FATAL, self._redact(str(error)))
         except Exception as error:
-            outcome = Outcome({}, Fault.CUT, self._redact(f"{type(error).__name__}: {error}"))
+            outcome = Outcome({}, Fault.CUT, self._shown(f"{type(error).__name__}: {error}"))
         return outcome._replace(started=started, seconds=time.perf_counter() - clock, worker=self._place.name)
 
     async def aclose(self) -> None:
         await self._resources.aclose()
+
+    def _shown(self, message: str) -> str:
+        # Shortened last, because half of a key would no longer be recognized.
+        return str(self._redact(message))[:_LONGEST_MESSAGE]
 
     def _service(self, reference: int | Service) -> Service:
         return self._services[reference] if isinstance(reference, int) else reference

@@ -18,9 +18,13 @@ SECRET_KEYS = frozenset(
     {"api_key", "headers", "env", "password", "connection_string", "storage", "deployment"}
 )
 
-_SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 # Anything shorter is a placeholder such as "ollama", and hiding it would corrupt honest answers.
 SHORTEST_SECRET = 12
+# Headers and variables hold settings as well as secrets. A secret shows in its name or in its shape.
+_SECRET_ENTRY = re.compile(r"auth|key|token|secret|passw|cookie|credential|signature", re.IGNORECASE)
+_KEY_SHAPE = re.compile(r"^Bearer |(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16}")
+_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^@\s]+)@|password=([^\s&;]+)", re.IGNORECASE)
 
 
 def read_dotenv(*folders: Path) -> dict[str, str]:
@@ -58,22 +62,46 @@ def expand(data: Any, environment: Mapping[str, str], source: str, key: str = ""
     return data
 
 
+def is_secret(path: tuple[str | int, ...], value: Any) -> bool:
+    """Whether this value of the agent file is a credential, or a `${VAR}` that stands for one."""
+    if path[-1] in ("api_key", "password"):
+        return not isinstance(value, dict)
+    if not isinstance(value, str):
+        return False
+    if path[-1] in ("storage", "connection_string"):
+        return bool(VARIABLE.search(value) or _URL_PASSWORD.search(value))
+    if not {"headers", "env"}.intersection(path[-2:]):
+        return False
+    names = " ".join([str(path[-1]), *VARIABLE.findall(value)])
+    return bool(_SECRET_ENTRY.search(names) or _KEY_SHAPE.search(value) or _URL_PASSWORD.search(value))
+
+
 def secret_fields(data: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], str]]:
-    """Each text under a secret key, with its path."""
+    """Each secret text, with its path."""
     if isinstance(data, dict | list):
         for step, value in data.items() if isinstance(data, dict) else enumerate(data):
             yield from secret_fields(value, (*path, step))
-    elif isinstance(data, str) and SECRET_KEYS.intersection(path):
+    elif path and isinstance(data, str) and is_secret(path, data):
         yield path, data
 
 
+def without_secrets(data: Any, path: tuple[str | int, ...] = ()) -> Any:
+    if isinstance(data, dict):
+        kept = (key for key, value in data.items() if not is_secret((*path, key), value))
+        return {key: without_secrets(data[key], (*path, key)) for key in kept}
+    return [without_secrets(item, path) for item in data] if isinstance(data, list) else data
+
+
 class Redactor:
-    """Removes secrets from text that came from outside, such as an error that quotes the key."""
+    """Removes secrets from JSON that came from outside, such as an error that quotes the key."""
 
     def __init__(self, environment: Mapping[str, str], declared: Iterable[str] = ()) -> None:
-        secrets = {value for name, value in environment.items() if _SECRET_NAME.search(name)}
+        secrets = {value for name, value in environment.items() if SECRET_NAME.search(name)}
         for text in declared:
             secrets.update([environment.get(name, "") for name in VARIABLE.findall(text)] or [text])
+        # A server may quote the token without its "Bearer", or the password without its URL.
+        secrets |= {word for secret in secrets for word in secret.split()[-1:]}
+        secrets |= {m[1] or m[2] for secret in secrets for m in _URL_PASSWORD.finditer(secret)}
         self._secrets = sorted((s for s in secrets if len(s) >= SHORTEST_SECRET), key=len, reverse=True)
 
     def __call__(self, data: Any) -> Any:
@@ -81,7 +109,7 @@ class Redactor:
             for secret in self._secrets:
                 data = data.replace(secret, "[secret]")
         elif isinstance(data, dict):
-            return {key: self(value) for key, value in data.items()}
+            return {self(key): self(value) for key, value in data.items()}
         elif isinstance(data, list | tuple):
             return [self(item) for item in data]
         return data

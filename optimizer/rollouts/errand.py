@@ -1,0 +1,48 @@
+"""A call that has no stored answer yet, on its way through the dispatcher's parts."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from optimizer.models.calls import Call, Reply
+from optimizer.rollouts.ledger import Purpose
+from optimizer.spec.cases import Case
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """Why a call is made. Only `salt` is part of its key."""
+
+    phase: str
+    trial_id: int | None = None
+    # The trial's id in the Optuna storage.
+    study_trial: int | None = None
+    case: Case | None = None
+    # Names the rollout in events.
+    rollout: int | None = None
+    # Keeps apart identical requests that must each be asked: repeats, and the pairs of a gate.
+    salt: object = None
+    # Part of a pass that may wait for the provider's batches.
+    bulk: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Errand:
+    # None if the answer is not to be kept.
+    key: str | None
+    call: Call
+    scope: Scope
+    waiters: list[asyncio.Future[Reply]] = field(default_factory=list)
+    task: asyncio.Task[None] | None = None
+    # With a worker right now, so that cancelling it would lose an answer that is being paid for.
+    sending: bool = False
+    # Attempts that crashed, timed out or were cut.
+    mishaps: int = 0
+
+    @property
+    def wanted(self) -> bool:
+        return not all(waiter.done() for waiter in self.waiters)
+
+    @property
+    def purpose(self) -> Purpose:
+        call, scope = self.call, self.scope
+        return Purpose(call.role, call.service.name, scope.phase, scope.case.tags if scope.case else ())

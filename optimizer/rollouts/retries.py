@@ -1,0 +1,164 @@
+"""Tries a call until it is answered, and tells a call that always fails from a service that is failing.
+
+A crash or time-out is the candidate's only if it recurs while other calls succeed. Scoring an outage
+as zeros would fake a gain or a loss; never scoring a hang would let a candidate stall the run.
+"""
+
+import asyncio
+import math
+import random
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from optimizer.errors import RunStoppedError
+from optimizer.events import Events
+from optimizer.models.calls import Call, Failure, Fault, Reply, Service
+from optimizer.rollouts.accounts import Attempt
+from optimizer.rollouts.errand import Errand, Scope
+from optimizer.rollouts.ledger import Ledger
+from optimizer.rollouts.sender import Sender
+from optimizer.rollouts.worker import Outcome
+
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 15.0
+# The attempts that it takes on a service that otherwise never fails. Cuts and 500s are quick to repeat.
+_FEWEST_STRIKES = {Fault.CRASH: 3, Fault.TIMEOUT: 3, Fault.SERVER_ERROR: 5, Fault.CUT: 6}
+_MOST_STRIKES = 20
+_CHANCE_OF_WRONG_BLAME = 1e-6
+_SECONDS_BEFORE_NOTICE = 3.0
+
+
+@dataclass
+class _Health:
+    """What one service has done lately."""
+
+    successes: int = 0
+    # Strikes against calls that later succeeded: the service's own noise.
+    passing_faults: int = 0
+    # When the newest successful attempt began.
+    good_since: float = -math.inf
+    # When the first attempt failed, of those since the last answer.
+    failing_since: float | None = None
+    outage_noticed: bool = False
+    # A call that is known to work. It is repeated only when nothing else can vouch for the service.
+    witness: Call | None = None
+    # When a repeat of it last ended, and when one last failed.
+    checked_at: float = -math.inf
+    down_at: float = -math.inf
+    checking: asyncio.Lock = field(default_factory=asyncio.Lock)
+    # Calls under way: all of them, those that have not failed yet, and those that have crashed for good.
+    pending: int = 0
+    untroubled: int = 0
+    struck_out: set[Errand] = field(default_factory=set)
+
+    def strikes_needed(self, fault: Fault) -> float:
+        if fault not in _FEWEST_STRIKES:
+            return math.inf
+        noise = self.passing_faults / (self.passing_faults + self.successes + 1)
+        by_chance = math.ceil(math.log(_CHANCE_OF_WRONG_BLAME) / math.log(noise)) if noise else 0
+        return min(_MOST_STRIKES, max(_FEWEST_STRIKES[fault], by_chance))
+
+
+class Retries:
+    def __init__(self, sender: Sender, ledger: Ledger, events: Events, patience: float) -> None:
+        self._sender, self._ledger, self._events, self._patience = sender, ledger, events, patience
+        self._health: dict[Service, _Health] = defaultdict(_Health)
+
+    def worked(self, call: Call) -> None:
+        """For an answer that came from the ledger."""
+        self._health[call.service].witness = call
+
+    async def answer(self, errand: Errand) -> Reply | None:
+        """None if it failed and nobody waits for it any more."""
+        health = self._health[errand.call.service]
+        health.pending += 1
+        health.untroubled += 1
+        try:
+            try:
+                attempt = await self._attempt(errand, health)
+            finally:
+                health.untroubled -= 1
+            return attempt.reply or await self._persist(errand, health, attempt.outcome)
+        finally:
+            health.pending -= 1
+            health.struck_out.discard(errand)
+            if not health.pending:
+                health.failing_since = None
+
+    async def _persist(self, errand: Errand, health: _Health, outcome: Outcome) -> Reply | None:
+        # `waited` leaves out time in the limiter's queue, which says nothing about the service.
+        strikes, waited, backoff = 0, 0.0, _FIRST_BACKOFF
+        vouched = out_of_time = False
+        while errand.wanted:
+            assert outcome.fault
+            failed_at, suspect = time.monotonic(), outcome.fault in _FEWEST_STRIKES
+            errand.mishaps, strikes = errand.mishaps + suspect, strikes + suspect
+            strikes_left = health.strikes_needed(outcome.fault) - strikes
+            if vouched and suspect and (strikes_left <= 0 or out_of_time):
+                return await self._blame(errand, outcome)
+            if outcome.fault == Fault.CRASH and strikes_left <= 0:
+                health.struck_out.add(errand)
+            self._stop_if_hopeless(errand.call.service, health, outcome, 0 if suspect else waited)
+            pause = max(outcome.retry_after or 0, min(backoff * random.uniform(0.5, 1), self._patience / 4))
+            await asyncio.sleep(pause)
+            # Another time-out as long as this one would pass for an outage.
+            out_of_time = outcome.fault == Fault.TIMEOUT and waited + outcome.seconds > self._patience
+            if strikes_left <= 1 or out_of_time:
+                await self._seek_witness(errand, health, failed_at)
+            vouched = health.good_since > failed_at
+            if health.down_at > failed_at and not vouched:
+                strikes = 0
+            if not (suspect and vouched):
+                backoff = min(_LONGEST_BACKOFF, 2 * backoff)
+            attempt = await self._attempt(errand, health)
+            if reply := attempt.reply:
+                health.passing_faults += strikes
+                return reply
+            outcome = attempt.outcome
+            waited += pause + outcome.seconds
+        return None
+
+    async def _attempt(self, errand: Errand, health: _Health) -> Attempt:
+        attempt = await self._sender.attempt(errand)
+        now, fault = time.monotonic(), attempt.outcome.fault
+        if fault is None:
+            health.successes += 1
+            health.good_since = max(health.good_since, now - attempt.outcome.seconds)
+            health.witness = errand.call
+        if fault in (None, Fault.REJECTED):
+            health.failing_since, health.outage_noticed = None, False
+        else:
+            health.failing_since = health.failing_since or now
+        return attempt
+
+    async def _blame(self, errand: Errand, outcome: Outcome) -> Reply:
+        assert errand.key and outcome.fault
+        reply = Reply({}, Failure(outcome.fault.value, outcome.message))
+        self._ledger.store(errand.key, reply)
+        await self._ledger.committed()
+        return reply
+
+    def _stop_if_hopeless(self, service: Service, health: _Health, outcome: Outcome, waited: float) -> None:
+        if health.witness is None and len(health.struck_out) >= health.pending:
+            raise RunStoppedError(f"{service.name} fails on every case that it was given: {outcome.message}")
+        down = time.monotonic() - health.failing_since if health.failing_since else 0.0
+        waited, patience = max(waited, down), f"execution.max_outage is {self._patience:g} s"
+        if waited + (outcome.retry_after or 0) > self._patience:
+            asks = f" and asks for {outcome.retry_after:.0f} s more" if outcome.retry_after else ""
+            raise RunStoppedError(
+                f"{service.name} has failed for {waited:.0f} s{asks}, and {patience}: {outcome.message}"
+            )
+        if down > _SECONDS_BEFORE_NOTICE and not health.outage_noticed and outcome.fault != Fault.CRASH:
+            health.outage_noticed = True
+            self._events.notice(f"Waiting for {service.name} ({patience}): {outcome.message}", warning=True)
+
+    async def _seek_witness(self, errand: Errand, health: _Health, since: float) -> None:
+        """Waits for another call to succeed. If the failing ones are alone, repeats one that worked."""
+        async with health.checking:
+            while health.untroubled and health.good_since <= since:
+                await asyncio.sleep(_FIRST_BACKOFF)
+            if health.witness and max(health.good_since, health.checked_at) <= since:
+                attempt = await self._attempt(Errand(None, health.witness, Scope(errand.scope.phase)), health)
+                health.checked_at = time.monotonic()
+                if attempt.outcome.fault:
+                    health.down_at = health.checked_at
