@@ -1,0 +1,99 @@
+"""An MCP server's tools, as the driver sees them."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from optimizer.agents.tools.tool import Action, Output, ask, once
+from optimizer.agents.user_code.source_hash import source_hash
+from optimizer.errors import InputError
+from optimizer.models.calls import Call, Caller, Connection, Service, Site
+from optimizer.models.catalog import Catalog
+from optimizer.models.chat import ToolOffer
+from optimizer.spec.identity import digest
+from optimizer.spec.schema.tools import McpSpec
+from optimizer.spec.variables import SECRET_NAME
+
+_SCRIPTS = (".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
+_ADDRESS = {"transport", "command", "args", "env_file", "encoding", "config", "url", "terminate_on_close"}
+
+
+@dataclass(frozen=True)
+class McpServer(Service):
+    # The block as JSON, without what only the model sees. `env` and `headers` are as written.
+    settings: str = field(repr=False)
+    label: str
+    fingerprint: str
+    root: str
+    source: str
+    local: bool
+
+    @property
+    def needs_files(self) -> bool:  # type: ignore[override]
+        return self.local
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    @property
+    def identity(self) -> Any:
+        return ["mcp", self.label, self.fingerprint]
+
+    async def open(self, site: Site) -> Connection:
+        where = f"{self.source}: tools[name={self.label}]"
+        if not find_spec("mcp"):
+            raise InputError(
+                f"{where}: MCP servers need the 'mcp' extra. In evaltune's folder, "
+                'run `uv sync --extra mcp` or `pip install ".[mcp]"`.'
+            )
+        from optimizer.agents.tools.mcp_session import McpConnection
+
+        spec = McpSpec.model_validate_json(self.settings)
+        return await McpConnection.open(spec, site.environment, site.folders.get(self.root), where)
+
+
+class McpTool:
+    def __init__(self, spec: McpSpec, catalog: Catalog) -> None:
+        self._spec, file = spec, catalog.file
+        settings = spec.model_copy(update={"description": "", "is_retrieval": False}).model_dump_json()
+        fingerprint = once(catalog, ("mcp", settings), lambda: _fingerprint(spec, file.root))
+        local = spec.transport == "stdio"
+        self._server = McpServer(
+            spec.request_timeout, settings, spec.name, fingerprint, str(file.root), file.source, local
+        )
+        if spec.load_tools:
+            catalog.services.add(self._server)
+
+    async def actions(self, caller: Caller) -> list[Action]:
+        if not self._spec.load_tools:
+            return []
+        listing = await ask(caller, Call(self._server, {"list": True}, "tool", shared=True))
+        return [self._action(**tool) for tool in listing.value["tools"]]
+
+    def _action(self, name: str, description: str, parameters: Mapping[str, Any]) -> Action:
+        # The server's own words are fixed, so the block's description is what a search can tune.
+        offer = ToolOffer(name, f"{description}\n\n{self._spec.description}".strip(), parameters)
+        return Action(offer, partial(self._run, name), self._spec.name, from_server=True)
+
+    async def _run(self, name: str, arguments: Mapping[str, Any], caller: Caller, place: str) -> Output:
+        reply = await ask(caller, Call(self._server, {"tool": name, "arguments": arguments}, "tool", place))
+        text, is_error = reply.value["text"], reply.value["is_error"]
+        retrieved = (text,) if self._spec.is_retrieval and text and not is_error else ()
+        return Output(text, is_error, retrieved, reply.seconds)
+
+
+def _fingerprint(spec: McpSpec, root: Path) -> str:
+    """What the answers depend on: the address, and the server's code if that is a script."""
+    code = []
+    for word in (spec.command or "", *spec.args):
+        if word.endswith(".py") and (root / word).is_file():
+            code.append(source_hash(word, root))
+        elif word.endswith(_SCRIPTS) and (root / word).is_file():
+            code.append(hashlib.sha256((root / word).read_bytes()).hexdigest())
+    settings = {name: value for name, value in spec.env.items() if not SECRET_NAME.search(name)}
+    return digest(spec.model_dump(include=_ADDRESS), settings, code)

@@ -1,0 +1,51 @@
+"""BLEU and ROUGE-L, from sacreBLEU and rouge-score."""
+
+import asyncio
+import re
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+from optimizer.agents.tools.index import words
+from optimizer.errors import InputError
+from optimizer.metrics.exact import ExactMetric
+from optimizer.metrics.metric import Attempt, Grade
+from optimizer.models.calls import Caller
+from optimizer.models.catalog import Catalog
+from optimizer.spec.schema.metrics import StandardSpec
+
+_PACKAGES = {"bleu": "sacrebleu", "rouge": "rouge_score"}
+_HAN = re.compile(r"[\u4e00-\u9fff]")
+
+
+class TextMetric(ExactMetric):
+    def __init__(self, spec: StandardSpec, catalog: Catalog) -> None:
+        super().__init__(spec)
+        if not find_spec(_PACKAGES[spec.metric]):
+            raise InputError(
+                f"{catalog.file.source}: the metric {spec.metric} needs the 'text' extra. "
+                "In evaltune's folder, "
+                'run `uv sync --extra text` or `pip install ".[text]"`.'
+            )
+        self._measure = _bleu if spec.metric == "bleu" else _rouge
+
+    async def grade(self, attempt: Attempt, caller: Caller) -> Grade:
+        expected, answer = self.normalized(self.expected(attempt.turn)), self.normalized(attempt.answer.text)
+        # The imports are slow, and ROUGE takes time in the square of the length.
+        score = await asyncio.to_thread(self._measure, expected, answer)
+        # A perfect BLEU comes out a hair above 100.
+        return Grade(min(1.0, max(0.0, score)))
+
+
+def _bleu(expected: str, answer: str) -> float:
+    from sacrebleu import sentence_bleu
+
+    tokenizer = "zh" if _HAN.search(expected) else "13a"
+    return float(sentence_bleu(answer, [expected], smooth_method="exp", tokenize=tokenizer).score) / 100
+
+
+def _rouge(expected: str, answer: str) -> float:
+    from rouge_score.rouge_scorer import RougeScorer
+
+    # The library's own tokenizer keeps only a-z and digits, so that any answer in Greek would score 0.
+    scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=words))
+    return float(scorer.score(expected, answer)["rougeL"].fmeasure)
