@@ -95,7 +95,7 @@ async def evaluate(file: AgentFile, options: Options) -> Evaluation:
     async with one_off("eval", [project], options) as dispatcher:
         runner = Runner(project.agent_for, project.scorecard, dispatcher, project.search.acceptance.repeats)
         scores = await runner.score(ORIGINAL, cases, Scope("eval"))
-        paid = _paid(dispatcher, project)
+        paid = paid_by(dispatcher, project)
     failures = [scored.failure for scored in scores if scored.failure]
     examples = dict(reversed(failures))
     low, high = loss.estimate(scores).interval(0.0, 1.0)
@@ -128,7 +128,7 @@ async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
     async with one_off("compare", [first, second], options) as dispatcher:
         runner = Runner(agents.__getitem__, first.scorecard, dispatcher, spec.acceptance.repeats)
         pairs = await runner.duel(ORIGINAL, _SECOND, cases, Scope("compare", salt=salt))
-        paid = _paid(dispatcher, first, second)
+        paid = paid_by(dispatcher, first, second)
     evidence = Evidence(pairs, first.scorecard.loss, spec)
     shown = evidence.as_json()
     figures = {key: shown[key] for key in ("gain", "low", "high", "guards", "cases")}
@@ -153,7 +153,7 @@ def _verdict(evidence: Evidence) -> Literal["better", "worse", "same", "unproven
     return "same" if agree or max(map(abs, contrast.interval)) <= margin else "unproven"
 
 
-def _paid(dispatcher: Dispatcher, *projects: Project) -> dict[str, Any]:
+def paid_by(dispatcher: Dispatcher, *projects: Project) -> dict[str, Any]:
     bill = dispatcher.ledger.total("paid", "open")
     unpriced = sorted({name for project in projects for name in project.catalog.unpriced})
     return {

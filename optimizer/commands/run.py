@@ -195,6 +195,7 @@ class Run:
             after_cycle=judging.after_cycle,
         )
         finding = await Search(context, proposers.build(context, original, self._custom)).run()
+        await judging.finish(finding.cycles)
         await dispatcher.settled()
         # Before the results, because a run that has them is never opened again.
         await dispatcher.stage.restore()

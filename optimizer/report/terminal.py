@@ -68,6 +68,8 @@ def describe(event: Event) -> str | None:
             line = "Warning: " * data["warning"] + data["message"]
         case "run_started":
             line = f"{'Resuming' if data['resumed'] else 'Starting'} run {data['run_id']} of {data['agent']}"
+        case "calibrated" if "min_delta" in data:
+            line = f"Judges passed calibration; min_delta is {data['min_delta']:.3f}"
         case "baseline":
             line = f"Baseline: loss {data['loss']:.3f} on {data['cases']:,} cases"
         case "phase_started":

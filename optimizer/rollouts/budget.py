@@ -59,6 +59,8 @@ class Budget:
         self.caps = Spend(*(caps.get(f"max_{unit}", math.inf) for unit in Spend._fields))
         # What the search must leave for its gate and test.
         self.set_aside = NOTHING
+        # What even they must leave, for a last look at the judges.
+        self.held = NOTHING
         self._paid, self._reused, self._reserved = paid, reused, NOTHING
         self._in_flight = 0
         self._waiting: deque[asyncio.Future[None]] = deque()
@@ -76,7 +78,7 @@ class Budget:
     @property
     def left(self) -> Spend:
         """What there is to plan with. Reused answers count, so that history never changes a run's course."""
-        return self.caps.plus(self.paid, -1).plus(self._reused, -1)
+        return self.caps.plus(self.paid, -1).plus(self._reused, -1).plus(self.held, -1)
 
     def require(self, amount: Spend) -> None:
         """Raises unless `amount` can be spent without touching what is set aside."""

@@ -20,7 +20,7 @@ from optimizer.models.catalog import Catalog
 from optimizer.models.http_faults import status_error
 from optimizer.spec.identity import digest
 
-Kind = Literal["tool", "grader", "target", "deploy"]
+Kind = Literal["tool", "grader", "target", "deploy", "judge"]
 
 _SUSPECTS_AT_ONCE = 8
 _NEVER_CONNECTED = frozenset(

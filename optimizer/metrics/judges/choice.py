@@ -14,6 +14,12 @@ _SNAPSHOT = re.compile(r"(-\d{8}|-\d{4}-\d\d-\d\d|[-:]latest|@\d+)$")
 def choose_judge(spec: JudgedSpec, catalog: Catalog) -> Judge:
     agent, where = catalog.file.spec, f"{catalog.file.source}: metric '{spec.key}'"
     evaluations = agent.evaluations
+    if (spec.judge and spec.model) or (evaluations.judge and evaluations.model):
+        raise InputError(f"{where} has both a `judge` function and a judge `model`. Remove one.")
+    if function := spec.judge or (None if spec.model else evaluations.judge):
+        from optimizer.metrics.judges.function import FunctionJudge
+
+        return FunctionJudge.of(function, catalog)
     model = spec.model or evaluations.model
     if model is None:
         raise InputError(

@@ -15,7 +15,6 @@ T = TypeVar("T")
 TOP_SCORE = 10
 SCORE_SCHEMA = {"type": "integer", "minimum": 0, "maximum": TOP_SCORE}
 
-_ATTEMPTS = 3
 # Thinking counts against max_tokens.
 _THINKING_TOKENS = 2000
 _GROWTH_WHEN_CUT_OFF = 3
@@ -72,13 +71,14 @@ class Question(Generic[T]):
     case: str
     # Raises `ValueError` for an object of another shape.
     read: Callable[[Mapping[str, Any]], T]
+    attempts: int = len(_REMINDERS)
 
 
 async def ask(judge: Judge, question: Question[T], caller: Caller) -> T:
     """Raises `NoVerdictError`."""
     schema: Mapping[str, Any] | None = question.schema
     growth, problem = 1, ""
-    for attempt in range(_ATTEMPTS):
+    for attempt in range(question.attempts):
         message = Message("user", question.material + _REMINDERS[attempt])
         prompt = Prompt(question.system, [message], schema=schema)
         completion = await judge.complete(caller, prompt, question.tokens, growth, (question.case, attempt))

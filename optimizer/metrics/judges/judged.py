@@ -36,8 +36,8 @@ class JudgedMetric(Metric, Generic[V]):
 
     def __init__(self, judge: Judge, task: str, shape: str, schema: Mapping[str, Any], tokens: int) -> None:
         """`shape` and `schema` describe the verdict on one answer, and `tokens` bounds it."""
-        self.judge = judge
-        self._task, self._shape, self._schema, self._tokens = task, shape, schema, tokens
+        self.judge, self.task = judge, task
+        self._shape, self._schema, self._tokens = shape, schema, tokens
 
     def exhibit(self, attempt: Attempt) -> Exhibit | None:
         """What the judge is shown. None if that must include passages and there are none."""
@@ -93,7 +93,7 @@ class JudgedMetric(Metric, Generic[V]):
         shape = f'{{"first": {self._shape}, "second": {self._shape}}}' if paired else self._shape
         system = [
             "You grade the work of an AI agent. Neither length nor confidence earns anything by itself.",
-            self._task,
+            self.task,
             DATA_RULE,
             *[_PAIR_RULE] * paired,
             f"Give your reason before you score, in at most two sentences that name what to improve. "

@@ -109,5 +109,6 @@ def geval_rubric(spec: GEvalSpec) -> Rubric:
     welcomes: list[Shown] = [] if spec.evaluation_params else ["expected"]
     if not spec.strict_mode:
         welcomes.append("rival")
-    # The criteria may be about tone alone, so only an answer that is bad in every way is sure to break them.
-    return Rubric("\n".join(lines), (*needs, "answer"), ("ruined",), tuple(welcomes), spec.strict_mode)
+    # Criteria that do not compare with an expected answer may be about tone alone, which straying is not.
+    flaws: tuple[Flaw, ...] = ("off_topic", "ruined") if "expected" in needs else ("ruined",)
+    return Rubric("\n".join(lines), (*needs, "answer"), flaws, tuple(welcomes), spec.strict_mode)

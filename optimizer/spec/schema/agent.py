@@ -6,7 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from optimizer.spec.schema.backends import ClaudeSpec, OpenAiSpec
 from optimizer.spec.schema.base import Block
-from optimizer.spec.schema.judges import CalibrationSpec
+from optimizer.spec.schema.judges import CalibrationSpec, JudgeFunction
 from optimizer.spec.schema.metrics import MetricSpec
 from optimizer.spec.schema.model import ModelSpec
 from optimizer.spec.schema.observability import ObservabilitySpec
@@ -63,6 +63,7 @@ class Execution(Block):
 class Evaluations(Block):
     model: ModelSpec | None = None
     metrics: list[MetricSpec] = Field(default_factory=list)
+    judge: JudgeFunction | None = None
     allow_self_judge: bool = False
     calibration: CalibrationSpec = Field(default_factory=CalibrationSpec)
     optimizer: SearchSpec = Field(default_factory=SearchSpec)

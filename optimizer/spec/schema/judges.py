@@ -1,8 +1,9 @@
 """Metric blocks that a judge scores."""
 
-from typing import Any, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, field_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, field_validator
 
 from optimizer.spec.schema.base import Block
 from optimizer.spec.schema.metric_base import MetricBase
@@ -10,7 +11,29 @@ from optimizer.spec.schema.metric_base import MetricBase
 QUALITY_METRICS = ("groundedness", "relevance", "coherence", "fluency")
 
 
+class FunctionJudgeSpec(Block):
+    # "file.py:function" or "package.module:function"; from Python, the function itself.
+    python: Any
+    # The most that one call can cost, in dollars.
+    cost_max: NonNegativeFloat | None = None
+    timeout: PositiveFloat | None = None
+
+    @field_validator("python")
+    @classmethod
+    def _check_reference(cls, python: Any) -> Any:
+        if not callable(python) and not re.fullmatch(r".+:[\w.]+", str(python)):
+            raise ValueError(f"write it as `file.py:function`, not {python!r}. A model goes under `model`.")
+        return python
+
+
+JudgeFunction = Annotated[
+    FunctionJudgeSpec, BeforeValidator(lambda judge: judge if isinstance(judge, dict) else {"python": judge})
+]
+Labels = str | list[dict[str, Any]]
+
+
 class JudgedSpec(MetricBase):
+    judge: JudgeFunction | None = None
     allow_self_judge: bool = False
 
 
@@ -111,5 +134,5 @@ class CalibrationSpec(Block):
     min_caught: float = Field(0.8, ge=0, le=1)
     min_verdicts: float = Field(0.8, ge=0, le=1)
     min_agreement: float = Field(0.7, ge=0, le=1)
-    # A file of answers that the user has scored, or its rows.
-    labels: str | list[dict[str, Any]] | None = None
+    # A file of answers that the user has scored, or its rows. With several judged metrics, one for each.
+    labels: Labels | dict[str, Labels] | None = None

@@ -31,6 +31,8 @@ def begin(function: Any, kind: str, payload: dict[str, Any]) -> tuple[Any, Finis
     if kind == "grader":
         arguments, keywords = grader_arguments(function, payload)
         return function(*arguments, **keywords), lambda result: plain(verdict(result))
+    if kind == "judge":
+        return function(payload["prompt"]), lambda reply: {"text": _text(reply)}
     config = Config.of(payload)
     if kind == "deploy":
         return function(config), lambda _: {}
@@ -94,6 +96,8 @@ def _signature_problem(function: Any, kind: str) -> str | None:
         return "it is not a function"
     if kind == "target" and not (_accepts(function, 2) or _accepts(function, 1)):
         return "a target takes (input, config)"
+    if kind == "judge" and not _accepts(function, 1):
+        return "a judge takes (prompt)"
     if kind == "deploy" and not _accepts(function, 1):
         return "a deploy hook takes (config)"
     if kind == "grader":

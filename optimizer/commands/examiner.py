@@ -1,0 +1,225 @@
+"""Puts a project's judges to the test, on the original agent's answers to train cases."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from statistics import fmean
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+from optimizer.agents.answer import Answer
+from optimizer.commands.project import Project
+from optimizer.errors import InputError, suggest
+from optimizer.metrics.judges.calibration import Findings
+from optimizer.metrics.judges.judged import JudgedMetric
+from optimizer.metrics.judges.labels import read_labels
+from optimizer.metrics.judges.probes import GRADES_PER_PROBE, Probe
+from optimizer.metrics.metric import Attempt
+from optimizer.metrics.scorecard import Entry
+from optimizer.metrics.scored import total
+from optimizer.rollouts.budget import NOTHING, CapReachedError, Spend
+from optimizer.rollouts.dispatcher import Dispatcher, Scope, Tab
+from optimizer.rollouts.runner import together
+from optimizer.spec.candidate import ORIGINAL
+from optimizer.spec.cases import Case
+from optimizer.spec.splits import distinct
+
+PHASE = "calibration"
+_SITTING = "calibration/sitting"
+# The fewest and the usual number of probes. A panel's grade is already the consensus of many calls.
+_PROBES, _PANEL_PROBES = (6, 12), (3, 4)
+_MOST_ANCHORS = 12
+# The share of a tight budget's spare calls that buys probes beyond the fewest.
+_SPARE_SHARE = 0.25
+# The salt of the baseline's answers, which are then paid for once.
+_BASELINE_SALT = (None, 0)
+
+
+class Spot(NamedTuple):
+    """A turn that a judged metric scores."""
+
+    case: Case
+    turn: int
+    entry: Entry
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A judged metric, with all that it can be examined on."""
+
+    key: str
+    metric: JudgedMetric[Any]
+    spots: Sequence[Spot]
+    labelled: Sequence[tuple[Attempt, float]]
+    size: int
+
+    @property
+    def usual_size(self) -> int:
+        return min(_sizes(self.metric)[1], max(len(self.spots), _sizes(self.metric)[0]))
+
+    @property
+    def anchors(self) -> int:
+        """How many of its answers are graded again to measure drift."""
+        return min(_MOST_ANCHORS, math.ceil(self.size / 2))
+
+    @property
+    def calls(self) -> int:
+        """Without retries, and without a second look."""
+        grades = GRADES_PER_PROBE * self.size + self.size % 2 + len(self.labelled)
+        return grades * self.metric.calls_per_grade
+
+
+def subjects(project: Project, train: Sequence[Case], *, deciding: bool) -> list[Subject]:
+    """Each at its smallest size. Raises `InputError` for labels that cannot be used."""
+    scorecard, written = project.scorecard, project.spec.evaluations.calibration.cases
+    judged = {key: m for key, m in scorecard.metrics.items() if isinstance(m, JudgedMetric)}
+    sources = _label_sources(project, list(judged))
+    found = []
+    for key, metric in judged.items():
+        if deciding and key not in scorecard.loss.weights:
+            continue
+        last_turns = (
+            [Spot(case, turn, entry) for turn, entry in scorecard.plan(case) if entry.key == key][-1:]
+            for case in distinct(train)
+        )
+        wanted = 2 * (written or _sizes(metric)[1])
+        if spots := list(islice((spot for last in last_turns for spot in last), wanted)):
+            labelled = _labelled(project, spots[0].entry, sources[key]) if key in sources else []
+            found.append(Subject(key, metric, spots, labelled, written or _sizes(metric)[0]))
+    return found
+
+
+def enlarged(smallest: Sequence[Subject], project: Project, spare_calls: float = math.inf) -> list[Subject]:
+    """Up to the usual size, as far as the budget allows. A size that the user wrote stays."""
+    if project.spec.evaluations.calibration.cases or not smallest:
+        return list(smallest)
+    price = GRADES_PER_PROBE * sum(subject.metric.calls_per_grade for subject in smallest)
+    more = max(0.0, _SPARE_SHARE * spare_calls / price)
+    return [replace(subject, size=int(min(subject.usual_size, subject.size + more))) for subject in smallest]
+
+
+class Examiner:
+    def __init__(self, project: Project, dispatcher: Dispatcher) -> None:
+        self._project, self._dispatcher = project, dispatcher
+        # No grade from another sitting is reused: the judge behind a name may have changed.
+        self._sitting = dispatcher.ledger.decide(_SITTING, lambda: uuid4().hex)
+        self._agent_tabs: list[Tab] = []
+        self._judge_tabs: list[Tab] = []
+
+    @property
+    def answer_price(self) -> Spend:
+        return Spend.of(total(tab.bill for tab in self._agent_tabs)).times(1 / len(self._agent_tabs))
+
+    @property
+    def judge_call_price(self) -> Spend:
+        spent = Spend.of(total(tab.bill for tab in self._judge_tabs))
+        return spent.times(1 / spent.calls) if spent.calls else NOTHING
+
+    def adjourn(self) -> None:
+        """The next examiner on this ledger asks everything anew."""
+        self._dispatcher.ledger.remember(_SITTING, None)
+
+    async def examine(self, subject: Subject) -> Findings:
+        limits = self._project.spec.evaluations.calibration
+        probes = await self._probe(subject, 0)
+        grades = await together(
+            [subject.metric.grade(attempt, self.caller(attempt, "label")) for attempt, _ in subject.labelled]
+        )
+        scored = zip(subject.labelled, grades, strict=True)
+        labelled = [(own, grade.score) for (_, own), grade in scored if grade.score is not None]
+        findings = Findings(probes, labelled, limits)
+        if not findings.near_miss:
+            return findings
+        try:
+            return Findings([*probes, *await self._probe(subject, subject.size)], labelled, limits)
+        except CapReachedError:
+            return findings
+
+    async def drift(self, anchors: Sequence[Probe], check: object) -> float | None:
+        """How much higher the anchors score now than they did in calibration."""
+        grades = await together(
+            [p.metric.grade(p.attempt, self.caller(p.attempt, (p.number, "drift", check))) for p in anchors]
+        )
+        pairs = zip(anchors, grades, strict=True)
+        moves = [
+            now.score - fmean(then.retest) for then, now in pairs if then.retest and now.score is not None
+        ]
+        return fmean(moves) if moves else None
+
+    def caller(self, attempt: Attempt, name: object) -> Tab:
+        tab = Tab(self._dispatcher, Scope(PHASE, case=attempt.case, salt=(self._sitting, name)))
+        self._judge_tabs.append(tab)
+        return tab
+
+    async def _probe(self, subject: Subject, start: int) -> list[Probe]:
+        # A suite with few cases has them probed more than once.
+        spots = list(islice(cycle(subject.spots), start, start + subject.size))
+        answers = await together([self._answer(spot.case) for spot in spots])
+        self._refuse_a_rejected_agent(answers)
+        probes = [
+            Probe(_judged(spot.entry), spot.entry.attempt(spot.case, spot.turn, answered), number)
+            for number, (spot, answered) in enumerate(zip(spots, answers, strict=True), start)
+        ]
+        await together([probe.run(self.caller) for probe in probes])
+        missed = [probe for probe in probes if probe.caught is False and probe.metric.flaws == ("ruined",)]
+        limits = self._project.spec.evaluations.calibration
+        if missed and (Findings(probes, [], limits).caught or 0) < limits.min_caught:
+            await missed[0].tailor(self.caller)
+            if missed[0].caught:
+                await together([probe.tailor(self.caller) for probe in missed[1:]])
+        return probes
+
+    async def _answer(self, case: Case) -> tuple[Answer, ...]:
+        self._agent_tabs.append(tab := Tab(self._dispatcher, Scope(PHASE, case=case, salt=_BASELINE_SALT)))
+        return await self._project.agent_for(ORIGINAL).answer(case, tab)
+
+    def _refuse_a_rejected_agent(self, answers: Sequence[tuple[Answer, ...]]) -> None:
+        failures = [answered[0].failure for answered in answers]
+        if failures[0] and all(failure and failure.kind == "rejected" for failure in failures):
+            # Asked again next time, when the cause may be gone.
+            self._dispatcher.ledger.forget_failures()
+            raise InputError(
+                f"Every request of the original agent was rejected. Check `model`. {failures[0].message}"
+            )
+
+
+def _sizes(metric: JudgedMetric[Any]) -> tuple[int, int]:
+    return _PROBES if metric.calls_per_grade == 1 else _PANEL_PROBES
+
+
+def _judged(entry: Entry) -> JudgedMetric[Any]:
+    if not isinstance(entry.metric, JudgedMetric):
+        raise InputError(f"'{entry.key}' names both a judged metric and one of another kind. Rename one.")
+    return entry.metric
+
+
+def _label_sources(project: Project, keys: list[str]) -> dict[str, Any]:
+    labels = project.spec.evaluations.calibration.labels
+    where = f"{project.file.source}: evaluations.calibration.labels"
+    if labels is None or not keys:
+        return {}
+    if not isinstance(labels, dict):
+        if len(keys) > 1:
+            raise InputError(f"{where}: say which metric these score, as in `labels: {{{keys[0]}: FILE}}`.")
+        return {keys[0]: labels}
+    if unknown := labels.keys() - set(keys):
+        raise InputError(
+            f"{where}: no judged metric is called '{min(unknown)}'. {suggest(min(unknown), keys)}"
+        )
+    return labels
+
+
+def _labelled(project: Project, entry: Entry, source: Any) -> list[tuple[Attempt, float]]:
+    found = []
+    for case, text, score in read_labels(source, project.file, project.suite.cases):
+        attempt = entry.attempt(case, 0, (Answer(text, retrieved=case.turns[0].retrieval_context),))
+        usable = entry.metric.applies(attempt.turn) and _judged(entry).exhibit(attempt)
+        if (failure := attempt.answer.failure) or not usable:
+            cause = failure.message if failure else "it lacks a `ground_truth` or `retrieval_context`"
+            raise InputError(
+                f"{project.file.source}: evaluations.calibration.labels: '{entry.key}' cannot score the label "
+                f"for {case.input[:60]!r}: {cause}. Complete it, or remove it."
+            )
+        found.append((attempt, score))
+    return found

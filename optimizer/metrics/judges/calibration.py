@@ -1,0 +1,124 @@
+"""What the probes say of a judge, and whether it may decide anything."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from optimizer.metrics.judges.probes import Probe, present
+from optimizer.spec.schema.judges import CalibrationSpec
+from optimizer.stats.reliability import concordance, retest_noise
+
+_MAX_NOISE = 0.15
+# One flipped verdict in twelve is already a noise of 0.2.
+_MAX_PASS_OR_FAIL_NOISE = 0.3
+# A judge whose scores all lie this close together tells nothing apart.
+_FLAT = 0.1 - 1e-9
+# A judge that would pass limits this much wider may only have been unlucky.
+_NEAR_FACTOR, _NEAR_SHARE = 1.5, 0.25
+
+
+@dataclass(frozen=True)
+class Findings:
+    probes: Sequence[Probe]
+    # The user's score and the judge's, for each labelled answer.
+    labelled: Sequence[tuple[float, float]]
+    limits: CalibrationSpec
+
+    @property
+    def noise(self) -> float | None:
+        return retest_noise([probe.retest for probe in self.probes if probe.retest])
+
+    @property
+    def position_bias(self) -> float | None:
+        return _mean([probe.position_bias for probe in self.probes])
+
+    @property
+    def caught(self) -> float | None:
+        return _mean([probe.caught for probe in self.probes])
+
+    @property
+    def verdicts(self) -> float:
+        return fmean(grade.score is not None for probe in self.probes for grade in probe.grades)
+
+    @property
+    def agreement(self) -> float | None:
+        return concordance(self.labelled)
+
+    @property
+    def max_noise(self) -> float:
+        default = _MAX_PASS_OR_FAIL_NOISE if self.probes[0].metric.pass_or_fail else _MAX_NOISE
+        return default if self.limits.max_noise is None else self.limits.max_noise
+
+    @property
+    def problems(self) -> list[str]:
+        return list(self._problems())
+
+    @property
+    def near_miss(self) -> bool:
+        """Whether it failed by so little that more probes could clear it."""
+        limits = self.limits
+        wider = {
+            "max_noise": _NEAR_FACTOR * self.max_noise,
+            "max_position_bias": _NEAR_FACTOR * limits.max_position_bias,
+            "min_caught": limits.min_caught - _NEAR_SHARE,
+            "min_verdicts": limits.min_verdicts - _NEAR_SHARE,
+        }
+        lenient = Findings(self.probes, self.labelled, limits.model_copy(update=wider))
+        return bool(self.problems) and not lenient.problems
+
+    @property
+    def warnings(self) -> list[str]:
+        found = []
+        if any(probe.tailored for probe in self.probes):
+            found.append(
+                "its criteria let nonsense pass. Weigh it beside a metric that asks for a right answer."
+            )
+        if not any(probe.separated for probe in self.probes):
+            found.append("it scored no answer above a broken one, so it is not known to reward a good one.")
+        return [] if self.problems else found
+
+    def as_json(self) -> dict[str, Any]:
+        figures = ("noise", "position_bias", "caught", "verdicts", "agreement", "problems", "warnings")
+        return {
+            "judge": self.probes[0].metric.judge.name,
+            "cases": len(self.probes),
+            "labels": len(self.labelled),
+            "passed": not self.problems,
+            **{name: getattr(self, name) for name in figures},
+        }
+
+    def _problems(self) -> Iterator[str]:
+        limits, bias = self.limits, self.position_bias
+        failures = [grade.reason for probe in self.probes for grade in probe.grades if grade.score is None]
+        if failures and self.verdicts < limits.min_verdicts:
+            yield (
+                f"it gave a usable verdict {self.verdicts:.0%} of the time, and min_verdicts is "
+                f"{limits.min_verdicts:g}: {failures[0]}."
+            )
+        elif failures and limits.min_verdicts and None in (self.noise, bias, self.caught):
+            yield f"one kind of question never got a usable verdict: {failures[0]}."
+        if self.noise is not None and self.noise > self.max_noise + 1e-9:
+            yield f"it is too noisy: its noise is {self.noise:.2f}, and max_noise is {self.max_noise:g}."
+        if bias is not None and abs(bias) > limits.max_position_bias + 1e-9:
+            yield f"its position bias is {bias:+.2f}, and max_position_bias is {limits.max_position_bias:g}."
+        if self.caught is not None and self.caught < limits.min_caught:
+            yield f"it caught {self.caught:.0%} of broken answers, and min_caught is {limits.min_caught:g}."
+        elif limits.min_caught and self._flat:
+            yield "it scores expected answers, the agent's and broken ones all alike."
+        if self.agreement is not None and self.agreement < limits.min_agreement:
+            yield (
+                f"its agreement with your labels is {self.agreement:.2f}, "
+                f"and min_agreement is {limits.min_agreement:g}."
+            )
+
+    @property
+    def _flat(self) -> bool:
+        """Known only where the metric reads the ground truth, which must then be a good answer."""
+        tried = any(p.truth_score is not None and p.metric.truth_is_an_answer for p in self.probes)
+        scores = present([s for p in self.probes for s in (*(p.retest or ()), p.broken_score, p.truth_score)])
+        return tried and max(scores) - min(scores) < _FLAT
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    return fmean(known) if (known := present(values)) else None

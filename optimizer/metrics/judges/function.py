@@ -1,0 +1,64 @@
+"""A judge that is the user's own function from prompt to text."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from optimizer.agents.user_code.service import PythonFunction, find_function
+from optimizer.errors import InputError
+from optimizer.models.calls import Bill, Call, Caller, Connection, Service, Site
+from optimizer.models.catalog import Catalog
+from optimizer.models.chat import Completion, Prompt
+from optimizer.spec.schema.judges import FunctionJudgeSpec
+
+
+@dataclass(frozen=True)
+class FunctionJudge(Service):
+    function: PythonFunction
+    # What each call is taken to cost.
+    usd: float
+
+    billed = True
+
+    @classmethod
+    def of(cls, spec: FunctionJudgeSpec, catalog: Catalog) -> "FunctionJudge":
+        function = find_function(spec.python, catalog, "judge", spec.timeout)
+        if spec.cost_max is None:
+            if catalog.file.spec.evaluations.optimizer.budget.max_usd:
+                raise InputError(
+                    f"{catalog.file.source}: judge {function.name}: there is a dollar cap, and it has "
+                    "no price. Give the most that a call can cost, or 0:\n"
+                    "  judge: {python: ..., cost_max: 0.01}"
+                )
+            catalog.unpriced.add(function.name)
+        judge = cls(function.timeout, function, spec.cost_max or 0.0)
+        catalog.services.add(judge)
+        return judge
+
+    @property
+    def needs_files(self) -> bool:  # type: ignore[override]
+        return self.function.needs_files
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+    @property
+    def identity(self) -> Any:
+        return self.function.identity
+
+    async def open(self, site: Site) -> Connection:
+        return await self.function.open(site)
+
+    def worst_case(self, payload: Mapping[str, Any]) -> Bill:
+        return Bill(calls=1, usd=self.usd, list_usd=self.usd)
+
+    def bill(self, value: Mapping[str, Any]) -> Bill:
+        return self.worst_case({})
+
+    async def complete(
+        self, caller: Caller, prompt: Prompt, tokens: int, growth: int, variant: Any
+    ) -> Completion:
+        text = "\n\n".join([prompt.system, *(message.text for message in prompt.messages)])
+        reply = await caller.call(Call(self, {"prompt": text}, "judge", variant))
+        return Completion(reply.value.get("text", ""), failure=reply.failure, bill=reply.bill)
