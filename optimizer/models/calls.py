@@ -153,6 +153,10 @@ class Service:
         """By tool: an estimate of the part of this call's bill that went to reading its results."""
         return {}
 
+    def latency(self, value: Mapping[str, Any], measured: float) -> float:
+        """For a service whose calls can queue on the worker, which is no part of their latency."""
+        return measured
+
     def cached_prefix(self, payload: Mapping[str, Any]) -> str | None:
         """Names a prompt prefix that the provider will cache, so that its first call goes alone."""
         return None

@@ -79,7 +79,8 @@ class Worker:
             outcome = Outcome({}, Fault.FATAL, self._redact(str(error)))
         except Exception as error:
             outcome = Outcome({}, Fault.CUT, self._shown(f"{type(error).__name__}: {error}"))
-        return outcome._replace(started=started, seconds=time.perf_counter() - clock, worker=self._place.name)
+        seconds = self._service(job.service).latency(outcome.value, time.perf_counter() - clock)
+        return outcome._replace(started=started, seconds=seconds, worker=self._place.name)
 
     async def aclose(self) -> None:
         await self._resources.aclose()
