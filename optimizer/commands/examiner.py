@@ -218,8 +218,8 @@ def _labelled(project: Project, entry: Entry, source: Any) -> list[tuple[Attempt
         if (failure := attempt.answer.failure) or not usable:
             cause = failure.message if failure else "it lacks a `ground_truth` or `retrieval_context`"
             raise InputError(
-                f"{project.file.source}: evaluations.calibration.labels: '{entry.key}' cannot score the label "
-                f"for {case.input[:60]!r}: {cause}. Complete it, or remove it."
+                f"{project.file.source}: evaluations.calibration.labels: '{entry.key}' cannot score the "
+                f"label for {case.input[:60]!r}: {cause}. Complete it, or remove it."
             )
         found.append((attempt, score))
     return found

@@ -102,7 +102,7 @@ class Judging:
             return max(floor, written_min_delta(spec))
         if spec.min_delta < floor:
             self._dispatcher.events.notice(
-                f"min_delta is {spec.min_delta:g}, and the judge's noise alone can make a gain of {floor:.3f} "
+                f"min_delta is {spec.min_delta:g}, and judge noise alone can make a gain of {floor:.3f} "
                 f"on {cases} cases. Raise it, or set `min_delta: auto`.",
                 warning=True,
             )

@@ -51,7 +51,7 @@ def panel(
     """Grades one answer.
 
     `judge` is a function from prompt to text, or a `model` block. `context` holds the retrieved passages,
-    and `reference` a rival's answer. `settings` are the keys of a panel metric, such as `rubric` and `rounds`.
+    and `reference` a rival's answer. `settings` are a panel metric's keys, such as `rubric` and `rounds`.
     """
     if not isinstance(answer, str):
         raise InputError(f"panel: the answer must be text, not {type(answer).__name__}.")

@@ -38,6 +38,7 @@ class Judge:
     bias: float = 0.0
     drift: float = 0.0
     quality: object = stated_quality
+    digits: int = 2
     rng: random.Random = field(default_factory=lambda: random.Random(0))
 
     def __call__(self, request):
@@ -46,7 +47,7 @@ class Judge:
     def grade(self, shown, side):
         place = {"first": 0.5, "second": -0.5, None: 0}[side]
         score = self.quality(shown) + self.drift + self.bias * place + self.rng.gauss(0, self.noise)
-        return {"reason": "It could be more specific.", "score": round(min(10, max(0, score)), 2)}
+        return {"reason": "It could be more specific.", "score": round(min(10, max(0, score)), self.digits)}
 
 
 def writer(request):

@@ -13,6 +13,8 @@ from optimizer.models.schemas import sole_object
 T = TypeVar("T")
 
 TOP_SCORE = 10
+# Means are rounded, so that equal grades are equal numbers.
+DIGITS = 9
 SCORE_SCHEMA = {"type": "integer", "minimum": 0, "maximum": TOP_SCORE}
 
 # Thinking counts against max_tokens.

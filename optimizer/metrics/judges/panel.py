@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from optimizer.metrics.judges.exhibits import Exhibit, numbered, question
 from optimizer.metrics.judges.grounding import recurring_claim
-from optimizer.metrics.judges.judge import SCORE_SCHEMA, Judge, NoVerdictError, read_score
+from optimizer.metrics.judges.judge import DIGITS, SCORE_SCHEMA, Judge, NoVerdictError, read_score
 from optimizer.metrics.judges.judged import JudgedMetric, settle
 from optimizer.metrics.judges.sources import Sources
 from optimizer.metrics.metric import Attempt, Grade
@@ -118,7 +118,8 @@ class Panel(JudgedMetric[Opinion]):
             }
             for personas in rounds
         )
-        score = fmean(parts.values(), list(self._weights.values()))
+        score = round(fmean(parts.values(), list(self._weights.values())), DIGITS)
+        parts = {name: round(value, DIGITS) for name, value in parts.items()}
         weakest = min(parts, key=parts.__getitem__)
         opinions = [[opinion for said in personas for opinion in said] for personas in rounds]
         harshest = min((o for found in opinions for o in found), key=lambda o: o.dimensions[weakest])

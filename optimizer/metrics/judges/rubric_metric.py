@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from optimizer.metrics.judges.exhibits import Exhibit, numbered, question
-from optimizer.metrics.judges.judge import SCORE_SCHEMA, Judge, read_score
+from optimizer.metrics.judges.judge import DIGITS, SCORE_SCHEMA, Judge, read_score
 from optimizer.metrics.judges.judged import JudgedMetric
 from optimizer.metrics.judges.rubrics import Rubric
 from optimizer.metrics.judges.sources import Sources
@@ -57,4 +57,7 @@ class RubricMetric(JudgedMetric[Verdict]):
         return Verdict(float(score == 1) if self.pass_or_fail else score, str(verdict.get("reason") or ""))
 
     async def assess(self, hear: Callable[[str], Awaitable[list[list[Verdict]]]]) -> list[Grade]:
-        return [Grade(fmean(v.score for v in verdicts), min(verdicts).reason) for verdicts in await hear("")]
+        return [
+            Grade(round(fmean(v.score for v in verdicts), DIGITS), min(verdicts).reason)
+            for verdicts in await hear("")
+        ]
