@@ -7,10 +7,10 @@ from typing import Any
 
 from optimizer.spec.agent_file import INSTRUCTIONS, AgentFile
 from optimizer.spec.paths import Location, value_at
-from optimizer.spec.variables import VARIABLE, secret_fields
+from optimizer.spec.variables import SHORTEST_SECRET, VARIABLE, secret_fields
 from optimizer.spec.yaml_edit import set_values
 
-# Keys that providers issue are longer. A shorter value is a placeholder, and stays as written.
+# A shorter value without a digit is a placeholder, such as sk-no-key-required, and stays as written.
 _SHORTEST_KEY = 20
 _RUN_FILES = ("report.md", "report.html")
 
@@ -61,7 +61,8 @@ def _without_keys(file: AgentFile, replaced: Mapping[Location, Any]) -> dict[Loc
         if value_at(file.written, location) != text and any(location[: len(at)] == at for at in replaced):
             continue
         password_in_url = location[-1] in ("storage", "connection_string") and "@" in text
-        is_key = location[-1] not in ("storage", "connection_string") and len(text) >= _SHORTEST_KEY
+        shortest = SHORTEST_SECRET if any(map(str.isdigit, text)) else _SHORTEST_KEY
+        is_key = location[-1] not in ("storage", "connection_string") and len(text) >= shortest
         if (is_key or password_in_url) and not VARIABLE.search(text) and location[0] != "deployment":
             provider = (
                 value_at(file.written, (*location[:-1], "provider")) if location[-1] == "api_key" else None
