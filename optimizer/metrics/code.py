@@ -2,6 +2,7 @@
 
 from optimizer.agents.user_code import python_function
 from optimizer.errors import InputError
+from optimizer.metrics.judges.sources import Sources
 from optimizer.metrics.metric import Attempt, Grade, Metric
 from optimizer.models.calls import Call, Caller, Failure
 from optimizer.models.catalog import Catalog
@@ -11,6 +12,7 @@ from optimizer.spec.schema.metrics import CodeSpec
 class CodeMetric(Metric):
     def __init__(self, spec: CodeSpec, catalog: Catalog) -> None:
         self._service = python_function(spec.grader, catalog, kind="grader")
+        self._sources = Sources.of(catalog.file.spec)
         self._where = f"{catalog.file.source}: grader {self._service.name}"
 
     async def grade(self, attempt: Attempt, caller: Caller) -> Grade:
@@ -31,7 +33,7 @@ class CodeMetric(Metric):
             "agent_response": answer.text,
             "ground_truth": turn.ground_truth,
             "tool_invocations": tools,
-            "retrieval_context": turn.retrieval_context or answer.retrieved,
+            "retrieval_context": self._sources.passages(attempt),
             "turn_index": attempt.turn_index,
             "test_case_name": attempt.case.name,
             "turn_config": turn.turn_config or {},

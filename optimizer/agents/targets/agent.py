@@ -18,6 +18,7 @@ from optimizer.errors import InputError
 from optimizer.models.calls import Call, Caller, Failure, Service
 from optimizer.models.catalog import Catalog
 from optimizer.models.prices import Tariff
+from optimizer.spec.agent_file import MANIFEST, AgentFile
 from optimizer.spec.cases import Case
 from optimizer.spec.schema.agent import AgentSpec
 from optimizer.spec.schema.target import Entry
@@ -29,6 +30,7 @@ class _Shared:
 
     # Hashed once, so that an edit cannot split a run in two.
     commands: dict[tuple[Any, ...], Command] = field(default_factory=dict)
+    original: bytes = b""
     answered_without_price: bool = False
 
 
@@ -99,9 +101,10 @@ class TargetAgent:
         assert spec.target
         target = spec.target
         way = self._way(target, "target", None if target.thread_safe else target.processes)
-        hook = target.deploy and self._way(target.deploy, "deploy", None)
-        original = orjson.dumps(settings_of(self._catalog.file.spec)) if hook else b""
-        return Target(way.timeout, way, self._pricing(spec), target.version, hook, original)
+        hook = self._way(target.deploy, "deploy", None) if target.deploy else None
+        if hook and not self._shared.original:
+            self._shared.original = orjson.dumps(settings_of(_in_production(self._catalog.file).spec))
+        return Target(way.timeout, way, self._pricing(spec), target.version, hook, self._shared.original)
 
     def _way(self, entry: Entry, kind: Kind, processes: int | None) -> Service:
         catalog = self._catalog
@@ -134,3 +137,13 @@ class TargetAgent:
         )
         listed = tuple(Tariff("", name, price) for name, price in budget.prices.items())
         return Pricing(usd_max, target.tokens_max, model if model and model.known else None, listed)
+
+
+def _in_production(file: AgentFile) -> AgentFile:
+    """The user's own file: not a run's tuned copy of it, and without the values that a sweep laid over it."""
+    if file.path is None:
+        return file
+    if file.path.resolve().parent == file.root:
+        return AgentFile.read(file.path)
+    name = orjson.loads((file.path.resolve().parent / MANIFEST).read_bytes())["file"]
+    return AgentFile.read(file.root / name) if name else file

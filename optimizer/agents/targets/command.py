@@ -108,16 +108,18 @@ async def _tail(stream: asyncio.StreamReader) -> str:
     kept = b""
     while chunk := await stream.read(2**16):
         kept = (kept + chunk)[-_STDERR_BYTES_KEPT:]
-    return kept.decode(errors="replace").strip()
+    # The first word may be half of a key, which would not be recognized and removed.
+    words = kept.decode(errors="replace").split()
+    return " ".join(words[len(kept) == _STDERR_BYTES_KEPT :])
 
 
 def _code_hashes(argv: Sequence[str], root: Path) -> Iterator[str]:
     """Of the program and scripts that it names. Any other file may be one that it writes."""
-    for before, word in pairwise([None, *argv]):
+    for before, word in pairwise(["", *argv]):
         if before == "-m" or word.endswith(".py"):
             with suppress(InputError, OSError):
                 yield source_hash(word, root)
                 yield source_hash(f"{word}.__main__", root)
-        elif (before is None or Path(word).suffix in _SCRIPTS) and os.path.isfile(root / word):
+        elif (not before or Path(word).suffix in _SCRIPTS) and os.path.isfile(root / word):
             with (root / word).open("rb") as file:
                 yield hashlib.file_digest(file, "sha256").hexdigest()

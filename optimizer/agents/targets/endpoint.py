@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import orjson
 
 from optimizer.agents.targets.replies import parse, read_limited
+from optimizer.agents.user_code.standalone.calling import shortened
 from optimizer.agents.user_code.standalone.config import Config
 from optimizer.errors import InputError, suggest
 from optimizer.models.calls import CallError, Connection, Fault, Service, Site
@@ -85,7 +86,7 @@ class _Session:
         if response.status in (401, 403, 404, 405) or 300 <= response.status < 400:
             key = "headers" if response.status in (401, 403) else "url"
             raise CallError(
-                Fault.FATAL, f"HTTP {response.status}: {text[:200]}\nCheck {endpoint.where}.{key}."
+                Fault.FATAL, f"HTTP {response.status}: {shortened(text)}\nCheck {endpoint.where}.{key}."
             )
         if response.status >= 400:
             raise status_error(response.status, text, response.headers, metered=False)
@@ -125,5 +126,5 @@ def _narrowed(text: str, path: str) -> dict[str, Any]:
     except orjson.JSONDecodeError:
         reply = None
     if (answer := value_at(reply, steps, _MISSING)) is _MISSING:
-        raise CallError(Fault.CRASH, f"its reply has nothing at response_path {path}: {text[:200]}")
+        raise CallError(Fault.CRASH, f"its reply has nothing at response_path {path}: {shortened(text)}")
     return (reply if isinstance(reply, dict) else {}) | {"output": answer}

@@ -71,6 +71,9 @@ class Target(Service):
         usage = Usage(*value["tokens"]) if value["tokens"] else ceiling.usage
         return (self.pricing.priced(value) or ceiling)._replace(usage=usage)
 
+    def latency(self, value: Mapping[str, Any], measured: float) -> float:
+        return value.get("seconds") or measured
+
     def deployment(self, payload: Mapping[str, Any] | None) -> Call | None:
         if self.hook is None:
             return None
@@ -88,7 +91,11 @@ class _Reading:
             value = read_reply(sent["reply"], payload["response_format"])
         except ValueError as error:
             raise CallError(Fault.CRASH, f"its reply cannot be read: {error}") from None
-        return value | {"turns": payload["turns"], "read": sent.get("read", [])}
+        return value | {
+            "turns": payload["turns"],
+            "read": sent.get("read", []),
+            "seconds": sent.get("seconds"),
+        }
 
     async def aclose(self) -> None:
         await self.inner.aclose()

@@ -31,7 +31,7 @@ _MUTATORS = frozenset(
 )
 _ASSIGNMENTS = frozenset({"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"})
 _ATTRIBUTE_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
-# Changing a key must not start a new run.
+# Changing a key must not start a new run. A bare `key` is too often something else, such as an answer key.
 _SECRET_NAME = re.compile(r"(^|_)(api_?key|token|secret|password)$", re.IGNORECASE)
 _MAX_DEPTH = 24
 

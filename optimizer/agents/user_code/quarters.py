@@ -5,6 +5,7 @@ interrupted, not failed, and each gets a host of its own the next time.
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -34,10 +35,11 @@ class Quarters:
         """`timeout` starts when the call does, and not while it waits for a host."""
         alone = alone or subject in self._suspects
         async with self._single() if alone else self._sharing() as host:
+            started = time.perf_counter()
             result = await _ask(host, {**request, "alone": alone}, timeout)
             if result is not None and "died" not in result:
                 self._suspects.discard(subject)
-                return result
+                return result | {"seconds": time.perf_counter() - started}
             self._suspects.add(subject)
             # Only a host that has ended is rid of a call that hangs.
             host.retired = True
@@ -87,6 +89,8 @@ class Quarters:
         if result:
             self._close(host)
             cause = message_of(result["raised"]) if "raised" in result else f"its process {result['died']}"
+            if cause.startswith("ModuleNotFoundError"):
+                cause += ". Your code runs in evaltune's Python environment, so install both in the same one"
             raise CallError(Fault.FATAL, f"importing it failed: {cause}")
         return host
 

@@ -160,7 +160,7 @@ class _Calls:
         # Its first failure may have been on another worker. Threads of one process cannot be kept apart.
         result = await self._run(payload, alone=attempt > 0 and not self._service.function)
         if "value" in result:
-            return dict(result["value"])
+            return dict(result["value"], **({"seconds": result["seconds"]} if kind == "target" else {}))
         raised = result["raised"]
         error = _fault_of(raised)
         passing = error.fault not in (Fault.CRASH, Fault.REJECTED)
@@ -191,10 +191,10 @@ def _fault_of(raised: Mapping[str, Any]) -> CallError:
     message, http = message_of(raised), raised["http"]
     # A 403 or 404 can be about one record that the case names, and must not stop the run.
     if http and http["status"] not in (403, 404, 405, 409):
-        error = status_error(http["status"], message, http["headers"])
         if http["status"] == 401:
             return CallError(Fault.FATAL, f"a key that this code uses was refused: {message}")
-        return error
+        from_model_sdk = "APIStatusError" in raised["classes"]
+        return status_error(http["status"], message, http["headers"], metered=from_model_sdk)
     if _NEVER_CONNECTED.intersection(raised["classes"]):
         return CallError(Fault.UNAVAILABLE, message)
     return CallError(Fault.CUT if _BROKE.intersection(raised["classes"]) else Fault.CRASH, message)

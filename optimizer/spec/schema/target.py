@@ -46,12 +46,12 @@ class Entry(Block):
             raise ValueError(f"write it as `file.py:function` or `package.module:function`, not {python!r}.")
         return python
 
-    @field_validator("http", mode="before")
+    @field_validator("http", mode="before", json_schema_input_type=HttpSpec | str | None)
     @classmethod
     def _accept_bare_url(cls, http: Any) -> Any:
         return {"url": http} if isinstance(http, str) else http
 
-    @field_validator("command", mode="before")
+    @field_validator("command", mode="before", json_schema_input_type=list[str] | str | None)
     @classmethod
     def _split_words(cls, command: Any) -> Any:
         if not isinstance(command, str):
@@ -81,7 +81,7 @@ class TargetSpec(Entry):
     # Any text. Changing it starts a new run, for a change that no hash of the code can see.
     version: str | None = None
 
-    @field_validator("deploy", mode="before")
+    @field_validator("deploy", mode="before", json_schema_input_type=Entry | list[str] | str | None)
     @classmethod
     def _accept_bare_hook(cls, hook: Any) -> Any:
         if isinstance(hook, dict | Entry):

@@ -5,6 +5,7 @@ import enum
 import inspect
 import json
 import os
+import textwrap
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -16,7 +17,7 @@ from .signatures import parameters_schema
 
 Finish = Callable[[Any], dict[str, Any]]
 
-_MAX_MESSAGE_CHARS = 1000
+_MAX_MESSAGE_CHARS = 700
 _MAX_CAUSES = 10
 
 
@@ -51,6 +52,11 @@ def plain(value: Any) -> Any:
     return json.loads(text, parse_constant=str, parse_int=_small_int)
 
 
+def shortened(text: str) -> str:
+    """By whole words, because half of a key would not be recognized and removed."""
+    return textwrap.shorten(text[: 10 * _MAX_MESSAGE_CHARS], _MAX_MESSAGE_CHARS)
+
+
 def describe_error(error: BaseException) -> dict[str, Any]:
     causes = list(_causes(error))
     frames = traceback.extract_tb(error.__traceback__)
@@ -61,7 +67,7 @@ def describe_error(error: BaseException) -> dict[str, Any]:
     own = [frame for frame in own if "site-packages" not in frame.filename] or frames[:1]
     misspelt = isinstance(getattr(error, "obj", None), GraderContext)
     described = {
-        "message": f"{type(error).__name__}: {error}"[:_MAX_MESSAGE_CHARS],
+        "message": shortened(f"{type(error).__name__}: {error}"),
         "place": f"{os.path.basename(own[-1].filename)}, line {own[-1].lineno}" if own else None,
         "classes": sorted({base.__name__ for cause in causes for base in type(cause).__mro__}),
         "http": next(filter(None, map(_http_reply, causes)), None),

@@ -1,7 +1,7 @@
 """The `config` that the user's agent gets, in a search and in production alike."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 Path = tuple[str, ...]
@@ -9,7 +9,7 @@ Path = tuple[str, ...]
 _ALL = "*"
 
 
-def _reading_all(method: Callable[..., Any]) -> Any:
+def _reading_all(method: Any) -> Any:
     def noted(self: "Values", *arguments: Any) -> Any:
         self._note(_ALL)
         return method(self, *arguments)

@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import math
 import sys
+import textwrap
 import types
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -90,5 +91,5 @@ def verdict(result: Any) -> dict[str, Any]:
         number = math.nan
     # Rounded, because a sum of weights can come to 1.0000000000000002.
     if not 0 <= round(number, 9) <= 1:
-        return {"invalid": repr(result)[:200]}
+        return {"invalid": textwrap.shorten(repr(result), 200)}
     return {"score": min(1.0, max(0.0, number)), "reason": str(fields.get("reason") or "")}
