@@ -1,6 +1,7 @@
 """An MCP server's tools, as the driver sees them."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -63,8 +64,9 @@ class McpTool:
         settings = spec.model_copy(update={"description": "", "is_retrieval": False}).model_dump_json()
         fingerprint = once(catalog, ("mcp", settings), lambda: _fingerprint(spec, file.root))
         local = spec.transport == "stdio"
+        # The connection times each request itself, so that a server's start is no part of it.
         self._server = McpServer(
-            spec.request_timeout, settings, spec.name, fingerprint, str(file.root), file.source, local
+            math.inf, settings, spec.name, fingerprint, str(file.root), file.source, local
         )
         if spec.load_tools:
             catalog.services.add(self._server)

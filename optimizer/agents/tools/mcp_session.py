@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TextIO, cast
@@ -22,14 +22,14 @@ from mcp.types import CallToolResult, EmbeddedResource, TextContent, TextResourc
 from optimizer.errors import InputError
 from optimizer.models.calls import CallError, Fault
 from optimizer.models.http_faults import network_error, status_error
+from optimizer.spec.identity import digest
 from optimizer.spec.schema.tools import McpSpec
 from optimizer.spec.variables import expand_text
 
 # npx and uvx download the server first.
 _LEAST_SECONDS_TO_START = 120
 _SECONDS_TO_SHOW_LIFE = 5
-# From this attempt on, a call gets a process of its own, so that only the call that kills a server is blamed.
-_ALONE_FROM = 2
+_MOST_APART = 4
 _MOST_PAGES = 100
 _LAST_WORDS_BYTES = 500
 # The SDK reads these itself: they carry a protocol error, or say that a session has ended.
@@ -50,8 +50,6 @@ class _Session:
         self._client: asyncio.Future[Client | Exception] = asyncio.get_running_loop().create_future()
         self._ending = asyncio.Event()
         self._holder = asyncio.create_task(self._hold(connect))
-        # Set by a time-out, which may mean that the whole server is stuck.
-        self.suspect = False
 
     @property
     def ended(self) -> bool:
@@ -91,10 +89,12 @@ class _Session:
 
 
 class McpConnection:
-    def __init__(self, connect: Connect, *, local: bool) -> None:
-        self._connect, self._local = connect, local
+    def __init__(self, connect: Connect, spec: McpSpec) -> None:
+        self._connect, self._local, self._seconds = connect, spec.transport == "stdio", spec.request_timeout
         self._session = _Session(connect)
-        self._checking = asyncio.Lock()
+        self._checking, self._apart = asyncio.Lock(), asyncio.Semaphore(_MOST_APART)
+        # Calls that have brought down a server of their own.
+        self._killers: set[str] = set()
 
     @classmethod
     async def open(
@@ -102,72 +102,83 @@ class McpConnection:
     ) -> Self:
         local = spec.transport == "stdio"
         connect = _process(spec, environment, folder, where) if local else _remote(spec, environment, where)
-        connection, seconds = cls(connect, local=local), max(spec.request_timeout, _LEAST_SECONDS_TO_START)
+        connection = cls(connect, spec)
         try:
-            async with asyncio.timeout(seconds):
-                await connection._session.client()
-        except BaseException as error:
-            await connection.aclose()
-            if not isinstance(error, Exception):
-                raise
-            cause = f"no answer within {seconds:g} s" if isinstance(error, TimeoutError) else None
-            cause = cause or connection._explained(error, connection._session).message
+            await connection._client(connection._session)
+        except CallError as error:
             keys = "`command`, `args` and `env`" if local else "`url`, `transport` and `headers`"
-            raise InputError(f"{where}: the MCP server cannot be used ({cause}). Check {keys}.") from None
+            raise InputError(
+                f"{where}: the MCP server cannot be used ({error.message}). Check {keys}."
+            ) from None
+        except asyncio.CancelledError:
+            await connection.aclose()
+            raise
         return connection
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
-        alone = self._local and attempt >= _ALONE_FROM
-        session = _Session(self._connect) if alone else await self._living_session()
-        try:
-            client = await session.client()
-            if "tool" in payload:
-                return await _call(client, payload["tool"], dict(payload["arguments"]))
-            return {"tools": await _list(client)}
-        except asyncio.CancelledError:
-            session.suspect = True
-            raise
-        except Exception as error:
-            # An HTTP session outlives a failed request.
-            if self._local or isinstance(error, SessionNotFoundError):
-                await session.aclose()
-            raise self._explained(error, session) from None
-        finally:
-            if alone:
+        if (name := digest(payload)) not in self._killers:
+            if self._session.ended:
+                self._session = _Session(self._connect)
+            session = self._session
+            try:
+                return await self._ask(session, payload)
+            except CallError:
+                if not (self._local and session.ended):
+                    raise
+        # Any call in flight may have brought the server down. Asked apart, only the guilty one fails again.
+        async with self._apart:
+            session = _Session(self._connect)
+            try:
+                return await self._ask(session, payload)
+            except CallError:
+                self._killers.add(name)
+                raise
+            finally:
                 await session.aclose()
 
     async def aclose(self) -> None:
         await self._session.aclose()
 
-    async def _living_session(self) -> _Session:
-        async with self._checking:
-            session = self._session
-            if session.suspect and not session.ended:
-                session.suspect = False
-                await self._end_if_stuck(session)
-            if session.ended:
-                await session.aclose()
-                self._session = _Session(self._connect)
-            return self._session
-
-    async def _end_if_stuck(self, session: _Session) -> None:
-        stuck = True
+    async def _client(self, session: _Session) -> Client:
+        seconds = max(self._seconds, _LEAST_SECONDS_TO_START)
         try:
-            with suppress(Exception):
-                client = await session.client()
-                await asyncio.wait_for(client.list_tools(cache_mode="bypass"), _SECONDS_TO_SHOW_LIFE)
-                stuck = False
-        finally:
-            if stuck:
-                await session.aclose()
+            return await asyncio.wait_for(session.client(), seconds)
+        except Exception as error:
+            await session.aclose()
+            raise self._explained(error, session, seconds) from None
 
-    def _explained(self, error: BaseException, session: _Session) -> CallError:
+    async def _ask(self, session: _Session, payload: Mapping[str, Any]) -> dict[str, Any]:
+        client = await self._client(session)
+        try:
+            async with asyncio.timeout(self._seconds):
+                if "tool" in payload:
+                    return await _call(client, payload["tool"], dict(payload["arguments"]))
+                return {"tools": await _list(client)}
+        except Exception as error:
+            async with self._checking:
+                shared = session is self._session
+                if shared and not (session.ended or await _is_alive(client, self._seconds)):
+                    await session.aclose()
+            raise self._explained(error, session, self._seconds) from None
+
+    def _explained(self, error: BaseException, session: _Session, seconds: float) -> CallError:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
+        if isinstance(error, TimeoutError):
+            return CallError(Fault.TIMEOUT, f"no answer within {seconds:g} s")
         if self._local:
-            return CallError(Fault.CRASH, " ".join(filter(None, [str(error), session.last_words()])))
+            return CallError(Fault.CRASH, ": ".join(filter(None, [str(error), session.last_words()])))
         cause = error.__cause__ if isinstance(error, MCPError) and error.__cause__ else error
         return cause.verdict if isinstance(cause, _StatusError) else network_error(cause)
+
+
+async def _is_alive(client: Client, seconds: float) -> bool:
+    try:
+        await asyncio.wait_for(client.list_tools(cache_mode="bypass"), min(seconds, _SECONDS_TO_SHOW_LIFE))
+    except Exception as error:
+        # A server that is throttling us still holds the session.
+        return isinstance(error.__cause__, _StatusError)
+    return True
 
 
 class _StatusError(httpx2.RequestError):
