@@ -14,10 +14,14 @@ if TYPE_CHECKING:
     from optimizer.commands.api import compare as compare
     from optimizer.commands.api import evaluate as evaluate
     from optimizer.commands.api import optimize as optimize
+    from optimizer.commands.apply import apply as apply
     from optimizer.commands.calibrate import calibrate as calibrate
+    from optimizer.commands.canary import canary as canary
     from optimizer.commands.examples import init as init
     from optimizer.commands.load import load as load
     from optimizer.commands.panel import panel as panel
+    from optimizer.commands.plan import plan as plan
+    from optimizer.commands.sweep import sweep as sweep
     from optimizer.errors import EvaltuneError as EvaltuneError
     from optimizer.errors import InputError as InputError
 

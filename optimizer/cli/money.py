@@ -1,5 +1,76 @@
 """plan, sweep, apply and canary."""
 
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+import optimizer
+from optimizer.cli.flags import RED_VERDICT, Agent, Flags, Json, RunFolder, limits, shared, show, with_flags
+from optimizer.errors import InputError
+
+if TYPE_CHECKING:
+    from optimizer.commands.apply import Change
+
 commands = typer.Typer()
+
+
+@commands.command()
+@with_flags(shared, limits)
+def plan(
+    flags: Flags,
+    agent: Agent = Path("agent.yaml"),
+    pilot: Annotated[
+        bool, typer.Option("--pilot", help="Measure on a few cases, which costs a little.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Check an agent, and estimate what a run would cost and could prove."""
+    show(optimizer.plan(agent, pilot=pilot, **flags), flags, json=json)
+
+
+@commands.command()
+@with_flags(shared, limits)
+def sweep(
+    flags: Flags,
+    file: Annotated[Path, typer.Argument(metavar="SWEEP", help="The sweep file.")] = Path("sweep.yaml"),
+    json: Json = False,
+) -> None:
+    """Optimize a matrix of agents and settings under one budget, or resume that."""
+    show(optimizer.sweep(file, **flags), flags, json=json)
+
+
+@commands.command()
+def apply(
+    run: RunFolder,
+    candidate: Annotated[bool, typer.Option("--candidate", help="Use the lead that was not proven.")] = False,
+    yes: Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")] = False,
+) -> None:
+    """Show a run's evidence and diff, ask, and put the result in place."""
+
+    def approve(change: "Change") -> bool:
+        typer.echo(f"{change.diff}\n\n{change.evidence}")
+        if not (yes or sys.stdin.isatty()):
+            raise InputError("Nothing was changed, because there is no terminal to ask on. Add --yes.")
+        return yes or typer.confirm("Apply this?", err=True)
+
+    change = optimizer.apply(run, candidate=candidate, approve=approve)
+    typer.echo(str(change))
+    if change.files and not change.applied:
+        raise typer.Exit(1)
+
+
+@commands.command()
+@with_flags(shared)
+def canary(
+    flags: Flags,
+    run: RunFolder,
+    log: Annotated[Path | None, typer.Argument(metavar="[LOG]", help="Default: canary.log.")] = None,
+    json: Json = False,
+) -> None:
+    """Grade logged live traffic, and answer promote, wait or roll back (exit 3)."""
+    result = optimizer.canary(run, log, **flags)
+    show(result, flags, json=json)
+    if result.verdict == "roll back":
+        raise typer.Exit(RED_VERDICT)

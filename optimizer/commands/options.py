@@ -13,8 +13,8 @@ from optimizer.spec.paths import Location
 # An agent file's path, or its content as a mapping.
 AgentSource = str | Path | Mapping[str, Any] | AgentFile
 
-_SEARCH: Location = ("evaluations", "optimizer")
-_SETTINGS: dict[str, Location] = {
+SEARCH: Location = ("evaluations", "optimizer")
+SETTINGS: dict[str, Location] = {
     "seed": ("seed",),
     "max_usd": ("budget", "max_usd"),
     "max_calls": ("budget", "max_calls"),
@@ -62,7 +62,7 @@ class Options:
     @classmethod
     def of(cls, keywords: Keywords) -> "Options":
         given: dict[str, Any] = {name: value for name, value in keywords.items() if value is not None}
-        known = [field.name for field in fields(cls)[1:]] + list(_SETTINGS)
+        known = [field.name for field in fields(cls)[1:]] + list(SETTINGS)
         if unknown := given.keys() - known:
             raise InputError(f"There is no option '{min(unknown)}'. {suggest(min(unknown), known)}")
         if given.get("workers", 0) < 0:
@@ -70,7 +70,7 @@ class Options:
         if given.get("workers") == 0 and "address" in given:
             raise InputError("An address means Ray, and 0 workers means no Ray. Give one of the two.")
         settings = {
-            (*_SEARCH, *location): given.pop(name) for name, location in _SETTINGS.items() if name in given
+            (*SEARCH, *location): given.pop(name) for name, location in SETTINGS.items() if name in given
         }
         return cls(settings, **given)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from optimizer.agents.user_code.object_hash import object_hash
 from optimizer.agents.user_code.standalone.config import Config
-from optimizer.commands.estimate import require_budget
+from optimizer.commands.estimate import CasePrice, least_budget, require_budget
 from optimizer.commands.judging import Judging, calibration_calls
 from optimizer.commands.listeners import listeners
 from optimizer.commands.load import load
@@ -24,9 +24,10 @@ from optimizer.report.journal import Journal, history
 from optimizer.report.pages import write_reports
 from optimizer.report.run_folder import EVENTS, RunFolder, choose_folder, runs_in
 from optimizer.report.wording import cost_sentence, remarks, verdict_sentence
+from optimizer.rollouts.budget import Budget, Spend
 from optimizer.rollouts.dispatcher import Dispatcher
 from optimizer.rollouts.runner import Runner
-from optimizer.search.allowance import Allowance, least_answers
+from optimizer.search.allowance import Allowance, held_out_samples, least_answers
 from optimizer.search.context import Context
 from optimizer.search.loop import Search
 from optimizer.spec.agent_file import AgentFile
@@ -34,8 +35,8 @@ from optimizer.spec.candidate import Candidate
 from optimizer.spec.identity import digest
 from optimizer.spec.paths import Location
 from optimizer.spec.space import Space
-from optimizer.spec.splits import count_clusters
-from optimizer.stats.power import smallest_provable_gain
+from optimizer.spec.splits import count_clusters, distinct
+from optimizer.stats.power import TYPICAL_VARIANCE, clusters_to_prove, smallest_provable_gain
 
 _ID_CHARS = 12
 # A suite that cannot prove a gain of this size is small.
@@ -94,7 +95,7 @@ class Run:
         self.options, self._custom, self._matrix = options, custom_proposer, matrix or {}
         self.project = project = Project(file)
         self.space = Space.of(file)
-        if not (self.space.original or custom_proposer):
+        if not (self.space.original or custom_proposer or matrix):
             raise InputError(
                 f"{file.source}: there is nothing to tune. Add axes, such as\n"
                 "  evaluations:\n    optimizer:\n      axes: {textual: [{path: instructions.inline}]}"
@@ -108,13 +109,20 @@ class Run:
         self.fingerprint = digest(self.parts)[:_ID_CHARS]
         self.splits = project.suite.split(project.search)
 
-    async def require_budget(self, caps: Mapping[str, float] | None = None) -> None:
-        project = self.project
-        extra = 2 * bool(project.search.axes.textual) + calibration_calls(project, self.splits)
-        job = "a baseline, one trial and its verdict"
-        await require_budget(
-            project, self.splits.train, least_answers(self.splits, project.search), job, extra, caps
+    async def least_budget(self) -> Spend:
+        answers = least_answers(self.splits, self.project.search)
+        return await least_budget(self.project, self.splits.train, answers, self._extra_calls)
+
+    async def require_budget(self) -> None:
+        answers, job = (
+            least_answers(self.splits, self.project.search),
+            "a baseline, one trial and its verdict",
         )
+        await require_budget(self.project, self.splits.train, answers, job, self._extra_calls)
+
+    @property
+    def _extra_calls(self) -> int:
+        return 2 * bool(self.project.search.axes.textual) + calibration_calls(self.project, self.splits)
 
     async def execute(self, seat: Seat | None = None) -> RunResult:
         """Starts, resumes, or reads back. With a `seat`, it may raise `PausedError`."""
@@ -152,15 +160,14 @@ class Run:
                 else await stack.enter_async_context(open_fleet([project], options, events))
             )
             if not resumed:
-                for warning in self.warnings():
+                for warning in self.warnings(await self._likely_gate_cases()):
                     events.notice(warning, warning=True)
                 # A missing key or package must leave no run behind.
                 await fleet.ready()
             self._files(folder).write_start(self.splits, self.parts, self.space.original)
             events.listeners.insert(0, Journal(folder))
             caps = project.search.budget.caps
-            books = seat.open_books() if seat else None
-            opening = open_dispatcher(fleet, folder.path, options, caps, events, self.fingerprint, books)
+            opening = open_dispatcher(fleet, folder.path, options, caps, events, self.fingerprint, seat)
             dispatcher = await stack.enter_async_context(opening)
             self._announce_start(
                 folder, dispatcher, None if resumed or seat else previous, seat, resumed=resumed
@@ -245,19 +252,34 @@ class Run:
             )
             events.notice(f"This is a new run beside {previous.run_id} ({cause}).")
 
-    def warnings(self) -> Iterator[str]:
+    async def _likely_gate_cases(self) -> int:
+        spec, price = self.project.search, await CasePrice.guess(self.project, self.splits.train)
+        room = Budget(spec.budget.caps).caps.holds(
+            price.agent.plus(price.judges).times(spec.acceptance.repeats)
+        )
+        return held_out_samples(room, self.splits, spec).gate
+
+    def warnings(self, gate_cases: int, variance: float = TYPICAL_VARIANCE) -> Iterator[str]:
         """What the user should know before any money is spent."""
         spec, splits = self.project.search, self.splits
         if spec.acceptance.rule == "raw":
             return
         if dropped := len(self.project.suite.cases) - sum(map(len, vars(splits).values())):
             yield f"{dropped} case(s) share an input or group with a more held-out file, and are left out."
-        clusters = count_clusters(splits.validation)
-        smallest = smallest_provable_gain(clusters, spec.acceptance.alpha)
-        if smallest is None or smallest > _MODEST_GAIN:
+        alpha, clusters = spec.acceptance.alpha, count_clusters(distinct(splits.validation)[:gate_cases])
+        smallest = smallest_provable_gain(clusters, alpha, variance)
+        small = "This suite" if clusters == count_clusters(splits.validation) else "This budget"
+        if spec.tolerance and (smallest is None or smallest > spec.tolerance):
+            limit = f"a tolerance of about {smallest:.2g} at the smallest" if smallest else "no tolerance"
+            yield (
+                f"{small} is small: {clusters:,} independent validation case(s) can prove {limit}, and "
+                f"{spec.tolerance:g} takes about {clusters_to_prove(spec.tolerance, alpha, variance):,}. "
+                "A lead that stays unproven goes to candidate.yaml."
+            )
+        elif not spec.tolerance and (smallest is None or smallest > _MODEST_GAIN):
             limit = f"only gains of about {100 * smallest:.0f} points or more" if smallest else "no gain"
             yield (
-                f"This suite is small: {clusters} independent validation case(s) can prove {limit}. "
+                f"{small} is small: {clusters} independent validation case(s) can prove {limit}. "
                 "A lead that stays unproven goes to candidate.yaml."
             )
 

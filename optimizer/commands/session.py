@@ -36,7 +36,8 @@ class Seat:
     sweep: str
     folder: RunFolder
     fleet: Fleet
-    open_books: Callable[[], tuple[Ledger, Budget]]
+    # Takes the run's events and its lineage.
+    dispatcher: Callable[[Events, str], Dispatcher]
 
 
 @asynccontextmanager
@@ -57,22 +58,21 @@ async def open_dispatcher(
     caps: Mapping[str, float],
     events: Events,
     lineage: str | None,
-    books: tuple[Ledger, Budget] | None = None,
+    seat: Seat | None = None,
 ) -> AsyncIterator[Dispatcher]:
     """With no `lineage`, answers from the user's own code are kept for a resume and for nothing else."""
     async with AsyncExitStack() as stack:
-        ledger, budget = books or _open_books(folder, options, caps)
-        stack.callback(ledger.close)
-        lineage = lineage or ledger.decide("lineage", lambda: uuid4().hex)
-        dispatcher = Dispatcher(fleet, ledger, budget, events, lineage)
+        if seat and lineage:
+            dispatcher = seat.dispatcher(events, lineage)
+            stack.callback(dispatcher.ledger.close)
+        else:
+            ledger = Ledger(folder / LEDGER, earlier_ledgers(options.output, folder), fresh=options.fresh)
+            stack.callback(ledger.close)
+            lineage = lineage or ledger.decide("lineage", lambda: uuid4().hex)
+            dispatcher = Dispatcher(fleet, ledger, Budget(caps, *ledger.spent()), events, lineage)
         stack.push_async_callback(dispatcher.aclose)
         events.spent = lambda: {"calls": int(dispatcher.budget.paid.calls), "usd": dispatcher.budget.paid.usd}
         yield dispatcher
-
-
-def _open_books(folder: Path, options: Options, caps: Mapping[str, float]) -> tuple[Ledger, Budget]:
-    ledger = Ledger(folder / LEDGER, earlier_ledgers(options.output, folder), fresh=options.fresh)
-    return ledger, Budget(caps, *ledger.spent())
 
 
 @contextmanager

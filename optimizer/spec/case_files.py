@@ -10,7 +10,7 @@ from typing import Any
 from optimizer.errors import InputError
 from optimizer.spec.case_columns import Columns
 from optimizer.spec.case_tables import csv_records
-from optimizer.spec.cases import Case, build_cases, keyed_records
+from optimizer.spec.cases import Case, Record, build_cases, keyed_records
 from optimizer.spec.files import read_text
 from optimizer.spec.yaml_file import read_yaml
 
@@ -30,8 +30,20 @@ def read_cases(
     `columns` maps fields to the user's names for them. `expand` rewrites each text of a YAML file.
     Paths under `files` start at `base`, or else beside the file.
     """
+    records = case_records(path, Columns(columns, str(path)), sheet, expand, strict=not columns)
+    return build_cases(records, str(path), base or path.parent)
+
+
+def case_records(
+    path: Path,
+    names: Columns,
+    sheet: str | None = None,
+    expand: Callable[[str], str] | None = None,
+    *,
+    strict: bool = False,
+) -> Iterator[Record]:
+    """With `strict`, a YAML file may hold no key that is not a field."""
     source, ending = str(path), path.suffix.lower()
-    names = Columns(columns, source)
     if ending in (".xlsx", ".xlsm"):
         from optimizer.spec.case_workbooks import workbook_records
 
@@ -43,13 +55,13 @@ def read_cases(
     elif ending in (".json", ".jsonl", ".ndjson"):
         records = keyed_records(_json_rows(path, names), source, names, strict=False)
     elif ending in (".yaml", ".yml"):
-        records = keyed_records(_yaml_rows(path, names, expand), source, names, strict=not columns)
+        records = keyed_records(_yaml_rows(path, names, expand), source, names, strict=strict)
     else:
         raise InputError(
             f"{source}: cases cannot be read from a '{ending}' file. "
             "Save it as .yaml, .json, .jsonl, .csv, .tsv or .xlsx."
         )
-    return build_cases(records, source, base or path.parent)
+    return records
 
 
 def _yaml_rows(

@@ -132,7 +132,7 @@ def _case(fields: Mapping[str, Any], base: Path) -> Case:
         size += sum(map(len, turn.retrieval_context))
     if size > MAX_CASE_CHARS:
         raise ValueError(f"the case is over the limit of {MAX_CASE_CHARS:,} characters. Shorten it.")
-    name, group = _text(fields.get("name")), _text(fields.get("group"))
+    name, group = as_text(fields.get("name")), as_text(fields.get("group"))
     tags = _texts(fields.get("tags"))
     try:
         identity = digest(turns)
@@ -163,7 +163,7 @@ def _conversation(fields: Mapping[str, Any], base: Path) -> tuple[Turn, ...]:
 
 
 def _turn(fields: Mapping[str, Any], base: Path) -> Turn:
-    text = _text(fields.get("input"))
+    text = as_text(fields.get("input"))
     if text is None:
         raise ValueError("the input is empty. Fill it in, or remove the case.")
     if files := fields.get("files"):
@@ -176,16 +176,16 @@ def _turn(fields: Mapping[str, Any], base: Path) -> Turn:
     )
     return Turn(
         text,
-        _text(fields.get("ground_truth")),
+        as_text(fields.get("ground_truth")),
         None if tools is None else tuple(map(_expected_tool, _listed(tools))),
         _texts(fields.get("retrieval_context")),
         tuple(_plain(_mappings(metrics, "evaluations", "{type: standard, ...}"))) if metrics else None,
         _free_form(config, "turn_config"),
-        _text(fields.get("reference")),
+        as_text(fields.get("reference")),
     )
 
 
-def _text(value: Any) -> str | None:
+def as_text(value: Any) -> str | None:
     """A value as the text that a model or a metric sees. None if it is blank."""
     if value is None:
         return None
@@ -199,7 +199,7 @@ def _text(value: Any) -> str | None:
 
 
 def _texts(value: Any) -> tuple[str, ...]:
-    return () if value is None else tuple(filter(None, map(_text, _listed(value))))
+    return () if value is None else tuple(filter(None, map(as_text, _listed(value))))
 
 
 def _listed(value: Any) -> list[Any]:

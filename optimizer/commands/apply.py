@@ -1,0 +1,198 @@
+"""`apply`: puts a run's result in place of the original."""
+
+import difflib
+import itertools
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from optimizer.commands.run_files import content_hash, matrix_of, original_of
+from optimizer.errors import EvaltuneError, InputError
+from optimizer.report.run_folder import RunFolder
+from optimizer.report.tuned_files import patched_sources
+from optimizer.report.wording import remarks, verdict_sentence
+from optimizer.spec.agent_file import MANIFEST, AgentFile
+from optimizer.spec.variables import Redactor
+
+# The hashes of what was put in place. It is written first, so that a kill between two files can be mended.
+_APPLIED = "applied.json"
+
+
+@dataclass(frozen=True)
+class Change:
+    """What `apply` is about to do, or has done."""
+
+    evidence: str
+    # Empty if there is nothing to change.
+    diff: str
+    files: Sequence[Path] = ()
+    applied: bool = False
+    backups: Sequence[Path] = ()
+
+    def __str__(self) -> str:
+        if not self.applied:
+            return "Nothing was changed." if self.files else f"{self.evidence}\nThere is nothing to change."
+        return "\n".join(
+            f"Changed {path}. The original is now {backup}"
+            for path, backup in zip(self.files, self.backups, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class _Edit:
+    # As run.json's `sources` name it.
+    source: str
+    path: Path
+    old: bytes
+    new: bytes
+
+
+def apply(
+    run: str | Path, *, candidate: bool = False, approve: Callable[[Change], bool] | None = None
+) -> Change:
+    """Writes the run's proven changes, or its unproven `candidate`, into the files that it was given.
+
+    `approve` sees the evidence and the diff first, and can say no.
+    """
+    folder = RunFolder.open(Path(run))
+    summary = folder.summary
+    if summary is None:
+        raise InputError(f"{folder.path} has not finished. Resume it with the command that started it.")
+    patch, file = _patch(folder, summary, candidate=candidate), _original(folder)
+    sources = _edits(file, folder, patch)
+    evidence = "\n".join(_evidence(folder, summary, candidate=candidate))
+    if not (edits := [edit for edit in sources if edit.new != edit.old]):
+        return Change(evidence + " It is in place already." * bool(patch), "")
+    written = folder.read_json(_APPLIED) or {}
+    for edit in sources:
+        if content_hash(edit.old) not in (
+            folder.manifest["sources"].get(edit.source),
+            written.get(edit.source),
+        ):
+            raise _changed(edit.path)
+    change = Change(evidence, _diff(edits, file), [edit.path for edit in edits])
+    if approve and not approve(change):
+        return change
+    with folder.locked():
+        # A person may have taken long to answer.
+        for edit in sources:
+            if edit.path.read_bytes() != edit.old:
+                raise _changed(edit.path)
+        folder.write_json(_APPLIED, {edit.source: content_hash(edit.new) for edit in sources})
+        return replace(change, applied=True, backups=_install(edits))
+
+
+def _patch(folder: RunFolder, summary: Mapping[str, Any], *, candidate: bool) -> Mapping[str, Any]:
+    if candidate and not summary["candidate_patch"]:
+        raise InputError(
+            f"{folder.path} has no candidate: its verdict is {summary['verdict']}. Leave out --candidate."
+        )
+    if not candidate and summary["candidate_patch"] and not matrix_of(folder):
+        raise InputError(
+            f"{verdict_sentence(summary)}\nTo use the lead anyway: evaltune apply --candidate {folder.path}"
+        )
+    return dict(summary["candidate_patch" if candidate else "patch"])
+
+
+def _original(folder: RunFolder) -> AgentFile:
+    name = folder.manifest["file"]
+    if not name:
+        raise InputError(
+            f"{folder.path} tuned an agent that was described in Python, so there is no file to change. "
+            "Read its best.yaml with optimizer.load."
+        )
+    path = (folder.project / name).resolve()
+    if (path.parent / MANIFEST).is_file():
+        raise InputError(
+            f"{folder.path} tuned {path}, which is another run's result and stays as it is. "
+            "Copy this run's best.yaml over your agent file."
+        )
+    if (file := original_of(folder)) is None:
+        raise InputError(f"The original, {path}, is gone. Put it back, or copy best.yaml to where it is now.")
+    return file
+
+
+def _edits(file: AgentFile, folder: RunFolder, patch: Mapping[str, Any]) -> list[_Edit]:
+    assert file.path
+    try:
+        agent, instructions = patched_sources(file, patch, matrix_of(folder))
+    except (InputError, OSError):
+        if content_hash(file.content) != folder.manifest["sources"]["agent"]:
+            raise _changed(file.path) from None
+        raise
+    edits = [_Edit("agent", file.path.resolve(), file.content, agent)]
+    if (path := file.instructions_file) and instructions is not None:
+        edits.append(_Edit("instructions", path.resolve(), path.read_bytes(), instructions))
+    return edits
+
+
+def _changed(path: Path) -> InputError:
+    return InputError(
+        f"{path} has changed since the run, so the evidence may not hold for it. Nothing was written. "
+        "Undo the edit, or run again: answers that were paid for are reused."
+    )
+
+
+def _evidence(folder: RunFolder, summary: Mapping[str, Any], *, candidate: bool) -> Iterator[str]:
+    if matrix := matrix_of(folder):
+        paths = ", ".join(".".join(map(str, location)) for location in matrix)
+        yield f"The sweep set {paths}. What follows compares agents that both have these values."
+    yield verdict_sentence(summary)
+    yield from remarks(summary)
+    if candidate:
+        yield "This is the lead that was not proven."
+
+
+def _diff(edits: Sequence[_Edit], file: AgentFile) -> str:
+    def lines(content: bytes) -> list[str]:
+        return content.decode(json.detect_encoding(content)).splitlines()
+
+    redact = Redactor(file.environment, file.secrets)
+    # A model wrote some of this, and must not be able to hide it from the person who approves it.
+    return "\n".join(
+        "".join(char if char.isprintable() or char == "\t" else ascii(char)[1:-1] for char in redact(line))
+        for edit in edits
+        for line in difflib.unified_diff(lines(edit.old), lines(edit.new), *[str(edit.path)] * 2, lineterm="")
+    )
+
+
+def _install(edits: Sequence[_Edit]) -> list[Path]:
+    """Backups lie beside the originals, because those may hold a key and a run's folder must not."""
+    backups = [_free_backup_name(edit.path) for edit in edits]
+    try:
+        for edit, backup in zip(edits, backups, strict=True):
+            _write_like(edit.path, backup, edit.old)
+        for edit in edits:
+            _write_like(edit.path, edit.path, edit.new)
+    except OSError as error:
+        raise EvaltuneError(
+            f"Cannot write {edit.path}: {error.strerror}. Mend that, and apply again."
+        ) from None
+    return backups
+
+
+def _free_backup_name(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}{f'.{n}' * (n > 1)}.bak") for n in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _write_like(model: Path, path: Path, content: bytes) -> None:
+    """All at once, with the mode and owner of `model`. Until then, only its owner can read it."""
+    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(handle)
+        with suppress(PermissionError, AttributeError):
+            os.chown(draft, model.stat().st_uid, model.stat().st_gid)
+        shutil.copymode(model, draft)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

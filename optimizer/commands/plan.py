@@ -1,0 +1,224 @@
+"""`plan`: what a run would cost and could prove, before it is started."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, median, pvariance
+from typing import Any, NamedTuple, Unpack
+
+from optimizer.commands.blocking import finish
+from optimizer.commands.estimate import CHARS_PER_TOKEN, CasePrice
+from optimizer.commands.options import AgentSource, Keywords, Options
+from optimizer.commands.rehearsal import Outlook, Rehearsed, rehearse
+from optimizer.commands.run import Run
+from optimizer.commands.session import one_off
+from optimizer.errors import InputError
+from optimizer.metrics.scored import Scored
+from optimizer.report.wording import dollars
+from optimizer.rollouts.budget import Budget, Spend
+from optimizer.rollouts.dispatcher import Scope
+from optimizer.rollouts.runner import Runner
+from optimizer.search.allowance import FIRST_BATCH
+from optimizer.spec.candidate import ORIGINAL
+from optimizer.spec.splits import count_clusters, distinct
+from optimizer.stats.power import TYPICAL_VARIANCE, smallest_provable_gain
+
+_PILOT_CASES, _PILOT_REPEATS = 2 * FIRST_BATCH, FIRST_BATCH
+# The most of each cap that a pilot may take.
+_PILOT_SHARE = 0.25
+_FEWEST_REHEARSALS, _MOST_REHEARSALS, _MOST_REHEARSED_ANSWERS = 3, 15, 60_000
+_GUESSED_QUALITY, _GUESSED_NOISE = 0.7, 0.1
+# What a change adds to the noise: this share of the variance between cases, and no less than the floor.
+_CHANGE_VARIANCE_SHARE, _LEAST_VARIANCE = 0.5, 0.02
+_CAP_MARGIN = 1.2
+
+
+class _Pilot(NamedTuple):
+    outlook: Outlook
+    # Of one case's difference between the original and a changed agent.
+    variance: float
+    report: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    agent: str
+    goal: str
+    cases: dict[str, int]
+    # Each of these has `calls`, `tokens`, `usd` and `minutes`. Estimates: the median and the range.
+    typical: dict[str, float]
+    low: dict[str, float]
+    high: dict[str, float]
+    # What the run cannot exceed. None where no cap holds it.
+    at_most: dict[str, float | None]
+    suggested_cap: dict[str, float] | None
+    trials: int
+    gate_cases: int
+    # The true gain, or under a goal of cost or latency the tolerance, that is proven in four runs of five.
+    smallest_provable: float | None
+    rule: str
+    pilot: dict[str, Any] | None
+    unpriced: list[str]
+    warnings: list[str]
+
+    def __str__(self) -> str:
+        splits = ", ".join(f"{count:,} {name}" for name, count in self.cases.items() if count)
+        lines = [f"{self.agent} is ready to run, with {splits} cases."]
+        if pilot := self.pilot:
+            lines.append(
+                f"Pilot on {pilot['cases']} train cases: loss {pilot['loss']:.2f} ({pilot['low']:.2f} to "
+                f"{pilot['high']:.2f}), which is all that can be gained."
+            )
+            if pilot["noise"] is not None:
+                lines.append(
+                    f"  Asked again, a case's score moves by {pilot['noise']:.2f} (standard deviation)."
+                )
+            lines.append(
+                f"  It took {pilot['calls']:,} calls and {dollars(pilot['usd'])}. "
+                "The run reuses its first answers."
+            )
+        lines += ["", *self._table(), "", f"That is about {self.trials:,} trials. {self._provable()}"]
+        if not self.pilot:
+            lines.append(
+                "Answer lengths, speed and headroom are guessed. --pilot measures them on a few cases."
+            )
+        if self.unpriced:
+            lines.append(f"The dollars leave out {', '.join(self.unpriced)}, for which no price is known.")
+        for key, cap in (self.suggested_cap or {}).items():
+            lines.append(f"Only a cap bounds the bill. This one would do: --{key.replace('_', '-')} {cap:g}")
+        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
+
+    def _table(self) -> Iterator[str]:
+        yield f"{'':<9}{'typical':>12}{'likely range':>28}{'at most':>14}"
+        for unit in Spend._fields:
+            typical, low, high, bound = (
+                _amount(unit, of[unit]) for of in (self.typical, self.low, self.high, self.at_most)
+            )
+            yield f"{unit.replace('usd', 'dollars'):<9}{typical:>12}{f'{low} to {high}':>28}{bound:>14}"
+
+    def _provable(self) -> str:
+        what = "gain" if self.goal == "quality" else "tolerance"
+        if self.rule == "raw":
+            return "The raw rule proves nothing."
+        if self.smallest_provable is None:
+            return f"{self.gate_cases:,} validation cases can prove no {what}."
+        size = (
+            f"{100 * self.smallest_provable:.1f} points"
+            if what == "gain"
+            else f"{self.smallest_provable:.3f}"
+        )
+        return f"The smallest {what} that {self.gate_cases:,} validation cases can prove is about {size}."
+
+
+def plan(agent: AgentSource, *, pilot: bool = False, **keywords: Unpack[Keywords]) -> Plan:
+    """Checks the agent as a run would. It makes no call and writes no file, unless `pilot` is set."""
+    options = Options.of(keywords)
+    return finish(_plan(Run(options.agent_file(agent), options), pilot=pilot))
+
+
+async def _plan(run: Run, *, pilot: bool) -> Plan:
+    project, spec = run.project, run.project.search
+    await run.require_budget()
+    price = await CasePrice.guess(project, run.splits.train)
+    answer = "x" * int(CHARS_PER_TOKEN * price.output_tokens / price.agent.calls + 1)
+    outlook, variance, report = (
+        Outlook(price, _GUESSED_QUALITY, _GUESSED_NOISE, answer),
+        TYPICAL_VARIANCE,
+        None,
+    )
+    if pilot:
+        outlook, variance, report = await _fly_pilot(run, outlook)
+    rehearsals: list[Rehearsed] = []
+    while len(rehearsals) < _FEWEST_REHEARSALS or (
+        len(rehearsals) < _MOST_REHEARSALS and sum(r.answers for r in rehearsals) < _MOST_REHEARSED_ANSWERS
+    ):
+        rehearsals.append(await rehearse(run, outlook, len(rehearsals)))
+    typical, low, high = (_over(rehearsals, choose) for choose in (median, min, max))
+    gate = int(median(rehearsed.gate_cases for rehearsed in rehearsals))
+    clusters = count_clusters(distinct(run.splits.validation)[:gate])
+    smallest = smallest_provable_gain(clusters, spec.acceptance.alpha, variance)
+    warnings = list(run.warnings(gate, variance))
+    if report and smallest and spec.goal == "quality" and report["loss"] < smallest:
+        warnings.append(
+            "The pilot leaves less to gain than can be proved. Add harder cases, or try `goal: cost`."
+        )
+    return Plan(
+        agent=project.spec.name,
+        goal=spec.goal,
+        cases={name: len(cases) for name, cases in vars(run.splits).items()},
+        typical=typical,
+        low=low,
+        high=high,
+        at_most={unit: spec.budget.caps.get(f"max_{unit}") for unit in Spend._fields},
+        suggested_cap=_suggested_cap(run, high),
+        trials=int(median(rehearsed.trials for rehearsed in rehearsals)),
+        gate_cases=gate,
+        smallest_provable=smallest,
+        rule=spec.acceptance.rule,
+        pilot=report,
+        unpriced=sorted(project.catalog.unpriced),
+        warnings=warnings,
+    )
+
+
+async def _fly_pilot(run: Run, guessed: Outlook) -> _Pilot:
+    """The run's own first cases, asked as its baseline asks them, and some of them a second time."""
+    project, loss, repeats = run.project, run.project.scorecard.loss, run.project.search.acceptance.repeats
+    money = Budget(project.search.budget.caps).caps.times(_PILOT_SHARE)
+    affordable = money.holds(guessed.price.agent.plus(guessed.price.judges).times(repeats))
+    share = min(1.0, affordable / (_PILOT_CASES + _PILOT_REPEATS))
+    cases = distinct(run.splits.train)[: max(1, int(share * _PILOT_CASES))]
+    async with one_off("pilot", [project], run.options, run.fingerprint) as dispatcher:
+        runner = Runner(project.agent_for, project.scorecard, dispatcher, repeats)
+        first = await runner.score(ORIGINAL, cases, Scope("baseline"))
+        failures = [
+            scored.failure for scored in first if scored.failure and scored.failure.kind == "rejected"
+        ]
+        if len(failures) == len(first):
+            dispatcher.ledger.forget_failures()
+            raise InputError(f"Every request of the agent was rejected. Check `model`. {failures[0].message}")
+        again = await runner.score(
+            ORIGINAL, cases[: int(share * _PILOT_REPEATS)], Scope("pilot", salt="again")
+        )
+        paid = dispatcher.ledger.total("paid", "open")
+    qualities = [[loss.quality(scored) for scored in side] for side in (first, again)]
+    moves = [(a - b) ** 2 for a, b in zip(*qualities, strict=False) if a is not None and b is not None]
+    noise = fmean(moves) if moves else guessed.noise
+    spread = pvariance([quality for quality in qualities[0] if quality is not None] or [0.0])
+    estimate = loss.estimate(first)
+    low, high = estimate.interval(0.0, 1.0)
+    report = {"cases": len(first), "loss": loss.of(first), "low": low, "high": high}
+    report |= {"noise": math.sqrt(noise / 2) if moves else None, "calls": paid.calls, "usd": paid.usd}  # type: ignore[dict-item]
+    price = guessed.price.measured([*first, *again], repeats)
+    outlook = replace(
+        guessed, price=price, quality=1 - estimate.mean, noise=noise, answer=_typical_answer(first)
+    )
+    return _Pilot(outlook, max(_LEAST_VARIANCE, noise + _CHANGE_VARIANCE_SHARE * spread), report)
+
+
+def _typical_answer(scores: Sequence[Scored]) -> str:
+    return "x" * int(1 + fmean(len(answer.text) for scored in scores for answer in scored.answers))
+
+
+def _over(rehearsals: Sequence[Rehearsed], choose: Any) -> dict[str, float]:
+    spent = Spend(*map(choose, zip(*(rehearsed.spent for rehearsed in rehearsals), strict=True)))
+    return spent._replace(calls=round(spent.calls), tokens=round(spent.tokens))._asdict()
+
+
+def _suggested_cap(run: Run, high: dict[str, float]) -> dict[str, float] | None:
+    unit = "usd" if high["usd"] and not run.project.catalog.unpriced else "calls"
+    if f"max_{unit}" in run.project.search.budget.caps:
+        return None
+    amount = _CAP_MARGIN * high[unit]
+    step = 10.0 ** (math.floor(math.log10(amount)) - 1)
+    return {
+        f"max_{unit}": math.ceil(math.ceil(amount / step) * step)
+        if unit == "calls"
+        else float(f"{math.ceil(amount / step) * step:.2g}")
+    }
+
+
+def _amount(unit: str, value: float | None) -> str:
+    if value is None:
+        return "no cap"
+    return dollars(value) if unit == "usd" else f"{value:,.1f}" if unit == "minutes" else f"{value:,.0f}"

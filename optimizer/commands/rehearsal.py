@@ -1,0 +1,225 @@
+"""Rehearses a run: the real search, race and budget, against a made-up agent that costs nothing.
+
+So an estimate follows whatever the search does. What is made up is only how much each change helps.
+"""
+
+import math
+import random
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import orjson
+
+from optimizer.agents.answer import Answer
+from optimizer.commands.estimate import CHARS_PER_TOKEN, CasePrice
+from optimizer.commands.judging import calibration_calls
+from optimizer.commands.proposers import proposer_model
+from optimizer.commands.run import Run
+from optimizer.events import Events
+from optimizer.metrics.loss import Loss
+from optimizer.metrics.scored import Pair, Scored
+from optimizer.models.calls import Bill, Usage
+from optimizer.models.chat import Completion, Prompt
+from optimizer.rollouts.budget import NOTHING, Budget, Spend
+from optimizer.rollouts.dispatcher import Scope
+from optimizer.rollouts.ledger import Ledger
+from optimizer.search.allowance import Allowance
+from optimizer.search.belief import Experience
+from optimizer.search.context import Context
+from optimizer.search.evidence import written_min_delta
+from optimizer.search.loop import Search
+from optimizer.search.proposal import Lead, Proposal, Proposer, Trial
+from optimizer.search.proposers.demos import DemosProposer
+from optimizer.search.proposers.listed import ListedProposer
+from optimizer.search.proposers.textual import TextualProposer
+from optimizer.spec.candidate import ORIGINAL, Candidate
+from optimizer.spec.cases import Case
+from optimizer.spec.schema.search import NumericAxis
+
+_QUALITY = "quality"
+# Gains shrink once less than this is left to gain.
+_AMPLE_HEADROOM = 0.3
+# The share of cases on which a changed agent does well or badly afresh.
+_LEAST_CHURN = 0.15
+_GRADIENT_CHARS, _CHARS_ADDED, _SHARE_KEPT_TO_SAVE = 600, 200, 0.9
+# A judge reads both answers of a pair in one call, and gives two verdicts.
+_PAIR_OVER_SINGLE = 1.4
+_SECONDS_PER_PROPOSER_TOKEN = 1 / 70
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What is known or guessed of the original."""
+
+    price: CasePrice
+    quality: float
+    # The variance of the difference between two of its answers to one case.
+    noise: float
+    answer: str
+
+
+class Rehearsed(NamedTuple):
+    spent: Spend
+    trials: int
+    gate_cases: int
+    answers: int
+
+
+async def rehearse(run: Run, outlook: Outlook, seed: int) -> Rehearsed:
+    project, spec = run.project, run.project.search
+    budget, loss = Budget(spec.budget.caps), Loss({_QUALITY: 1.0})
+    world = _World(run, outlook, budget, random.Random(seed))
+    judges = outlook.price.judges
+    budget.charge(
+        outlook.price.once.plus(judges, calibration_calls(project, run.splits) / (judges.calls or 1))
+    )
+
+    async def nothing(_: Any) -> None:
+        pass
+
+    with closing(Ledger(None)) as ledger:
+        allowance = Allowance(budget, ledger, run.splits, spec, project.spec.execution.parallel_test_cases)
+        context = Context(
+            spec=spec,
+            splits=run.splits,
+            original=run.space.original,
+            loss=loss,
+            min_delta=written_min_delta(spec),
+            rollouts=world,
+            allowance=allowance,
+            ledger=ledger,
+            events=Events(),
+            share_trials=nothing,
+            after_cycle=nothing,
+        )
+        proposers: list[Proposer] = [ListedProposer(spec.candidates)] if spec.candidates else []
+        if spec.axes.numeric:
+            proposers.append(_RandomPoints(spec.axes.numeric, world.chance))
+        if spec.axes.textual:
+            proposers.append(TextualProposer(context, world.rewrite))
+        if demos := spec.axes.demos:
+            truth = project.scorecard.truth_is_an_answer
+            proposers.append(DemosProposer(run.splits.train, demos.max, loss, seed, show_truth=truth))
+        finding = await Search(context, proposers).run()
+    return Rehearsed(world.spent_in_all(), finding.trials, allowance.samples.gate, len(world.scores))
+
+
+class _World:
+    """Stands in for the agent, its judges and the proposer's model, and charges what they would."""
+
+    def __init__(self, run: Run, outlook: Outlook, budget: Budget, chance: random.Random) -> None:
+        self._project, self._outlook, self._budget, self.chance = run.project, outlook, budget, chance
+        self._typical_case, self._proposer = run.splits.train[0], proposer_model(run.project)
+        self._repeats = run.project.search.acceptance.repeats
+        self._changes = Experience().prior
+        spread = 2 * outlook.quality * (1 - outlook.quality)
+        self._churn = min(1.0, max(_LEAST_CHURN, outlook.noise / (2 * spread) if spread else 0))
+        self._qualities, self._prices = {ORIGINAL: outlook.quality}, {ORIGINAL: outlook.price.agent}
+        self._difficulties: dict[str, float] = {}
+        self.scores: dict[tuple[str, str, object], Scored] = {}
+        self._minutes = 0.0
+
+    def spent_in_all(self) -> Spend:
+        return Spend(*map(min, self._budget.paid._replace(minutes=self._minutes), self._budget.caps))
+
+    async def score(self, candidate: Candidate, cases: Sequence[Case], scope: Scope) -> list[Scored]:
+        await self._meet(candidate, max(self._qualities.values()))
+        return self._answer(candidate, cases, scope, self._outlook.price.judges)
+
+    async def duel(
+        self, before: Candidate, after: Candidate, cases: Sequence[Case], scope: Scope
+    ) -> list[Pair]:
+        await self._meet(after, self._qualities[before])
+        once = self._outlook.price.judges
+        judges = Spend(once.calls, once.tokens * _PAIR_OVER_SINGLE, once.usd * _PAIR_OVER_SINGLE)
+        old = self._answer(before, cases, scope, NOTHING)
+        return list(map(Pair, old, self._answer(after, cases, scope, judges.times(2 if scope.salt else 1))))
+
+    async def rewrite(self, prompt: Prompt, chars: int, variant: Any) -> Completion:
+        assert self._proposer and prompt.schema
+        request = prompt.messages[0].text
+        text = request.partition("<text>\n")[2].rpartition("\n</text>")[0]
+        reply: dict[str, Any] = {"gradient": "x" * _GRADIENT_CHARS, "done": False}
+        if "gradient" not in prompt.schema["properties"]:
+            grows = self._project.search.goal == "quality"
+            limit = min(axis.max_chars for axis in self._project.search.axes.textual)
+            size = min(limit, len(text) + _CHARS_ADDED) if grows else int(len(text) * _SHARE_KEPT_TO_SAVE)
+            mark = f" {self.chance.random():.6f}"
+            reply = {"new_text": text.ljust(size, "x")[: max(1, size - len(mark))] + mark, "summary": ""}
+        content = orjson.dumps(reply).decode()
+        usage = Usage(len(prompt.system + request) // CHARS_PER_TOKEN, output=len(content) // CHARS_PER_TOKEN)
+        bill = self._proposer.api.tariff.bill(usage)
+        self._charge(Spend.of(bill), usage.output * _SECONDS_PER_PROPOSER_TOKEN)
+        return Completion(content, bill=bill)
+
+    async def _meet(self, candidate: Candidate, parent: float) -> None:
+        if candidate not in self._qualities:
+            change = self.chance.gauss(self._changes.mean, self._changes.spread)
+            change *= min(1.0, (1 - parent) / _AMPLE_HEADROOM) if change > 0 else 1
+            self._qualities[candidate] = min(1.0, max(0.0, parent + change))
+            self._prices[candidate] = await self._outlook.price.of(
+                self._project, candidate, self._typical_case
+            )
+
+    def _answer(
+        self, candidate: Candidate, cases: Sequence[Case], scope: Scope, judges: Spend
+    ) -> list[Scored]:
+        own, seconds = self._prices[candidate], self._outlook.price.seconds
+        each = own.plus(judges).times(self._repeats)
+        # Only planning reads a bill, and it needs no whole numbers.
+        bill = Bill(each.calls, Usage(each.tokens), each.usd)  # type: ignore[arg-type]
+        keys = [(candidate.id, case.id, scope.salt) for case in cases]
+        new = [(key, case) for key, case in zip(keys, cases, strict=True) if key not in self.scores]
+        for key, case in new:
+            difficulty = self._difficulties.setdefault(case.id, self.chance.random())
+            afresh = self.chance.random() < self._churn
+            right = (self.chance.random() if afresh else difficulty) < self._qualities[candidate]
+            answers = (Answer(self._outlook.answer),) * len(case.turns)
+            self.scores[key] = Scored(
+                case, answers, {_QUALITY: float(right)}, usd=own.usd, seconds=seconds, bill=bill
+            )
+        waves = math.ceil(len(new) * self._repeats / self._project.spec.execution.parallel_test_cases)
+        self._charge(each.times(len(new)), waves * seconds * (1 + bool(judges.calls)))
+        return [self.scores[key] for key in keys]
+
+    def _charge(self, amount: Spend, seconds: float) -> None:
+        self._minutes += seconds / 60
+        self._budget.charge(amount._replace(minutes=seconds / 60))
+
+
+class _RandomPoints:
+    """Where Optuna looks changes what a run finds, and hardly what it costs."""
+
+    phase = "numeric"
+
+    def __init__(self, axes: Sequence[NumericAxis], chance: random.Random) -> None:
+        self._axes, self._chance = axes, chance
+        self._tried: list[Mapping[str, Any]] = []
+
+    def begin(self, lead: Lead, cycle: int, trials: int) -> None:
+        self._tried.append(lead.values)
+
+    async def ask(self, lead: Lead, most: int) -> list[Proposal]:
+        found: list[Proposal] = []
+        for _ in range(8 * most):
+            point = {axis.path: self._value(axis) for axis in self._axes}
+            if len(found) < most and (values := {**lead.values, **point}) not in self._tried:
+                self._tried.append(values)
+                found.append(Proposal(point))
+        return found
+
+    def tell(self, trial: Trial) -> None:
+        pass
+
+    def _value(self, axis: NumericAxis) -> Any:
+        if axis.type == "categorical":
+            return self._chance.choice(axis.range)
+        (low, high), kind = axis.range, _KINDS[axis.type]
+        if step := axis.step or axis.type == "int":
+            return kind(low + step * self._chance.randint(0, int((high - low) / step)))
+        return self._chance.uniform(low, high)
+
+
+_KINDS: Mapping[str, Callable[[float], float]] = {"int": int, "float": float}

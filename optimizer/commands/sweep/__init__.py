@@ -1,0 +1,35 @@
+"""`sweep`: many runs on one fleet, under one cap."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack
+
+from optimizer.commands.blocking import finish
+from optimizer.commands.options import Keywords, Options
+from optimizer.commands.sweep.matrix import read_sweep
+from optimizer.commands.sweep.rounds import Sweep
+from optimizer.report.sweep_table import sweep_text
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    folder: Path
+    # The content of sweep.json.
+    summary: dict[str, Any]
+
+    @property
+    def winners(self) -> list[Path]:
+        """The winning run's folder, for each set of runs that can be compared."""
+        return [self.folder / pick["winner"] for pick in self.summary["picks"]]
+
+    def __str__(self) -> str:
+        return sweep_text(self.summary, self.folder)
+
+
+def sweep(source: str | Path | Mapping[str, Any], **keywords: Unpack[Keywords]) -> SweepResult:
+    """Runs a sweep file, or its content. Called again, it resumes or reads back."""
+    options = Options.of(keywords)
+    work = Sweep(*read_sweep(source, options), options)
+    summary = finish(work.execute())
+    return SweepResult(work.folder.path, summary)

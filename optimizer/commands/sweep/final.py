@@ -1,0 +1,130 @@
+"""The final: what each run ships answers the same validation cases, and a winner is picked."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+from optimizer.commands.run import Run
+from optimizer.metrics.scored import Pair, Scored, total
+from optimizer.rollouts.budget import NOTHING, CapReachedError, Spend
+from optimizer.rollouts.dispatcher import Dispatcher, Scope
+from optimizer.rollouts.runner import Runner
+from optimizer.search.evidence import describe
+from optimizer.search.gate import HELD_OUT
+from optimizer.search.savings import expense
+from optimizer.spec.candidate import Candidate
+from optimizer.spec.cases import Case
+from optimizer.spec.identity import digest
+from optimizer.spec.splits import distinct, suite_hash
+
+# The first cases show what one costs, and the sample then grows while the money lasts.
+_FIRST_CASES, _GROWTH, _MOST_CASES = 2, 4, 1000
+_PRICE_MARGIN = Spend(calls=1.0, tokens=1.1, usd=1.1)
+
+
+@dataclass
+class Finalist:
+    run_id: str
+    run: Run
+    best: Candidate
+    # What its own agent file's caps leave.
+    own_left: Spend
+    scores: list[Scored] = field(default_factory=list)
+
+    @property
+    def spent(self) -> Spend:
+        return Spend.of(total(scored.bill for scored in self.scores))
+
+    @property
+    def price(self) -> Spend:
+        each = self.spent.times(1 / len(self.scores))
+        return Spend(*(amount * margin for amount, margin in zip(each, _PRICE_MARGIN, strict=True)))
+
+    def as_json(self) -> dict[str, Any]:
+        loss, count = self.run.project.scorecard.loss, len(self.scores)
+        low, high = loss.estimate(self.scores).interval(0.0, 1.0)
+        tokens = sum(scored.agent_bill.tokens for scored in self.scores) / count
+        return describe(self.scores, loss) | {"low": low, "high": high, "cases": count, "tokens": tokens}
+
+
+def rivals(finalists: Sequence[Finalist]) -> list[list[Finalist]]:
+    """Only runs with the same validation cases, loss and goal can be compared."""
+    groups: dict[str, list[Finalist]] = defaultdict(list)
+    for finalist in finalists:
+        run = finalist.run
+        if run.splits.validation:
+            search, weights = run.project.search, dict(run.project.scorecard.loss.weights)
+            cases = suite_hash(run.splits.validation)
+            groups[digest(cases, run.parts["metrics"], weights, search.goal)].append(finalist)
+    return list(groups.values())
+
+
+async def score_finalists(group: Sequence[Finalist], dispatcher: Dispatcher, money: Spend) -> None:
+    """The sample's size follows from `money` and prices, never from a score."""
+    ledger, name = dispatcher.ledger, f"final/{digest([finalist.run_id for finalist in group])}"
+    pool = distinct(group[0].run.splits.validation)[:_MOST_CASES]
+    done, size = 0, min(_FIRST_CASES, len(pool))
+    while size > done and ledger.recall(f"{name}/cut") != size:
+        cases = pool[done:size]
+        ledger.remember(HELD_OUT, (ledger.recall(HELD_OUT) or {}) | {case.id: name for case in cases})
+        try:
+            for finalist in group:
+                finalist.scores += await _score(finalist, cases, dispatcher)
+        except CapReachedError:
+            ledger.remember(f"{name}/cut", size)
+            break
+        done = size
+        affordable = min(
+            money.holds(reduce(Spend.plus, (finalist.price for finalist in group), NOTHING)),
+            *(finalist.own_left.holds(finalist.price) for finalist in group),
+        )
+        size = int(min(len(pool), _GROWTH * done, affordable + 1e-9))
+    for finalist in group:
+        del finalist.scores[done:]
+
+
+async def _score(finalist: Finalist, cases: Sequence[Case], dispatcher: Dispatcher) -> list[Scored]:
+    project, budget = finalist.run.project, dispatcher.budget
+    runner = Runner(project.agent_for, project.scorecard, dispatcher, project.search.acceptance.repeats)
+    caps, used = budget.caps, budget.paid.plus(dispatcher.ledger.spent()[1])
+    budget.caps = Spend(*map(min, caps, used.plus(finalist.own_left).plus(finalist.spent, -1)))
+    try:
+        # The gates' answers are not used again: a lead that passed was lucky with them.
+        return await runner.score(finalist.best, cases, Scope("final", salt="final"))
+    finally:
+        budget.caps = caps
+
+
+def pick(group: Sequence[Finalist]) -> Mapping[str, Any]:
+    """The winner, and the runs that could be the best all the same.
+
+    Each run is tested against the top score at alpha divided by the number of its rivals, so the truly
+    best one is among those left with a chance of at least 1 - alpha.
+    """
+    project = group[0].run.project
+    loss, search = project.scorecard.loss, project.search
+
+    def cost(finalist: Finalist) -> float:
+        return sum(expense(scored, search) for scored in finalist.scores)
+
+    top = min(group, key=lambda finalist: (round(loss.of(finalist.scores), 9), cost(finalist)))
+    alpha = search.acceptance.alpha / max(1, len(group) - 1)
+    unbeaten = [
+        finalist
+        for finalist in group
+        if loss.contrast(list(map(Pair, finalist.scores, top.scores))).p_better > alpha
+    ]
+    winner = top
+    if search.tolerance:
+        worst = loss.of(top.scores) + search.tolerance
+        unbeaten = [finalist for finalist in group if loss.of(finalist.scores) <= worst]
+        winner = min(unbeaten, key=cost)
+    return {
+        "winner": winner.run_id,
+        "tied": [finalist.run_id for finalist in unbeaten if finalist is not winner],
+        "runs": [finalist.run_id for finalist in group],
+        "cases": len(top.scores),
+        "goal": search.goal,
+    }

@@ -1,0 +1,124 @@
+"""From a sweep file to its runs, each checked as far as it can be for free."""
+
+import itertools
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from optimizer.commands.options import SEARCH, SETTINGS, Options
+from optimizer.commands.run import Run
+from optimizer.errors import InputError
+from optimizer.spec.agent_file import AgentFile
+from optimizer.spec.paths import Location, locate
+from optimizer.spec.schema.base import validate
+from optimizer.spec.schema.sweep import SweepBudget, SweepSpec
+from optimizer.spec.variables import VARIABLE, expand, read_dotenv, secret_fields
+from optimizer.spec.yaml_file import read_yaml
+
+_BUDGET: Location = (*SEARCH, "budget")
+
+
+@dataclass
+class Entry:
+    """One cell of the matrix."""
+
+    agent: str
+    values: Mapping[str, Any]
+    # None if the cell does not make a valid agent, which `error` then explains.
+    run: Run | None = None
+    error: str | None = None
+    run_id: str = ""
+    # The caps of its own agent file.
+    caps: Mapping[str, float] = field(default_factory=dict)
+
+
+def read_sweep(source: str | Path | Mapping[str, Any], options: Options) -> tuple[SweepSpec, list[Entry]]:
+    """The caps among `options` are the sweep's. Its other settings hold for every run."""
+    if isinstance(source, Mapping):
+        data, where, root, name = dict(source), "sweep", Path(), "sweep"
+    else:
+        data, where, root, name = read_yaml(Path(source)), str(source), Path(source).parent, Path(source).stem
+    spec = _validated(data, where, root, options)
+    shared = replace(options, settings={at: v for at, v in options.settings.items() if at[:-1] != _BUDGET})
+    entries = [
+        Entry(agent, dict(zip(spec.matrix, values, strict=True)))
+        for agent in spec.agents
+        for values in itertools.product(*spec.matrix.values())
+    ]
+    files: dict[str, AgentFile] = {}
+    for entry in entries:
+        try:
+            file = files[entry.agent] = files.get(entry.agent) or shared.agent_file(root / entry.agent)
+            _prepare(entry, file, spec, shared, where)
+        except InputError as error:
+            entry.error = str(error)
+    if not any(entry.run for entry in entries):
+        raise InputError(entries[0].error)
+    _check_one_value_for_each_key(list(files.values()))
+    _name_runs_and_share_splits(entries)
+    return spec.model_copy(update={"name": spec.name or name}), entries
+
+
+def _validated(data: Any, where: str, root: Path, options: Options) -> SweepSpec:
+    if isinstance(data, dict):
+        # The matrix keeps its variables, which each run replaces and best.yaml shows as written.
+        plain = {key: value for key, value in data.items() if key != "matrix"}
+        data |= expand(plain, read_dotenv(Path.cwd(), root) | dict(os.environ), where)
+    spec = validate(SweepSpec, data, where)
+    for path, values in spec.matrix.items():
+        for _, text in secret_fields({path.rpartition(".")[2]: values}):
+            if not VARIABLE.search(text):
+                raise InputError(
+                    f"{where}: matrix.{path}: these values are written to the results, so they can hold "
+                    "no secret. Use a ${VARIABLE} for it."
+                )
+    flags = {str(at[-1]): value for at, value in options.settings.items() if at[:-1] == _BUDGET}
+    return spec.model_copy(update={"budget": validate(SweepBudget, spec.budget.caps | flags, where)})
+
+
+def _prepare(entry: Entry, file: AgentFile, spec: SweepSpec, options: Options, where: str) -> None:
+    keys, matrix = file.spec.model_dump(by_alias=True), {}
+    for path, value in entry.values.items():
+        try:
+            location = (*SEARCH, *SETTINGS[path]) if path in SETTINGS else locate(keys, path)
+        except InputError as error:
+            raise InputError(f"{where}: matrix: {entry.agent}: {error}") from None
+        if location in matrix or location in options.settings:
+            raise InputError(f"{where}: matrix: '{path}' is also set by another path or a flag. Keep one.")
+        matrix[location] = value
+    file = file.with_settings(matrix)
+    entry.caps = file.spec.evaluations.optimizer.budget.caps
+    # Under the sweep's dollar cap, every model needs a price.
+    caps = {(*_BUDGET, key): min(cap, entry.caps.get(key, cap)) for key, cap in spec.budget.caps.items()}
+    entry.run = Run(file.with_settings(caps), options, matrix=matrix)
+
+
+def _check_one_value_for_each_key(files: Sequence[AgentFile]) -> None:
+    """The workers have one environment, and a run must not be billed to another's account."""
+    used = {name for file in files for secret in file.secrets for name in VARIABLE.findall(secret)}
+    first: dict[str, AgentFile] = {}
+    for file in files:
+        for name, value in file.dotenv.items():
+            other = first.setdefault(name, file)
+            if other.dotenv[name] != value and (name in used or name.endswith("_API_KEY")):
+                raise InputError(
+                    f"The .env files of {other.source} and {file.source} give {name} different values, "
+                    "and a sweep's runs share their workers. Rename the variable for one of them."
+                )
+
+
+def _name_runs_and_share_splits(entries: Sequence[Entry]) -> None:
+    """Runs on one suite get one split, or one run's test cases would be another's validation cases."""
+    copies: Counter[str] = Counter()
+    seeds: dict[str, int] = {}
+    for entry in entries:
+        if run := entry.run:
+            copies[run.fingerprint] += 1
+            number = copies[run.fingerprint]
+            entry.run_id = run.fingerprint + f"-{number}" * (number > 1)
+            search = run.project.search
+            seed = seeds.setdefault(run.parts["cases"], search.seed)
+            run.splits = run.project.suite.split(search.model_copy(update={"seed": seed}))

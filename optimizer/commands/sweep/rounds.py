@@ -1,0 +1,229 @@
+"""Works a sweep: rounds of runs until each has its verdict, then the final."""
+
+import asyncio
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from optimizer.commands.options import Options
+from optimizer.commands.session import PausedError, Seat, open_dispatcher, open_fleet, reporting_errors
+from optimizer.commands.sweep.final import Finalist, pick, rivals, score_finalists
+from optimizer.commands.sweep.matrix import Entry
+from optimizer.commands.sweep.sharing import SharingDispatcher, SharingLedger, Turns
+from optimizer.commands.sweep.treasury import RUNS_SHARE, Account, Grant, Treasury
+from optimizer.errors import EvaltuneError, InputError, RunStoppedError
+from optimizer.events import Event, Events
+from optimizer.report.run_folder import FORMAT, RunFolder, earlier_ledgers
+from optimizer.report.sweep_progress import SweepProgress, sweep_progress
+from optimizer.report.sweep_table import SWEEP_SUMMARY, run_labels, run_row, write_sweep_reports
+from optimizer.rollouts.budget import NOTHING, Budget, Spend
+from optimizer.rollouts.dispatcher import Dispatcher
+from optimizer.rollouts.fleet import Fleet
+from optimizer.rollouts.ledger import LEDGER, Ledger
+from optimizer.rollouts.runner import together
+from optimizer.spec.candidate import Candidate
+from optimizer.spec.identity import digest
+from optimizer.spec.schema.sweep import SweepSpec
+
+# Enough to keep the fleet busy while a run waits for its proposer.
+_RUNS_AT_A_TIME = 4
+_ACCOUNTS = "accounts"
+
+
+class Sweep:
+    _ledger: Ledger
+    _fleet: Fleet
+    _progress: SweepProgress
+
+    def __init__(self, spec: SweepSpec, entries: Sequence[Entry], options: Options) -> None:
+        self._name, self._caps, self._options = spec.name or "", spec.budget.caps, options
+        self._entries, self._labels = entries, run_labels([(e.agent, e.values) for e in entries])
+        self._numbers = {entry.run_id: number for number, entry in enumerate(entries, 1) if entry.run}
+        self._runs = {entry.run_id: entry.run for entry in entries if entry.run}
+        self._own_caps = {entry.run_id: entry.caps for entry in entries}
+        self._lanes, self._turns = asyncio.Semaphore(_RUNS_AT_A_TIME), Turns()
+        self._treasury = Treasury(self._caps, list(self._runs), _RUNS_AT_A_TIME)
+        self.folder = self._choose_folder()
+
+    async def execute(self) -> dict[str, Any]:
+        folder, options = self.folder, self._options
+        if (summary := folder.read_json(SWEEP_SUMMARY)) and summary["complete"]:
+            return summary
+        if not (folder.path / LEDGER).exists():
+            await self._require_budget()
+        with folder.locked(), sweep_progress(options.progress, options.on_event) as self._progress:
+            events = self._progress.events
+            with reporting_errors(events), self._quiet_optuna():
+                projects = [run.project for run in self._runs.values()]
+                async with open_fleet(projects, options, events) as self._fleet:
+                    if not (folder.path / LEDGER).exists():
+                        # A missing key or package must leave no sweep behind.
+                        await self._fleet.ready()
+                    summary = await self._work(events)
+                write_sweep_reports(folder, summary)
+                events.emit("sweep_completed", **summary)
+        return summary
+
+    def _choose_folder(self) -> RunFolder:
+        """The latest of this sweep's, unless it is final and a cap was raised, or a fresh one is wanted."""
+        stem = "sweep-" + digest([(e.run_id, e.caps, e.values) for e in self._entries])[:12]
+        paths = (self._options.output / (stem + f"-{n}" * (n > 1)) for n in itertools.count(1))
+        latest = RunFolder(next(paths))
+        if not latest.path.exists():
+            return latest
+        while (following := next(paths)).exists():
+            latest = RunFolder(following)
+        summary = latest.read_json(SWEEP_SUMMARY)
+        final = summary["caps"] if summary and summary["complete"] else {}
+        raised = any(self._caps.get(key, float("inf")) > cap for key, cap in final.items())
+        return RunFolder(following) if raised or self._options.fresh else latest
+
+    async def _require_budget(self) -> None:
+        share = self._treasury.as_caps(self._treasury.share)
+        least = reduce(Spend.at_least, [await run.least_budget() for run in self._runs.values()])
+        for key, cap in share.items():
+            if (amount := getattr(least, key.removeprefix("max_"))) > cap:
+                whole = amount * len(self._runs) / RUNS_SHARE
+                raise InputError(
+                    f"The sweep's budget.{key} is {self._caps[key]:g}, and its {len(self._runs)} runs need "
+                    f"at least {whole if key == 'max_usd' else math.ceil(whole):g}. Raise it."
+                )
+
+    async def _work(self, events: Events) -> dict[str, Any]:
+        options, treasury = self._options, self._treasury
+        self._earlier = earlier_ledgers(options.output, self.folder.path)
+        with closing(Ledger(self.folder.path / LEDGER, self._earlier, fresh=options.fresh)) as self._ledger:
+            self._own = Budget({}, self._ledger.spent()[0])
+            self._open_accounts()
+            paid = treasury.paid.plus(self._own.paid)
+            self._progress.started(self._name, self._labels, self._caps, paid)
+            for label, entry in zip(self._labels, self._entries, strict=True):
+                if entry.error:
+                    events.notice(f"{label} is left out: {entry.error}", warning=True)
+            while due := treasury.next_round(self._own.paid):
+                self._save_accounts()
+                await together([self._take_turn(name) for name in due])
+            if not treasury.named("finished"):
+                stopped = treasury.named("stopped")
+                error = treasury.accounts[(stopped or treasury.named("failed"))[0]].error
+                raise (RunStoppedError if stopped else InputError)(f"No run finished. {error}")
+        return await self._final(events)
+
+    def _open_accounts(self) -> None:
+        accounts = self._treasury.accounts
+        saved = self._ledger.recall(_ACCOUNTS) or {}
+        accounts |= {name: Account.from_json(account) for name, account in saved.items()}
+        again = ("stopped",) if self._treasury.named("due", "paused", "finished") else ("stopped", "failed")
+        for name, account in accounts.items():
+            if account.state in again:
+                account.state, account.error = "due", None
+            self._read_ledger(name)
+
+    def _read_ledger(self, name: str) -> None:
+        if (path := self.folder.path / name / LEDGER).exists():
+            account = self._treasury.accounts[name]
+            with closing(SharingLedger(path, (), self._ledger)) as ledger:
+                account.paid, account.reused = ledger.spent()
+
+    def _save_accounts(self) -> None:
+        accounts = self._treasury.accounts
+        self._ledger.remember(_ACCOUNTS, {name: account.as_json() for name, account in accounts.items()})
+        self._ledger.commit()
+
+    async def _take_turn(self, name: str) -> None:
+        """Until the run ends, fails, or has used its grant."""
+        run, account, number = self._runs[name], self._treasury.accounts[name], self._numbers[name]
+        folder, standing, loss = RunFolder(self.folder.path / name), 0.0, 1.0
+        grants: list[Grant] = []
+
+        def hear(event: Event) -> None:
+            nonlocal standing, loss
+            if event.name in ("baseline", "trial"):
+                loss = event.data.get("best_loss", event.data["loss"])
+            if event.name == "trial" and event.data["accepted"]:
+                standing = event.data["standing"]
+            self._progress.hear(name, event)
+
+        def open_dispatcher(events: Events, lineage: str) -> Dispatcher:
+            ledger = SharingLedger(folder.path / LEDGER, self._earlier, self._ledger)
+            grants.append(self._treasury.budget(name, self._own_caps[name], self._own.paid.minutes))
+            return SharingDispatcher(self._turns, self._fleet, ledger, grants[0], events, lineage)
+
+        run.options = replace(run.options, progress=None, on_event=hear)
+        async with self._lanes:
+            try:
+                result = await run.execute(Seat(self._name, folder, self._fleet, open_dispatcher))
+                account.state, news = "finished", result.verdict
+            except PausedError:
+                account.state, news = "paused", f"waits for money, {100 * standing:+.1f} points on train"
+            except Exception as error:
+                account.state = "failed" if isinstance(error, InputError) else "stopped"
+                account.error = str(error.args[0]) if isinstance(error, EvaltuneError) else repr(error)
+                news = f"{account.state}: {account.error}"
+        self._read_ledger(name)
+        if account.state == "paused":
+            headroom = loss if run.project.search.goal == "quality" else 1 - standing
+            self._treasury.pause(name, grants[0], standing, headroom)
+        self._save_accounts()
+        self._progress.events.notice(
+            f"{number:>3} {self._labels[number - 1]}: {news}", warning=bool(account.error)
+        )
+
+    async def _final(self, events: Events) -> dict[str, Any]:
+        treasury = self._treasury
+        summaries = {name: RunFolder(self.folder.path / name).summary for name in self._runs}
+        finalists = [
+            Finalist(name, self._runs[name], Candidate(summary["patch"]), self._own_left(name))
+            for name, summary in summaries.items()
+            if summary
+        ]
+        stopped = treasury.named("stopped")
+        money = Budget(self._caps).caps.plus(
+            treasury.paid.plus(treasury.owed("stopped"))._replace(minutes=0), -1
+        )
+        caps, groups = treasury.as_caps(money), rivals(finalists)
+        async with open_dispatcher(self._fleet, self.folder.path, self._options, caps, events, None) as final:
+            for group in groups:
+                # A run that is tried again later will need its part.
+                await score_finalists(group, final, money.times(len(group) / (len(finalists) + len(stopped))))
+            paid, minutes = treasury.paid.plus(final.budget.paid), final.budget.paid.minutes
+        scores = {finalist.run_id: finalist.as_json() for finalist in finalists if finalist.scores}
+        rows = []
+        for label, entry in zip(self._labels, self._entries, strict=True):
+            account = treasury.accounts.get(entry.run_id) or Account(
+                NOTHING, NOTHING, "failed", error=entry.error
+            )
+            names = {"label": label, "run_id": entry.run_id, "agent": entry.agent, "values": entry.values}
+            state = {"state": account.state, "error": account.error, "final": scores.get(entry.run_id)}
+            money_used = {"calls": int(account.paid.calls), "usd": account.paid.usd}
+            rows.append(names | state | money_used | run_row(summaries.get(entry.run_id), len(self._runs)))
+        return {
+            "format": FORMAT,
+            "sweep": self._name,
+            "complete": not stopped,
+            "caps": self._caps,
+            "calls": int(paid.calls),
+            "usd": paid.usd,
+            "minutes": minutes,
+            "unpriced": sorted({n for run in self._runs.values() for n in run.project.catalog.unpriced}),
+            "runs": rows,
+            "picks": [pick(group) for group in groups if group[0].scores],
+        }
+
+    def _own_left(self, name: str) -> Spend:
+        return Budget(self._own_caps[name]).caps.plus(self._treasury.accounts[name].paid, -1)
+
+    @contextmanager
+    def _quiet_optuna(self) -> Iterator[None]:
+        """Each run restores Optuna's logging as it ends, which would turn it on for those still working."""
+        with ExitStack() as stack:
+            if any(run.project.search.axes.numeric for run in self._runs.values()):
+                from optuna import logging
+
+                stack.callback(logging.set_verbosity, logging.get_verbosity())
+                logging.set_verbosity(logging.ERROR)
+            yield

@@ -1,0 +1,111 @@
+"""A log of live traffic: what each cohort was asked, and what it answered."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from optimizer.agents.answer import Answer
+from optimizer.errors import InputError
+from optimizer.models.calls import Failure
+from optimizer.spec.case_columns import Columns, fold
+from optimizer.spec.case_files import case_records
+from optimizer.spec.cases import Case, Record, as_text, build_cases
+from optimizer.spec.files import read_bytes
+from optimizer.spec.identity import digest
+
+_COHORTS = {
+    **dict.fromkeys(("control", "original", "baseline", "stable", "old", "a"), False),
+    **dict.fromkeys(("canary", "candidate", "tuned", "best", "treatment", "new", "b"), True),
+}
+_ERROR, _OUTPUT, _COHORT = "error", "output", "cohort"
+
+
+@dataclass(frozen=True)
+class Exchange:
+    # From its content, so that it stays the same as the log grows.
+    id: str
+    canary: bool
+    case: Case
+    answer: Answer
+
+
+class _LogColumns(Columns):
+    def __init__(self, columns: Mapping[str, str], source: str) -> None:
+        own = {field: columns.get(field, field) for field in (_COHORT, _OUTPUT, _ERROR)}
+        super().__init__({field: name for field, name in columns.items() if field not in own}, source)
+        self._fields |= {fold(name): [field] for field, name in own.items()}
+
+    def check_ignored(self, *_: Any, **__: Any) -> None:
+        """Logs have many columns of their own."""
+
+
+def read_traffic(path: Path, columns: Mapping[str, str]) -> list[Exchange]:
+    """In the log's order. Of a cohort's rows with one `group`, such as one user's, only the first counts."""
+    source = str(path)
+    records = list(_finished_records(path, _LogColumns(columns, source)))
+    if not records:
+        return []
+    for field in (_COHORT, _OUTPUT):
+        if not any(field in fields for _, fields in records):
+            raise InputError(
+                f"{source}: no row has '{columns.get(field, field)}'. Each needs cohort, input and output. "
+                f"For other names, add to the agent file: canary: {{columns: {{{field}: NAME}}}}"
+            )
+    found, copies, groups = [], Counter[str](), set()
+    for (place, fields), case in zip(records, build_cases(records, source, path.parent), strict=True):
+        canary = _COHORTS.get(fold(str(fields.get(_COHORT))))
+        if canary is None:
+            raise InputError(
+                f"{source}, {place}: the cohort is {fields.get(_COHORT)!r}. "
+                "Write control for the original agent, and canary for the tuned one."
+            )
+        if len(case.turns) > 1:
+            raise InputError(
+                f"{source}, {place}: a row has one input and one output. Log each turn by itself."
+            )
+        if case.group is None or (canary, case.group) not in groups:
+            groups.add((canary, case.group))
+            answer = _answer(fields, case)
+            content = digest(canary, case.id, answer.text, bool(answer.failure))
+            copies[content] += 1
+            found.append(Exchange(digest(content, copies[content]), canary, case, answer))
+    return found
+
+
+def _finished_records(path: Path, columns: Columns) -> Iterator[Record]:
+    """Without a last line of JSON that is still being written."""
+    content, count = read_bytes(path), 0
+    try:
+        for record in case_records(path, columns):
+            count += 1
+            yield record
+    except InputError as error:
+        *whole, last = content.split(b"\n")
+        torn = last.startswith(b"{") and count >= sum(bool(line.strip()) for line in whole)
+        if not (torn and "not valid JSON" in str(error)):
+            raise
+
+
+def _answer(fields: Mapping[str, Any], case: Case) -> Answer:
+    text = as_text(fields.get(_OUTPUT)) or ""
+    error = fields.get(_ERROR)
+    failed = not text or (bool(error) and str(error).casefold() not in ("false", "0"))
+    failure = Failure("logged", str(error or "no answer")) if failed else None
+    return Answer(text, retrieved=case.turns[0].retrieval_context, failure=failure)
+
+
+def paired(exchanges: Iterable[Exchange]) -> list[tuple[Exchange, Exchange]]:
+    """(control, canary). Each row meets the latest waiting row of the other cohort.
+
+    So a pair's rows are close in time whatever the cohorts' sizes, and new rows never change old pairs.
+    """
+    waiting: list[Exchange] = []
+    pairs = []
+    for exchange in exchanges:
+        if waiting and waiting[-1].canary != exchange.canary:
+            pairs.append((waiting.pop(), exchange) if exchange.canary else (exchange, waiting.pop()))
+        else:
+            waiting.append(exchange)
+    return pairs

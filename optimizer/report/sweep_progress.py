@@ -1,0 +1,42 @@
+"""A sweep's progress: a line for each run's turn for people, and every run's events for programs."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from optimizer.events import Event, Events, Listener
+from optimizer.report.terminal import json_lines, progress_display
+from optimizer.rollouts.budget import Spend
+
+
+class SweepProgress:
+    def __init__(self, programs: Sequence[Listener], people: Sequence[Listener]) -> None:
+        self._programs, self._people = programs, people
+        self.events = Events([*programs, *people])
+        self._warned: set[str] = set()
+
+    def started(self, name: str, labels: Sequence[str], caps: Mapping[str, float], paid: Spend) -> None:
+        self.events.emit("sweep_started", sweep=name, runs=labels, caps=caps, calls=paid.calls, usd=paid.usd)
+        self.events.notice(f"{'Resuming' if paid.calls else 'Starting'} {name}: {len(labels)} runs")
+
+    def hear(self, run_id: str, event: Event) -> None:
+        for listener in self._programs:
+            listener(replace(event, data={**event.data, "run_id": run_id}))
+        warning = event.data["message"] if event.name == "notice" and event.data["warning"] else None
+        if event.name in ("call", "rollout") or (warning and warning not in self._warned):
+            for listener in self._people:
+                listener(event)
+        if warning:
+            self._warned.add(warning)
+
+
+@contextmanager
+def sweep_progress(style: str | None, on_event: Listener | None) -> Iterator[SweepProgress]:
+    programs, people = [on_event] if on_event else [], []
+    with ExitStack() as stack:
+        if style in ("json", "json-stderr"):
+            programs.append(json_lines(sys.stdout if style == "json" else sys.stderr))
+        elif style:
+            people.append(stack.enter_context(progress_display(live=style == "auto" and sys.stderr.isatty())))
+        yield SweepProgress(programs, people)

@@ -1,0 +1,134 @@
+"""A sweep's results as a table, a CSV file and sentences."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from optimizer.report.run_folder import RunFolder
+from optimizer.report.spreadsheet import write_csv
+from optimizer.report.sweep_plot import plot
+from optimizer.report.wording import dollars, points
+
+SWEEP_SUMMARY = "sweep.json"
+_LONGEST_VALUE = 32
+
+Row = Mapping[str, Any]
+
+
+def run_labels(cells: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
+    """Names each (agent, values) by what tells it from the others."""
+    several = len({agent for agent, _ in cells}) > 1
+    paths = [path for path in cells[0][1] if len({repr(values[path]) for _, values in cells}) > 1]
+    keys = [path.rpartition(".")[2] for path in paths]
+    names = keys if len(set(keys)) == len(keys) else paths
+    return [
+        " ".join(
+            [_printable(agent)] * (several or not paths)
+            + [f"{name}={_short(values[path])}" for name, path in zip(names, paths, strict=True)]
+        )
+        for agent, values in cells
+    ]
+
+
+def run_row(summary: Row | None, runs: int) -> dict[str, Any]:
+    """A finished run's part of its row. `runs` is how many had a chance to be lucky."""
+    if not summary:
+        return {"verdict": None, "stop_reason": None, "proven_among_all": False, "test": None}
+    look = summary["validation"]
+    proven = bool(summary["verdict"] == "improved" and look and look["p_value"] <= look["alpha"] / runs)
+    # An unproven run's test scored a lead that does not ship.
+    tested = summary["verdict"] == "improved" and summary["test"]["cases"]
+    return {
+        "verdict": summary["verdict"],
+        "stop_reason": summary["stop_reason"],
+        "proven_among_all": proven,
+        "test": {key: summary["test"][key] for key in ("cases", "gain", "low", "high")} if tested else None,
+    }
+
+
+def write_sweep_reports(folder: RunFolder, summary: Row) -> None:
+    winners = {pick["winner"] for pick in summary["picks"]}
+    folder.write("sweep.csv", write_csv(_csv_row(row, row["run_id"] in winners) for row in summary["runs"]))
+    folder.write("sweep.svg", plot(summary))
+    # Written last: it is what makes a sweep final.
+    folder.write_json(SWEEP_SUMMARY, summary)
+
+
+def sweep_text(summary: Row, folder: Path) -> str:
+    rows = summary["runs"]
+    table = [["#", "run", "verdict", "validation loss", "test gain", "$/1,000 cases", "calls", "spent"]]
+    table += [[str(number), *_cells(row)] for number, row in enumerate(rows, 1)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+    if any(row["verdict"] == "improved" and not row["proven_among_all"] for row in rows):
+        lines.append(f"* Not proven once it is allowed for that {len(rows)} runs had a chance to be lucky.")
+    lines += [_printable(f"Run {n} {r['state']}: {r['error']}") for n, r in enumerate(rows, 1) if r["error"]]
+    lines += [line for pick in summary["picks"] for line in _pick_lines(pick, rows, folder)]
+    if not summary["picks"]:
+        lines.append("No winner: there were no validation cases, or no money was left to compare the runs.")
+    if not summary["complete"]:
+        lines.append("The same command resumes the runs that stopped.")
+    unpriced = f" (no price is known for {', '.join(summary['unpriced'])})" * bool(summary["unpriced"])
+    cost = f"It took {summary['calls']:,} calls and {dollars(summary['usd'])}{unpriced}."
+    return "\n".join([*lines, f"{cost} Files: {folder}"])
+
+
+def _cells(row: Row) -> list[str]:
+    final, test = row["final"], row["test"]
+    return [
+        row["label"],
+        (row["verdict"] or row["state"])
+        + "*" * (row["verdict"] == "improved" and not row["proven_among_all"]),
+        f"{final['loss']:.3f} ({final['low']:.2f} to {final['high']:.2f})" if final else "",
+        f"{points(test['gain'])} ({points(test['low'])} to {points(test['high'])})" if test else "",
+        dollars(1000 * final["usd_per_case"]) if final else "",
+        f"{row['calls']:,}",
+        dollars(row["usd"]),
+    ]
+
+
+def _pick_lines(pick: Row, rows: Sequence[Row], folder: Path) -> Iterator[str]:
+    numbers = {row["run_id"]: number for number, row in enumerate(rows, 1)}
+    number, tied = numbers[pick["winner"]], ", ".join(str(numbers[name]) for name in pick["tied"])
+    why = (
+        "the lowest loss" if pick["goal"] == "quality" else f"the lowest {pick['goal']} within the tolerance"
+    )
+    yield (
+        f"Winner: run {number} ({rows[number - 1]['label']}), with {why} "
+        f"of {len(pick['runs'])} run(s) on the same {pick['cases']:,} validation cases."
+    )
+    if pick["goal"] == "quality" and len(pick["runs"]) > 1:
+        yield (
+            f"  It is not proven better than run(s) {tied}."
+            if tied
+            else "  It is proven better than the rest."
+        )
+    yield f"  To use it: evaltune apply {folder / pick['winner']}"
+
+
+def _csv_row(row: Row, winner: bool) -> dict[str, Any]:
+    final, test = row["final"] or {}, row["test"] or {}
+    return {
+        "run_id": row["run_id"],
+        "agent": row["agent"],
+        **row["values"],
+        "verdict": row["verdict"] or row["state"],
+        "winner": winner,
+        **{key: row[key] for key in ("proven_among_all", "stop_reason", "calls", "usd")},
+        **{f"validation_{key}": final.get(key) for key in ("cases", "loss", "low", "high")},
+        **{key: final.get(key) for key in ("usd_per_case", "latency_ms")},
+        **{f"test_{key}": test.get(key) for key in ("cases", "gain", "low", "high")},
+        "error": row["error"],
+    }
+
+
+def _short(value: Any) -> str:
+    named = value.get("name", value) if isinstance(value, dict) else value
+    text = _printable(named if isinstance(named, str) else orjson.dumps(named).decode())
+    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 1] + "…"
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in text)
