@@ -16,6 +16,8 @@ from optimizer.stats.power import TYPICAL_VARIANCE, clusters_to_prove
 
 _NO_TEST = {"cases": 0, "gain": 0.0, "low": 0.0, "high": 0.0}
 _LONGEST_TEXT = 4000
+# Gains and losses that cancel leave a rounding error, which no number of cases would prove.
+_TIE = 1e-6
 
 
 def summarize(finding: Finding, context: Context) -> dict[str, Any]:
@@ -129,7 +131,7 @@ def _cases_to_settle(finding: Finding, context: Context) -> int | None:
         if blind
         else contrast.gain
     )
-    if gain <= 0:
+    if gain <= _TIE:
         return None
     variance = (contrast.variance * contrast.clusters + TYPICAL_VARIANCE * 4) / (contrast.clusters + 4)
     have = count_clusters(splits.validation)
