@@ -167,10 +167,12 @@ def test_the_run_id_follows_code_and_constants_but_not_state_or_the_process():
         print(run(bot))
         helper = lambda number: number % 7
         print(run(bot))
+        Bot.__post_init__ = lambda self: None
+        print(run(bot))
     """
     first, second = (python(script.format(wrong="no", base=10), PYTHONHASHSEED=seed).split() for seed in "12")
     assert first == second
-    assert first[0] == first[1] and len(set(first)) == 4
+    assert first[0] == first[1] and len(set(first)) == 5
 
 
 def test_closures_and_modules_that_workers_cannot_import_run_on_ray(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import random
 import signal
 import sys
 import time
@@ -14,6 +15,7 @@ import pytest
 from aiohttp import web
 
 import optimizer
+from optimizer.agents.targets.replies import read_reply
 from optimizer.errors import InputError, RunStoppedError
 from tests.support.command import evaltune, run_folders, start
 from tests.support.own_code import LEVEL, LEVELLED, lines, numbers, project, write
@@ -365,6 +367,31 @@ def test_response_format_holds_for_a_target():
     metric = {"type": "standard", "metric": "equality", "response_path": "answer"}
     result = evaluate(project(code, cases=4, response_format=schema, metrics=[metric]))
     assert (result.loss, list(result.failures)) == (0.25, ["unparseable"])
+
+
+def test_any_reply_is_read_or_refused_and_never_bills_a_negative_amount():
+    chance = random.Random(7)
+    keys = ["output", "text", "usage", "usd", "input_tokens", "prompt_tokens_details", "cached_tokens"]
+    keys += ["tool_calls", "name", "function", "args", "retrieved"]
+
+    def anything(depth):
+        kind = chance.random() if depth else 1
+        if kind < 0.6:
+            return {key: anything(depth - 1) for key in chance.sample(keys, 6)}
+        if kind < 0.7:
+            return [anything(depth - 1) for _ in range(chance.randrange(3))]
+        return chance.choice([None, True, -1, 0, 3, 90, 1e300, "", "NaN", "5", "{", '{"a": 1}'])
+
+    outcomes = Counter()
+    for _ in range(2000):
+        try:
+            value = read_reply(anything(3), None)
+        except ValueError:
+            outcomes["refused"] += 1
+            continue
+        outcomes["priced"] += bool(value["tokens"])
+        assert isinstance(value["text"], str) and min(value["usd"] or 0, *value["tokens"] or [0]) >= 0
+    assert outcomes["refused"] and outcomes["priced"]
 
 
 class TestHttp:

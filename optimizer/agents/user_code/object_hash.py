@@ -106,7 +106,10 @@ class _Walk:
         holders = [*reversed(getattr(owner, "__mro__", ())[:-1]), value]
         members = {name: item for holder in holders for name, item in getattr(holder, "__dict__", {}).items()}
         named = {name: item for name, item in members.items() if name in self.names}
-        return owner.__name__, self._settled(named)
+        # Python or a framework can call methods that no code of the user's names, such as `__init__`.
+        methods = [item for item in members.values() if isinstance(item, FunctionType)]
+        code = [method.__code__ for method in methods if isinstance(owner, type)]
+        return owner.__name__, self._settled(named), code
 
     def _note(self, module: ModuleType | None) -> None:
         if module and sys.modules.get(module.__name__) is module:
