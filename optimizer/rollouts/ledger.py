@@ -82,6 +82,15 @@ class Ledger:
         self._minutes_before: float = self.recall(_MINUTES) or 0.0
         self._opened = time.monotonic()
 
+    @classmethod
+    def read_only(cls, path: Path) -> "Ledger":
+        """For looking at a run that another process may be working on. Empty if there is nothing yet."""
+        ledger = cls(None)
+        if db := _open_for_reading(path):
+            ledger._db.close()
+            ledger._db = db
+        return ledger
+
     def reply(self, key: str) -> Reply | None:
         if key not in self._keys:
             return None
