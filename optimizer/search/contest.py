@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 from optimizer.metrics.scored import Scored
 from optimizer.models.calls import Bill
@@ -33,8 +34,9 @@ class Entrant:
         return Scope(phase, self.id, self.proposal.study_trial)
 
     def finished(self) -> Trial:
-        known = {field.name: getattr(self, field.name) for field in fields(Trial)}
-        return Trial(**known | {"scores": list(self.scores.values())})
+        known: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(Trial)}
+        known["scores"] = list(self.scores.values())
+        return Trial(**known)
 
 
 class Contest:

@@ -1,20 +1,21 @@
 """How long phases run. What the user wrote always holds, and the rest follows from the budget."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from optimizer.search.allowance import Allowance
 from optimizer.spec.schema.search import PhaseLimits, SearchSpec
 
 _CYCLES_WITHOUT_CAP = 3
+_CYCLES_WITHOUT_RECORD = 4
 # HoloDeck's defaults, as (max_trials, patience). A full pass is too dear for more.
 _RAW = {"numeric": (10, 5), "textual": (5, 3), "demos": (5, 3)}
 _UNLIMITED = 10_000
-WAVE = 4
-TEXT_TRIALS = 12
-NUMERIC_BASE, NUMERIC_PER_AXIS = 4, 4
-DEMO_TRIALS = 4
+_WAVE = 4
+_TEXT_TRIALS = 12
+_NUMERIC_BASE, _NUMERIC_PER_AXIS = 4, 4
+_DEMO_TRIALS = 4
 _ANSWERS_PER_TRIAL = 25
 
 
@@ -31,6 +32,13 @@ def cycles(spec: SearchSpec, allowance: Allowance) -> Iterable[int]:
     return range(spec.max_cycles or _CYCLES_WITHOUT_CAP)
 
 
+def has_stalled(spec: SearchSpec, losses: Sequence[float]) -> bool:
+    """From the lead's train loss after each cycle. Luck alone keeps a lenient lead moving, and would
+    burn any budget, so a search with no `max_cycles` ends once its record is as old as it was late."""
+    record = min(range(len(losses)), key=losses.__getitem__)
+    return spec.max_cycles is None and len(losses) - 1 - record >= max(_CYCLES_WITHOUT_RECORD, record + 1)
+
+
 def phase_limits(spec: SearchSpec, phase: str, room: float, paid_off: bool | None) -> Limits:
     """`paid_off` says whether this phase moved the lead in the last cycle, if there was one."""
     if phase == "candidates":
@@ -44,17 +52,17 @@ def phase_limits(spec: SearchSpec, phase: str, room: float, paid_off: bool | Non
     trials = (
         _default_trials(spec, phase, room, paid_off) if written.max_trials is None else written.max_trials
     )
-    wave = max(1, min(WAVE, int(room / 8 / _ANSWERS_PER_TRIAL)))
+    wave = max(1, min(_WAVE, int(room / 8 / _ANSWERS_PER_TRIAL)))
     return Limits(trials, written.patience or trials, wave)
 
 
 def _default_trials(spec: SearchSpec, phase: str, room: float, paid_off: bool | None) -> int:
     axes = spec.axes
-    usual = {"numeric": NUMERIC_BASE + NUMERIC_PER_AXIS * len(axes.numeric), "demos": DEMO_TRIALS}
-    trials = usual.get(phase, TEXT_TRIALS)
+    usual = {"numeric": _NUMERIC_BASE + _NUMERIC_PER_AXIS * len(axes.numeric), "demos": _DEMO_TRIALS}
+    trials = usual.get(phase, _TEXT_TRIALS)
     phases = bool(axes.numeric) + bool(axes.textual) + bool(axes.demos)
     if phases <= 1:
-        return max(trials, TEXT_TRIALS)
+        return max(trials, _TEXT_TRIALS)
     if paid_off is False or (paid_off and phase in usual):
         trials //= 2
     # Every phase gets its turn before the money runs out.

@@ -14,7 +14,7 @@ from optimizer.search.evidence import Evidence
 from optimizer.search.full_pass import FullPass
 from optimizer.search.gate import Gate, Look
 from optimizer.search.leaks import Leaks
-from optimizer.search.limits import cycles, phase_limits
+from optimizer.search.limits import cycles, has_stalled, phase_limits
 from optimizer.search.proposal import Lead, Proposal, Proposer, Trial
 from optimizer.search.race import Race
 from optimizer.search.savings import SavingsRace
@@ -71,6 +71,7 @@ class Search:
         return self._finding(stop_reason, shown if gate.best else ORIGINAL, look, test)
 
     async def _cycle_until_stopped(self) -> str:
+        losses = []
         for cycle in cycles(self._context.spec, self._context.allowance):
             self._cycles, before = cycle + 1, self._accepted
             self._emit("cycle_started", cycle=cycle, of=self._context.spec.max_cycles)
@@ -79,8 +80,9 @@ class Search:
                 if stop_reason := await self._phase(proposer, cycle):
                     break
             accepted = self._accepted - before
-            stop_reason = stop_reason or (None if accepted else "no_move")
-            loss = self._contest.lead.loss
+            losses.append(loss := self._contest.lead.loss)
+            if not stop_reason and (not accepted or has_stalled(self._context.spec, losses)):
+                stop_reason = "no_progress" if accepted else "no_move"
             self._emit(
                 "cycle_completed", cycle=cycle, accepted=accepted, best_loss=loss, stop_reason=stop_reason
             )

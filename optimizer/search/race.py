@@ -14,7 +14,7 @@ from optimizer.metrics.scored import Pair
 from optimizer.rollouts.budget import CapReachedError
 from optimizer.rollouts.runner import together
 from optimizer.search.allowance import FIRST_BATCH
-from optimizer.search.belief import Experience, Guess
+from optimizer.search.belief import Experience, Guess, Luck
 from optimizer.search.contest import Contest, Entrant
 from optimizer.search.context import Context
 from optimizer.search.leaks import Leaks
@@ -24,15 +24,19 @@ from optimizer.spec.cases import Case
 from optimizer.spec.splits import distinct
 
 # The search's money is paced to last for about this many trials.
-PACED_TRIALS = 30
-# The shortest and the longest stretch that a trial must run before it can take the lead.
-STRETCHES = (32, 256)
+_PACED_TRIALS = 50
+_SHORTEST_STRETCH, _LONGEST_STRETCH = 32, 512
+_SHORTEST_BATCH = 12
 # A close race may go on for this many stretches.
-LONGEST_RACE = 4
+_LONGEST_RACE = 4
 # The share of the stretch that is replaced before each wave.
-ROTATION = 0.25
-PATIENCE = 1.0
-FIRST = 12
+_ROTATION = 0.25
+
+
+def stretch_for(room: float) -> int:
+    """The cases that a trial must run before it can take the lead. More money resolves smaller gains."""
+    paced = min(_LONGEST_STRETCH, max(_SHORTEST_STRETCH, room / _PACED_TRIALS))
+    return int(min(paced, max(FIRST_BATCH, room / 6)))
 
 
 @dataclass
@@ -46,11 +50,17 @@ class Lane:
     guess: Guess
     pairs: list[Pair] = field(default_factory=list)
     measured: Measured | None = None
+    won_a_case: bool = False
     batch: list[Case] = field(default_factory=list)
 
     @property
     def finished_stretch(self) -> bool:
         return len(self.pairs) >= self.stretch
+
+    @property
+    def sample(self) -> list[Case]:
+        """The cases that its result speaks for."""
+        return self.course[: max(self.stretch, len(self.pairs))]
 
 
 class Race(Contest):
@@ -62,6 +72,8 @@ class Race(Contest):
         self._experience: dict[str, Experience] = defaultdict(Experience)
         # Every case that a proposer can have been shown.
         self._seen: dict[str, Case] = {}
+        self._luck = Luck()
+        self._raced = False
 
     @property
     def _reference(self) -> Candidate:
@@ -70,18 +82,15 @@ class Race(Contest):
 
     @property
     def _stretch(self) -> int:
-        room = self._context.allowance.room
-        paced = min(STRETCHES[1], max(STRETCHES[0], room / PACED_TRIALS))
-        return int(min(paced, max(FIRST_BATCH, room / 6)))
+        return stretch_for(self._context.allowance.room)
 
     async def baseline(self) -> None:
         await self._extend(FIRST_BATCH, "baseline")
 
     async def refresh(self, phase: str) -> None:
         """Moves the stretch along, so that no one batch gets fitted and the Critic sees new failures."""
-        rotated = (
-            math.ceil(self._stretch * ROTATION) if self._seen and self._context.allowance.room > 100 else 0
-        )
+        rotated = math.ceil(self._stretch * _ROTATION) if self._raced else 0
+        self._raced = False
         await self._extend(max(rotated, self._stretch - len(self._track.known)), phase)
 
     async def decide(self, entrants: Sequence[Entrant], phase: str) -> None:
@@ -99,13 +108,21 @@ class Race(Contest):
             for lane in lanes:
                 if lane.batch:
                     lane.entrant.outcome = "cut_short"
-        for lane in lanes:
-            if lane.measured:
-                experience.record(*lane.measured, len(lane.pairs))
-        if winner := max(
-            filter(self._wins, lanes), key=lambda lane: lane.entrant.standing or 0, default=None
-        ):
+        winner = max(filter(self._wins, lanes), key=lambda lane: lane.entrant.standing or 0, default=None)
+        self._learn(lanes, winner, experience)
+        if winner:
             self._promote(winner)
+
+    def _learn(self, lanes: Sequence[Lane], winner: Lane | None, experience: Experience) -> None:
+        prior, usual = experience.prior, experience.variance
+        for lane in sorted(lanes, key=lambda lane: lane is winner):
+            if measured := lane.measured:
+                sample = {case.id for case in lane.sample}
+                one_side = min(measured.error**2, usual / len(sample)) / 2
+                weight = one_side / (prior.spread**2 + measured.error**2)
+                self._luck.update(sample, measured.gain - prior.mean, weight, new_lead=lane is winner)
+                experience.record(*measured, len(lane.pairs))
+                self._raced = True
 
     async def _extend(self, count: int, phase: str) -> None:
         barred = {case.group for case in self._leaks.demos(self._reference.patch)}
@@ -123,19 +140,20 @@ class Race(Contest):
         }
         course = self._track.course(self._stretch, self._longest, barred, entrant.id)
         lane = Lane(entrant, course, min(self._stretch, len(course)), experience.prior)
-        lane.batch = course[: min(max(FIRST, self._stretch // 4), math.ceil(len(course) / 2))]
+        lane.batch = course[: min(max(_SHORTEST_BATCH, self._stretch // 4), math.ceil(len(course) / 2))]
         return lane
 
     @property
     def _longest(self) -> int:
-        return LONGEST_RACE * self._stretch
+        return _LONGEST_RACE * self._stretch
 
     async def _run_batches(self, lanes: Sequence[Lane], phase: str) -> None:
         context, known = self._context, self._track.known
         # The reference must answer the whole stretch, or its strata could not be weighed.
         needed = {case.id: case for lane in lanes for case in (*lane.course[: lane.stretch], *lane.batch)}
         fresh = {key: case for key, case in needed.items() if key not in known}
-        unraced = [fresh[key] for key in fresh if not any(fresh[key] in lane.batch for lane in lanes)]
+        raced = {case.id for lane in lanes for case in lane.batch}
+        unraced = [case for key, case in fresh.items() if key not in raced]
         with context.allowance.step(len(fresh) + sum(len(lane.batch) for lane in lanes)):
             scope = lanes[0].entrant.scope(phase)
             extra = await context.rollouts.score(self._reference, unraced, scope) if unraced else []
@@ -162,13 +180,18 @@ class Race(Contest):
 
     def _assess(self, lane: Lane, experience: Experience) -> None:
         entrant, loss = lane.entrant, self._context.loss
-        sample = lane.course[: max(lane.stretch, len(lane.pairs))]
+        sample = lane.sample
         reference = [self._track.known[case.id] for case in sample]
         found = loss.case_gains(lane.pairs, reference)
         gains = {
             pair.after.case.id: gain for pair, gain in zip(lane.pairs, found, strict=True) if gain is not None
         }
-        lane.measured = measured = self._track.measure(gains, sample, experience.variance)
+        measured = self._track.measure(gains, sample, experience.variance)
+        # Luck excuses no more than the trial wins elsewhere, so one that only does harm never leads.
+        wins = sum(gain for gain in gains.values() if gain > 0) / max(1, len(gains))
+        excused = min(wins, self._luck.on({case.id for case in sample}))
+        lane.measured = measured = measured._replace(gain=measured.gain + excused)
+        lane.won_a_case = wins > 0
         lane.guess = experience.prior.after(measured.gain, measured.error)
         entrant.gain, entrant.error = measured.gain, measured.error
         entrant.loss = min(1.0, max(0.0, loss.of(reference) - measured.gain))
@@ -194,11 +217,11 @@ class Race(Contest):
         ]
         bar = max([0.0, *(other.guess.mean for other in eligible)])
         ahead = Guess(lane.guess.mean - bar, lane.guess.spread)
-        if ahead.mean >= 0 and not lane.finished_stretch:
+        if ahead.mean >= 0 and lane.won_a_case and not lane.finished_stretch:
             return True
         answers = len(batch) + sum(case.id not in self._track.known for case in batch)
         going_rate = experience.gain_of_trial(self._stretch) / self._stretch
-        return PATIENCE * ahead.worth(math.sqrt(experience.variance / len(batch))) > going_rate * answers
+        return ahead.worth(math.sqrt(experience.variance / len(batch))) > going_rate * answers
 
     def _wins(self, lane: Lane) -> bool:
         entrant = lane.entrant
@@ -208,7 +231,7 @@ class Race(Contest):
         if self._over_ceiling(self.lead.scores):
             return True
         complete = lane.finished_stretch or entrant.outcome == "cut_short"
-        return complete and lane.guess.mean > 0 and lane.measured.gain > 1e-9
+        return complete and lane.guess.mean > 0 and lane.won_a_case
 
     def _promote(self, lane: Lane) -> None:
         entrant = lane.entrant

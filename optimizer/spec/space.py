@@ -39,7 +39,8 @@ class Space:
     @classmethod
     def of(cls, file: AgentFile) -> "Space":
         search = file.spec.evaluations.optimizer
-        axes, original, extremes = search.axes, {}, []
+        axes, extremes = search.axes, []
+        original: dict[str, Any] = {}
         listed: list[NumericAxis | TextualAxis] = [*axes.numeric, *axes.textual]
         for axis in listed:
             with _blaming(file, f"axes: {axis.path}"):
