@@ -5,12 +5,13 @@ import re
 import zlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from optimizer.agents.tools.chunks import Chunking
 from optimizer.agents.tools.documents import Passage
 from optimizer.agents.tools.tool import ToolFailedError, ask
-from optimizer.models.calls import NOT_SENT, Call, Caller, Reply
+from optimizer.models.calls import Call, Caller, Reply
 from optimizer.models.catalog import Model
 from optimizer.models.chat import Message, Prompt
 from optimizer.models.embeddings import Embedder, vectors_of
@@ -60,6 +61,7 @@ class Index:
         self._recipe, self._documents = recipe, documents
         self._building = asyncio.Lock()
         self._built = False
+        self._pieces: list[tuple[Passage, int, Passage]] = []
         self.passages: Sequence[Passage] = ()
 
     async def build(self, caller: Caller) -> None:
@@ -67,7 +69,7 @@ class Index:
             if self._built:
                 return
             recipe = self._recipe
-            pieces = await asyncio.to_thread(self._cut)
+            pieces = self._pieces = self._pieces or await asyncio.to_thread(self._cut)
             self.passages = [passage for _, _, passage in pieces]
             texts = [passage.text for passage in self.passages]
             dry_run = None
@@ -76,7 +78,7 @@ class Index:
                     texts = await _each(self._in_context, pieces, caller)
                 except ToolFailedError as error:
                     # A dry run goes on, to see the embedding calls.
-                    if error.failure.kind != NOT_SENT.kind:
+                    if not error.dry_run:
                         raise
                     dry_run = error
             if recipe.embedder:
@@ -115,13 +117,7 @@ class Index:
         document, position, passage = piece
         assert self._recipe.narrator
         # Neighbours get the same part of the document, which the provider can then cache.
-        start = position - position % _CONTEXT_CHARS
-        system = (
-            "You prepare passages for a search index. Say where the given passage stands in the document "
-            f"and what it is about, in at most {self._recipe.context_tokens * 3 // 4} words. "
-            "Write nothing else.\n"
-            f"<document>\n{document.origin}\n{document.text[start : start + _CONTEXT_CHARS]}\n</document>"
-        )
+        system = _briefing(document, position - position % _CONTEXT_CHARS, self._recipe.context_tokens)
         prompt = Prompt(system, [Message("user", f"<passage>\n{passage.text}\n</passage>")])
         completion = await self._recipe.narrator.complete(caller, prompt, "embedding")
         # A passage that the model will not describe is searched as it is.
@@ -150,15 +146,30 @@ class _Sharing:
 
 
 async def _each(work: Callable[[T, Caller], Awaitable[R]], items: Sequence[T], caller: Caller) -> list[R]:
-    """Makes every call shared. No call is left running when one fails."""
+    """Makes every call shared. No call is left running when one fails, and a dry run sees them all."""
     results: list[R] = []
+    dry_run = None
     for start in range(0, len(items), _CALLS_AT_ONCE):
         group = [work(item, _Sharing(caller)) for item in items[start : start + _CALLS_AT_ONCE]]
         for result in await asyncio.gather(*group, return_exceptions=True):
-            if isinstance(result, BaseException):
+            if isinstance(result, ToolFailedError) and result.dry_run:
+                dry_run = result
+            elif isinstance(result, BaseException):
                 raise result
-            results.append(result)
+            else:
+                results.append(result)
+    if dry_run:
+        raise dry_run
     return results
+
+
+@lru_cache(maxsize=16)
+def _briefing(document: Passage, start: int, tokens: int) -> str:
+    return (
+        "You prepare passages for a search index. Say where the given passage stands in the document "
+        f"and what it is about, in at most {tokens * 3 // 4} words. Write nothing else.\n"
+        f"<document>\n{document.origin}\n{document.text[start : start + _CONTEXT_CHARS]}\n</document>"
+    )
 
 
 async def _embed(embedder: Embedder, texts: Sequence[str], caller: Caller) -> "NDArray[np.float32]":

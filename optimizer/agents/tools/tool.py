@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
-from optimizer.models.calls import Call, Caller, Failure, Reply
+from optimizer.models.calls import NOT_SENT, Call, Caller, Failure, Reply
 from optimizer.models.catalog import Catalog
 from optimizer.models.chat import ToolOffer
 
@@ -46,7 +46,7 @@ class ToolFailedError(Exception):
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
-        self.failure = failure
+        self.failure, self.dry_run = failure, failure.kind == NOT_SENT.kind
 
 
 async def ask(caller: Caller, call: Call) -> Reply:

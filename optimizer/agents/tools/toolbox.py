@@ -13,7 +13,7 @@ from optimizer.agents.tools.mcp_server import McpTool
 from optimizer.agents.tools.retrieval import RetrievalTool
 from optimizer.agents.tools.tool import Action, Output, Tool, ToolFailedError
 from optimizer.errors import suggest
-from optimizer.models.calls import NOT_SENT, Caller
+from optimizer.models.calls import Caller
 from optimizer.models.catalog import Catalog
 from optimizer.models.chat import ToolOffer, ToolRequest
 from optimizer.spec.identity import digest
@@ -43,7 +43,7 @@ class Toolbox:
                 actions += filter(self._is_permitted, await tool.actions(caller))
             except ToolFailedError as error:
                 # A dry run goes on, to see the model's call.
-                if error.failure.kind != NOT_SENT.kind:
+                if not error.dry_run:
                     raise
                 complete = False
         self._actions, self._ready = _by_name(actions), complete
