@@ -11,6 +11,19 @@ OUTCOMES = {
     "skipped": "skipped",
     "cut_short": "cut short",
 }
+LEAD_HOMES = {
+    "improved": "The lead against the original. It is in best.yaml.",
+    "unproven": "The lead against the original. It is in candidate.yaml, and not in best.yaml.",
+    "unfinished": "The lead so far against the original. It is not in best.yaml.",
+}
+# The keys of `cost_by`.
+COST_GROUPS = {
+    "role": "role",
+    "phase": "phase",
+    "service": "model",
+    "tag": "case tag",
+    "tool_result": "tool result",
+}
 _STOPS = {
     "no_move": "a whole cycle left the lead where it was",
     "max_cycles": "it reached its last cycle",

@@ -1,0 +1,60 @@
+"""report.html: one file that needs no network, and can reach none."""
+
+import base64
+import hashlib
+from datetime import UTC, datetime
+from pathlib import Path
+
+import jinja2
+
+from optimizer.report import wording
+from optimizer.report.diffs import word_diff
+from optimizer.report.html import charts
+from optimizer.report.knobs import knobs
+from optimizer.report.outcomes import Confusion, case_gain, changed_cases
+from optimizer.report.record import Record
+
+_HERE = Path(__file__).parent
+
+
+def render_html(record: Record) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "points": lambda share: wording.points(share).replace("-", "−"),
+        "dollars": wording.dollars,
+        "clipped": wording.clipped,
+        "shown": wording.shown_value,
+        "count": "{:,}".format,
+        "score": lambda value: "–" if value is None else f"{value:.3f}",
+        "share": lambda value: "–" if value is None else f"{value:.0%}",
+        "moment": lambda time: f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M} UTC",
+    }
+    environment.globals |= {
+        "charts": charts,
+        "wording": wording,
+        "word_diff": word_diff,
+        "case_gain": case_gain,
+    }
+    style, script = ((_HERE / name).read_text(encoding="utf-8") for name in ("report.css", "report.js"))
+    return environment.get_template("report.html.j2").render(
+        record=record,
+        summary=record.summary,
+        knobs=knobs(record),
+        fixed=changed_cases(record.pairs, "fixed"),
+        broken=changed_cases(record.pairs, "broken"),
+        confusion=Confusion.of(record.pairs),
+        style=style,
+        script=script,
+        policy=f"default-src 'none'; style-src {_allowed(style)}; script-src {_allowed(script)}; "
+        "img-src data:; base-uri 'none'; form-action 'none'",
+    )
+
+
+def _allowed(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

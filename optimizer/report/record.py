@@ -1,0 +1,120 @@
+"""All that the reports know of a run, read from its folder. The run may be unfinished, or still going."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from optimizer.report.run_folder import EVENTS, PAIRS, RunFolder
+from optimizer.report.spending import amounts
+from optimizer.report.wording import cost_sentence, remarks, verdict_sentence
+from optimizer.rollouts.ledger import LEDGER, Ledger
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Change:
+    path: str
+    before: Any
+    after: Any
+
+
+class Record:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.manifest = folder, folder.manifest
+        # Read first: once it exists, the other files are complete.
+        self.summary = folder.summary
+        self.events = folder.read_rows(EVENTS)
+        self.start = self.last("run_started") or {}
+
+    def last(self, name: str) -> Row | None:
+        return next((event for event in reversed(self.events) if event["event"] == name), None)
+
+    @property
+    def verdict(self) -> str:
+        return str(self.summary["verdict"]) if self.summary else "unfinished"
+
+    @property
+    def headline(self) -> str:
+        if self.summary:
+            return verdict_sentence(self.summary)
+        moves = sum(trial["accepted"] for trial in self.trials)
+        return (
+            f"Unfinished: {len(self.trials):,} trial(s) so far, of which {moves:,} took the lead. "
+            "There is no verdict yet, so best.yaml is the original."
+        )
+
+    @property
+    def cost(self) -> str:
+        sentence = cost_sentence(self.spending)
+        return sentence if self.summary else sentence.replace("It took", "So far it has taken", 1)
+
+    @property
+    def remarks(self) -> list[str]:
+        if self.summary:
+            return remarks(self.summary)
+        found = []
+        if self.events and self.events[-1]["event"] == "error":
+            found.append(f"It stopped: {self.events[-1]['message']}")
+        if unanswered := self.spending["unconfirmed"]["calls"]:
+            found.append(f"{unanswered:,} calls have no answer yet, and count at their worst-case price.")
+        return found
+
+    @cached_property
+    def trials(self) -> list[Row]:
+        """Each with `changes` against the lead that it raced."""
+        lead: Mapping[str, Any] = {}
+        raced, trials = {}, []
+        for event in self.events:
+            if event["event"] == "trial_started":
+                raced[event["trial_id"]] = lead
+            elif event["event"] == "trial":
+                trials.append(event | {"changes": self.changes(event["params"], raced[event["trial_id"]])})
+                lead = event["patch"] if event["accepted"] else lead
+        return trials
+
+    @property
+    def lead(self) -> Mapping[str, Any]:
+        """The patch that the report is about."""
+        if self.summary:
+            return self.summary["patch"] or self.summary["candidate_patch"] or {}
+        return next((trial["patch"] for trial in reversed(self.trials) if trial["accepted"]), {})
+
+    def changes(self, patch: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> list[Change]:
+        values = {**self.manifest["original"], **(base or {})}
+        return [Change(path, values.get(path), new) for path, new in patch.items() if new != values.get(path)]
+
+    @property
+    def quarantined(self) -> list[Row]:
+        return [event for event in self.events if event["event"] == "gate" and event["quarantined"]]
+
+    @cached_property
+    def pairs(self) -> list[Row]:
+        return self.folder.read_rows(PAIRS) if self.summary else []
+
+    @property
+    def metric_changes(self) -> dict[str, dict[str, Row]]:
+        """By split, with test first."""
+        return dict(reversed(self.summary["metric_changes"].items())) if self.summary else {}
+
+    @property
+    def judges(self) -> dict[str, Row]:
+        found = self.summary or self.last("calibrated") or {}
+        return found.get("judges") or {}
+
+    @cached_property
+    def spending(self) -> Mapping[str, Any]:
+        if self.summary:
+            return self.summary
+        with closing(Ledger.read_only(self.folder.path / LEDGER)) as ledger:
+            return {
+                **amounts(ledger.total("paid", "open")),
+                "unconfirmed": amounts(ledger.total("open")),
+                "reused": amounts(ledger.total("reused")),
+                "cost_by": {
+                    column: {name: amounts(bill) for name, bill in ledger.totals_by(column).items()}
+                    for column in ("role", "service", "phase", "tag")
+                },
+            }
