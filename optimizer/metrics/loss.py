@@ -22,6 +22,8 @@ class Loss:
     weights: Mapping[str, float]
     # The metrics, deciding or not, that are the macro-F1 of a suite and not the mean of its cases.
     f1_metrics: frozenset[str] = frozenset()
+    # Whether a judge has a say. Losses from different times then do not compare, and only paired gains do.
+    judged: bool = False
 
     def quality(self, scored: Scored) -> float | None:
         """One case's weighted score. None if none of its metrics decides."""

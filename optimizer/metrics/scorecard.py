@@ -68,16 +68,18 @@ class Scorecard:
         for case in cases:
             self._check(case)
         self._waits = any(metric.judged for metric in self.metrics.values())
+        weights = evaluations.optimizer.loss or dict.fromkeys(sorted(self.metrics), 1.0)
         self.loss = Loss(
-            evaluations.optimizer.loss or dict.fromkeys(sorted(self.metrics), 1.0),
+            weights,
             frozenset(key for key, metric in self.metrics.items() if metric.macro_f1),
+            any(metric.judged for key, metric in self.metrics.items() if key in weights),
         )
         self._check_loss()
 
     @property
     def judged(self) -> bool:
         """Whether a judge has a say in the loss."""
-        return any(self.metrics[key].judged for key in self.loss.weights)
+        return self.loss.judged
 
     @property
     def truth_is_an_answer(self) -> bool:

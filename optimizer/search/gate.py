@@ -97,13 +97,16 @@ class Gate:
         return evidence
 
     def _merit(self, look: Look) -> float:
-        return -look.loss if self._context.spec.goal == "quality" else look.evidence.saving
+        if self._context.spec.goal != "quality":
+            return look.evidence.saving
+        return look.evidence.gain if self._context.loss.judged else -look.loss
 
     def _judge(self, lead: Lead, evidence: Evidence, alpha: float, original: Sequence[Scored]) -> Look:
         context = self._context
         proven = evidence.proves(alpha, context.min_delta)
         before, after = context.loss.estimate(original), context.loss.estimate(lead.scores)
-        train_gain = before.mean - after.mean
+        paired = context.loss.judged and context.spec.goal == "quality"
+        train_gain = lead.standing if paired else before.mean - after.mean
         doubt = math.hypot(before.error, after.error, evidence.contrast.estimate.error)
         overfitted = (train_gain - evidence.gain) / doubt > NormalDist().inv_cdf(
             1 - context.spec.acceptance.alpha
