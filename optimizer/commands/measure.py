@@ -9,6 +9,7 @@ from optimizer.commands.estimate import require_budget
 from optimizer.commands.options import Options
 from optimizer.commands.project import Project
 from optimizer.commands.session import one_off
+from optimizer.metrics.judges.choice import require_independent
 from optimizer.report.spending import amounts
 from optimizer.report.wording import cost_sentence, gain_with_interval
 from optimizer.rollouts.dispatcher import Dispatcher, Scope
@@ -121,6 +122,7 @@ async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
         Project(a),
         Project(b.with_settings({("evaluations", "optimizer", "budget"): _budget_for_b(a, b)})),
     )
+    require_independent(first.scorecard.metrics, second.file)
     agents = {ORIGINAL: first.agent_for(ORIGINAL), _SECOND: KeptApart(second.agent_for(ORIGINAL))}
     salt = digest(first.agent_parts(), second.agent_parts())
     cases, spec = first.suite.cases, first.search

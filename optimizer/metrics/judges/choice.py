@@ -1,10 +1,14 @@
 """Finds the judge that a metric names, and sees to it that it is not the agent itself."""
 
 import re
+from collections.abc import Mapping
 
 from optimizer.errors import InputError
 from optimizer.metrics.judges.judge import Judge, ModelJudge
+from optimizer.metrics.judges.judged import JudgedMetric
+from optimizer.metrics.metric import Metric
 from optimizer.models.catalog import Catalog
+from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.schema.agent import AgentSpec
 from optimizer.spec.schema.judges import JudgedSpec
 
@@ -26,14 +30,30 @@ def choose_judge(spec: JudgedSpec, catalog: Catalog) -> Judge:
             f"{where} needs a judge, and none is named. Add a model other than the agent's:\n"
             "  evaluations:\n    model: {provider: anthropic, name: claude-opus-5-6}"
         )
-    allowed = spec.allow_self_judge or evaluations.allow_self_judge or evaluations.optimizer.allow_self_judge
-    if not allowed and _family(model.name) in map(_family, _agent_models(agent)):
+    judge = ModelJudge(catalog.model(model), spec.allow_self_judge or _allows_self_judge(agent))
+    _refuse_self_judge(judge, _agent_models(agent), where)
+    return judge
+
+
+def require_independent(metrics: Mapping[str, Metric], other: AgentFile) -> None:
+    """For an agent that is graded by another file's metrics."""
+    if other.spec.model and not _allows_self_judge(other.spec):
+        for key, metric in metrics.items():
+            if isinstance(metric, JudgedMetric) and isinstance(metric.judge, ModelJudge):
+                _refuse_self_judge(metric.judge, [other.spec.model.name], f"{other.source}: metric '{key}'")
+
+
+def _allows_self_judge(agent: AgentSpec) -> bool:
+    return agent.evaluations.allow_self_judge or agent.evaluations.optimizer.allow_self_judge
+
+
+def _refuse_self_judge(judge: ModelJudge, agent_models: list[str], where: str) -> None:
+    if not judge.may_judge_itself and _family(judge.name) in map(_family, agent_models):
         raise InputError(
-            f"{where}: the judge, {model.name}, is the agent's own model, and would favour its answers. "
+            f"{where}: the judge, {judge.name}, is the agent's own model, and would favour its answers. "
             "Name another under evaluations.model, or accept that with:\n"
             "  evaluations:\n    allow_self_judge: true"
         )
-    return ModelJudge(catalog.model(model))
 
 
 def _agent_models(agent: AgentSpec) -> list[str]:
@@ -48,4 +68,5 @@ def _agent_models(agent: AgentSpec) -> list[str]:
 
 
 def _family(name: str) -> str:
-    return _SNAPSHOT.sub("", name.lower())
+    # Gateways put the maker's name in front, and a local model's name is a path.
+    return _SNAPSHOT.sub("", name.lower().rpartition("/")[2])

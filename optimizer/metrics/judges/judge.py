@@ -48,6 +48,7 @@ class Judge(Protocol):
 @dataclass(frozen=True)
 class ModelJudge:
     model: Model
+    may_judge_itself: bool
 
     @property
     def name(self) -> str:

@@ -21,8 +21,9 @@ PERSONAS = {
     "advocate": "Look for what serves the user well, and give all the credit that is honestly due.",
 }
 _CLAIMS_RULE = (
-    "Under unsupported_claims, quote word for word each factual claim of the answer that the other blocks "
-    "contradict or do not support, five at most. If no passages were retrieved, pass over common knowledge. "
+    "Under unsupported_claims, quote word for word each factual claim of the answer that the sources "
+    "contradict or do not support, five at most. The sources are the user's words, the expected answer, the "
+    "retrieved passages and tool results. If no passages were retrieved, pass over common knowledge. "
     "Leave the list empty if there is none."
 )
 _NO_CLAIM = frozenset({"", "none", "n/a", "null", "no unsupported claims"})
