@@ -12,6 +12,7 @@ from optimizer.agents import build_agent
 from optimizer.errors import InputError
 from optimizer.models.calls import Reply
 from optimizer.models.catalog import Catalog
+from optimizer.models.local import DEFAULT_EMBEDDING_MODEL
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.cases import parse_cases
 from tests.support.server import ModelServer, Say
@@ -236,6 +237,14 @@ def test_anthropic_uses_the_embedding_provider(tmp_path, server, embeddings):
     )
     assert optimizer.evaluate(path, workers=0).loss == 0
     assert {request["model"] for request in embeddings.requests} == {"nomic-embed-text"}
+
+
+def test_anthropic_without_an_embedding_provider_uses_the_local_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("optimizer.models.local.check_installed", lambda: None)
+    cases = write_facts(tmp_path, 2)
+    file = AgentFile.read(write_agent(tmp_path, None, [store()], cases, provider="anthropic"))
+    build_agent(file.spec, catalog := Catalog(file))
+    assert {service.name for service in catalog.services} == {"claude-haiku-4-5", DEFAULT_EMBEDDING_MODEL}
 
 
 def test_refused_embeddings_stop_a_run_before_any_model_call_and_are_asked_again(

@@ -244,6 +244,17 @@ def test_demos_obey_the_schema_that_the_model_is_held_to(tmp_path, server, provi
     assert server.requests[0].schema["required"] == ["answer"]
 
 
+def test_a_ground_truth_that_breaks_the_schema_never_becomes_a_demo(tmp_path, server):
+    schema = {"type": "object", "required": ["team", "reason"]}
+    server.handler = lambda _: {"team": "billing", "reason": "money"}
+    cases = [{"input": f"ticket {n}", "ground_truth": "billing" if n % 2 else "sales"} for n in range(40)]
+    keys = {"metrics": [{"type": "standard", "metric": "contains"}], "response_format": schema}
+    search = {"axes": {"demos": {"max": 2}}, "max_cycles": 1}
+    optimizer.optimize(write_agent(tmp_path, server.url, [], cases, search=search, **keys), workers=0)
+    demos = {text for request in server.requests for text in request.turns[1:-1:2]}
+    assert demos == {'{"team":"billing","reason":"money"}'}
+
+
 @pytest.mark.parametrize(
     ("tools", "top", "message"),
     [

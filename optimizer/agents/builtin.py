@@ -71,10 +71,9 @@ class BuiltInAgent:
         if not self._calls_tools:
             question = await self._with_passages(question, conversation)
         messages.append(Message("user", question))
+        schema = self._format.schema if self._format else None
         for calls in range(1, self._max_turns + 1):
-            prompt = Prompt(
-                self._system, messages, len(self._demos), self._format and self._format.schema, offers
-            )
+            prompt = Prompt(self._system, messages, len(self._demos), schema, offers)
             completion = await self._model.complete(caller, prompt, "agent")
             messages.append(completion.message)
             if completion.failure or not completion.tool_requests:

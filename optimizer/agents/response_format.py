@@ -1,6 +1,6 @@
 """Holds an answer to the agent's `response_format`, and a tool's arguments to their schema."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import orjson
@@ -26,6 +26,9 @@ class ResponseFormat:
         if problem := first_problem(self.schema, value):
             return text, Failure("unparseable", f"the answer breaks response_format: {problem}")
         return value if isinstance(value, str) else orjson.dumps(value).decode(), None
+
+    def admits(self, answers: Iterable[str]) -> bool:
+        return not any(self.read(answer)[1] for answer in answers)
 
     def as_reply(self, answer: str, model: ModelSpec) -> str:
         """A demo's answer in the form that the model is held to."""

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from optimizer.agents.response_format import ResponseFormat
 from optimizer.commands.project import Project
 from optimizer.errors import InputError
 from optimizer.models.catalog import Model
@@ -79,6 +80,10 @@ class Proposers:
         if spec.axes.demos:
             show_truth = project.scorecard.truth_is_an_answer
             train, most = context.splits.train, spec.axes.demos.max
+            if show_truth and isinstance(schema := project.spec.response_format, dict):
+                # A ground truth may hold only the fields that are scored.
+                labels = (case.label for case in train if case.label)
+                show_truth = ResponseFormat(schema, project.file.source).admits(labels)
             found.append(DemosProposer(train, most, context.loss, spec.seed, show_truth=show_truth))
         return [*found, CustomProposer(custom, context.ledger, admit)] if custom else found
 

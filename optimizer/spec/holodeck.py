@@ -1,5 +1,6 @@
 """What a HoloDeck project keeps outside its agent file."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ _MODELS: tuple[Location, ...] = (("model",), ("evaluations", "model"))
 
 
 def user_folder() -> Path:
-    return Path.home() / ".holodeck"
+    # Unlike pathlib, os.path takes a missing or unreadable home, as in many containers, for an empty one.
+    return Path(os.path.expanduser("~/.holodeck"))
 
 
 def with_project_config(agent: dict[str, Any], root: Path) -> dict[str, Any]:
@@ -44,7 +46,7 @@ def with_project_config(agent: dict[str, Any], root: Path) -> dict[str, Any]:
 
 
 def _read_config(folder: Path, *, may_be_foreign: bool = False) -> dict[str, Any]:
-    path = next((path for path in (folder / "config.yml", folder / "config.yaml") if path.is_file()), None)
+    path = next(filter(os.path.isfile, (folder / "config.yml", folder / "config.yaml")), None)
     try:
         config = path and read_yaml(path)
     except InputError:
