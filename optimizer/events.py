@@ -7,8 +7,8 @@ from typing import Any
 
 SCHEMA = "evaltune.progress/v1"
 
-# Emitted once for each call or rollout: for meters and spans, never written out.
-DETAIL_EVENTS = frozenset({"call", "rollout"})
+# For meters and spans, and never written out: each call and rollout, and the accounts at the end.
+DETAIL_EVENTS = frozenset({"call", "rollout", "settled"})
 # Emitted by each process that works on a run. All others happen once in a run's life.
 SESSION_EVENTS = frozenset({"run_started", "run_paused", "notice", "error"})
 # The first and the last event of a process's work on a run, or on a command that is not a run.

@@ -20,7 +20,7 @@ from optimizer.commands.session import PausedError, Seat, open_dispatcher, open_
 from optimizer.commands.unread import require_reads
 from optimizer.errors import InputError
 from optimizer.events import Events
-from optimizer.report.journal import Journal, history
+from optimizer.report.journal import Journal, announce_settled, history
 from optimizer.report.pages import write_reports
 from optimizer.report.run_folder import EVENTS, RunFolder, choose_folder, runs_in
 from optimizer.report.wording import cost_sentence, remarks, verdict_sentence
@@ -207,6 +207,7 @@ class Run:
         # Before the results, because a run that has them is never opened again.
         await dispatcher.stage.restore()
         dispatcher.ledger.commit()
+        announce_settled(dispatcher.events, dispatcher.ledger)
         self._files(folder).write_results(
             finding, context, {"judges": judging.as_json(), "minutes": dispatcher.budget.paid.minutes}
         )

@@ -14,7 +14,7 @@ from optimizer.commands.options import Options
 from optimizer.commands.project import Project
 from optimizer.errors import EvaltuneError, RunStoppedError
 from optimizer.events import Events
-from optimizer.report.journal import history
+from optimizer.report.journal import announce_settled, history
 from optimizer.report.run_folder import EVALS, RunFolder, earlier_ledgers
 from optimizer.rollouts.budget import Budget, CapReachedError
 from optimizer.rollouts.dispatcher import Dispatcher
@@ -125,6 +125,7 @@ async def one_off(
                 events.emit("job_started", **names, caps=caps, **history(dispatcher.ledger))
                 try:
                     yield dispatcher
+                    announce_settled(events, dispatcher.ledger)
                 except CapReachedError as reached:
                     flag = reached.cap.replace("_", "-")
                     raise RunStoppedError(

@@ -6,10 +6,10 @@ from typing import Any
 
 import orjson
 
-from optimizer.events import DETAIL_EVENTS, Event
+from optimizer.events import DETAIL_EVENTS, Event, Events
 from optimizer.report.run_folder import EVENTS, TRIALS, RunFolder
 from optimizer.report.spending import amounts
-from optimizer.rollouts.ledger import Ledger
+from optimizer.rollouts.ledger import Ledger, State
 
 
 def history(ledger: Ledger) -> dict[str, Any]:
@@ -17,11 +17,21 @@ def history(ledger: Ledger) -> dict[str, Any]:
     return {
         "started_at": ledger.decide("started_at", lambda: datetime.now(UTC).isoformat()),
         "minutes": ledger.spent()[0].minutes,
-        "paid": [
-            {"role": purpose.role, "service": purpose.service, "phase": purpose.phase, **amounts(bill)}
-            for purpose, bill in ledger.totals_by_purpose().items()
-        ],
+        # Without the open reservations, which a batch may yet settle for less: a total must never fall.
+        "paid": _by_purpose(ledger, "paid"),
     }
+
+
+def announce_settled(events: Events, ledger: Ledger) -> None:
+    """Once no call is left: the final totals, with the calls that were lost in flight."""
+    events.emit("settled", paid=_by_purpose(ledger, "paid", "open"))
+
+
+def _by_purpose(ledger: Ledger, *states: State) -> list[dict[str, Any]]:
+    return [
+        {"role": purpose.role, "service": purpose.service, "phase": purpose.phase, **amounts(bill)}
+        for purpose, bill in ledger.totals_by_purpose(*states).items()
+    ]
 
 
 class Journal:

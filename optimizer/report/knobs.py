@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ class Knob:
     moves: int
     # The train gain of the trials that moved the lead along this axis, alone or with others.
     gain: float
-    # For a setting: its entry under `axes.numeric`, and each trial's value and gain over the original.
+    # For a setting: its entry under `axes.numeric`, and each trial's value and gain over its cycle's mean.
     axis: Row | None
     points: Sequence[tuple[Any, float]]
     # The share of the differences between trials that the setting explains, and whether chance could too.
@@ -34,7 +35,9 @@ def knobs(record: Record) -> list[Knob]:
         moves = [t for t in tried if t["accepted"] and any(change.path == path for change in t["changes"])]
         axis = settings.get(path)
         varied = [t for t in tried if axis and t["phase"] == "numeric" and t["standing"] is not None]
-        points = [(trial["params"][path], trial["standing"]) for trial in varied]
+        # A rewrite between two cycles shifts all of the later trials, so each is held against its own cycle's.
+        usual = {t["cycle"]: fmean(u["standing"] for u in varied if u["cycle"] == t["cycle"]) for t in varied}
+        points = [(trial["params"][path], trial["standing"] - usual[trial["cycle"]]) for trial in varied]
         effect = _effect(points, [t["cycle"] for t in varied], axis["type"]) if axis else (None, False)
         found.append(Knob(path, len(tried), len(moves), sum(t["gain"] for t in moves), axis, points, *effect))
     return sorted(found, key=lambda knob: (-knob.gain, -(knob.explained or 0)))
@@ -58,10 +61,8 @@ def _effect(
     )
     groups = np.unique(keys, return_inverse=True)[1]
     shuffled, random = np.empty((_SHUFFLES, len(gains))), np.random.default_rng(0)
-    # A rewrite between two cycles shifts all of the later trials, so each is held against its own cycle's.
     for number in set(cycles):
         own = cycle == number
-        gains[own] -= gains[own].mean()
         shuffled[:, own] = random.permuted(np.tile(gains[own], (_SHUFFLES, 1)), axis=1)
     if (total := (gains**2).sum()) < 1e-18:
         return 0.0, False

@@ -115,6 +115,6 @@ class Record:
                 "reused": amounts(ledger.total("reused")),
                 "cost_by": {
                     column: {name: amounts(bill) for name, bill in ledger.totals_by(column).items()}
-                    for column in ("role", "service", "phase", "tag")
+                    for column in ("role", "service", "phase", "tag", "tool_result")
                 },
             }

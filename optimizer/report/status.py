@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from optimizer.events import OPENING_EVENTS, Event
 from optimizer.models.calls import Fault
-from optimizer.report.wording import dollars, printable
+from optimizer.report.wording import dollars
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -22,8 +22,6 @@ _NEARLY_SPENT = 0.9
 class Status:
     def __init__(self) -> None:
         self._started = time.monotonic()
-        # Set for a run of a sweep, whose lines stand among those of the others.
-        self.label = ""
         self._stage = "starting"
         self._losses: list[float] = []
         self._caps: Mapping[str, float] = {}
@@ -42,10 +40,17 @@ class Status:
             self._used["max_tokens"] += bill.tokens
             self._throttled += fault == Fault.THROTTLED
             self._failed += fault not in (None, Fault.THROTTLED)
+            if self._stage == "starting":
+                self._stage = data["scope"].phase
         elif name == "rollout":
-            self._batches[data["scope"].trial_id] = data["done"], data["of"]
+            self._batches[data["scope"].trial_id if self._stage != "sweep" else None] = (
+                data["done"],
+                data["of"],
+            )
         elif name in OPENING_EVENTS:
-            self._open(data)
+            self._open(data, event.spent or {})
+        elif name == "sweep_started":
+            self._open({**data, "job": "sweep"}, data)
         elif name in ("baseline", "trial"):
             self._losses = [*self._losses[:1], data.get("best_loss", data["loss"])]
         elif name == "trial_started":
@@ -67,34 +72,30 @@ class Status:
         from rich.text import Text
 
         spinner = _SPINNER[int(time.monotonic() * 10) % len(_SPINNER)]
-        head = Text.assemble((f"{spinner} ", "cyan"), self.label, (self._stage, "bold"))
         (done, of), spent = self._progress(), self._share_spent()
-        if self.label:
-            lines = [head + Text(" · ".join(["", *self._lead(), *self._spending()]), "dim")]
-        else:
-            fleet = [f"{self._workers} workers"] * (self._workers > 1)
-            pace = " · ".join([f"{done:,}/{of:,}"] * bool(of) + [f"{self._rate():,.0f} calls/s", *fleet])
-            budget = _bar(spent, "yellow" if spent >= _NEARLY_SPENT else "green") if self._caps else Text()
-            trouble = " · ".join(["", *self._trouble()])
-            lines = [
-                Text(),
-                head + Text(" · ".join(["", self._clock(), *self._lead()]), "dim"),
-                Text.assemble("  cases  ", _bar(done / (of or 1), "cyan"), pace, (trouble, "yellow")),
-                Text.assemble("  spent  ", budget, " · ".join(self._spending())),
-            ]
+        head = Text.assemble((f"{spinner} ", "cyan"), (self._stage, "bold"))
+        fleet = [f"{self._workers} workers"] * (self._workers > 1)
+        pace = " · ".join([f"{done:,}/{of:,}"] * bool(of) + [f"{self._rate():,.0f} calls/s", *fleet])
+        budget = _bar(spent, "yellow" if spent >= _NEARLY_SPENT else "green") if self._caps else Text()
+        trouble = " · ".join(["", *self._trouble()])
+        lines = [
+            Text(),
+            head + Text(" · ".join(["", self._clock(), *self._lead()]), "dim"),
+            Text.assemble("  cases  ", _bar(done / (of or 1), "cyan"), pace, (trouble, "yellow")),
+            Text.assemble("  spent  ", budget, " · ".join(self._spending())),
+        ]
         for line in lines:
             line.no_wrap, line.overflow = True, "ellipsis"
             yield line
 
-    def _open(self, data: Mapping[str, Any]) -> None:
-        self._caps, paid = data["caps"], data["paid"]
-        self.label = printable(f"{data['run_id']}  ") if data.get("sweep") else ""
+    def _open(self, data: Mapping[str, Any], spent: Mapping[str, float]) -> None:
+        self._caps, paid = data["caps"], data.get("paid", ())
         self._stage = _STAGES.get(data.get("job", ""), data.get("job", "starting"))
         self._used = {
-            "max_usd": sum(row["usd"] for row in paid),
-            "max_calls": sum(row["calls"] for row in paid),
+            "max_usd": spent.get("usd", 0),
+            "max_calls": spent.get("calls", 0),
             "max_tokens": sum(sum(row["tokens"].values()) for row in paid),
-            "max_minutes": data["minutes"],
+            "max_minutes": data.get("minutes", 0),
         }
         self._readings = deque()
 

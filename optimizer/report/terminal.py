@@ -5,8 +5,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
 import orjson
 
@@ -14,13 +13,9 @@ from optimizer.events import DETAIL_EVENTS, Event, Listener
 from optimizer.report.status import Status
 from optimizer.report.wording import OUTCOMES, clipped, gain_with_interval, points, printable, trial_change
 
-if TYPE_CHECKING:
-    from rich.live import Live
 
 _SECONDS_BETWEEN_PLAIN_STATUS = 15
 _LONGEST_SUMMARY = 90
-# One terminal has one live area, which the runs of a sweep share.
-_showing: list[Status] = []
 
 
 def json_lines(stream: TextIO) -> Listener:
@@ -39,26 +34,28 @@ def progress_display(*, live: bool) -> Iterator[Listener]:
     if not live:
         yield _plain(status)
         return
+    from rich.console import Console, Group
+    from rich.live import Live
     from rich.text import Text
 
-    area = _live_area()
+    console = Console(stderr=True)
 
     def show(event: Event) -> None:
         status.update(event)
         if line := describe(event):
             one_row = event.name == "trial"
-            text = Text(status.label + line, _style(event))
-            area.console.print(text, no_wrap=one_row, overflow="ellipsis", soft_wrap=not one_row)
+            console.print(
+                Text(line, _style(event)), no_wrap=one_row, overflow="ellipsis" if one_row else "fold"
+            )
 
-    _showing.append(status)
-    area.start()
-    try:
+    with Live(
+        console=console,
+        get_renderable=lambda: Group(*status.panel()),
+        refresh_per_second=5,
+        transient=True,
+        redirect_stdout=False,
+    ):
         yield show
-    finally:
-        _showing.remove(status)
-        if not _showing:
-            area.stop()
-            _live_area.cache_clear()
 
 
 def describe(event: Event) -> str | None:
@@ -70,6 +67,11 @@ def describe(event: Event) -> str | None:
             line = f"{'Resuming' if data['resumed'] else 'Starting'} run {data['run_id']} of {data['agent']}"
         case "calibrated" if "min_delta" in data:
             line = f"Judges passed calibration; min_delta is {data['min_delta']:.3f}"
+        case "calibrated":
+            judges = data["judges"] or {}
+            line = "Judges: " + ", ".join(
+                f"{n} {'passed' if j['passed'] else 'failed'}" for n, j in judges.items()
+            )
         case "baseline":
             line = f"Baseline: loss {data['loss']:.3f} on {data['cases']:,} cases"
         case "phase_started":
@@ -101,20 +103,6 @@ def _style(event: Event) -> str:
     return {"phase_started": "bold", "trial": "dim"}.get(event.name, "")
 
 
-@cache
-def _live_area() -> "Live":
-    from rich.console import Console, Group
-    from rich.live import Live
-
-    return Live(
-        console=Console(stderr=True),
-        get_renderable=lambda: Group(*(line for status in _showing.copy() for line in status.panel())),
-        refresh_per_second=5,
-        transient=True,
-        redirect_stdout=False,
-    )
-
-
 def _plain(status: Status) -> Listener:
     shown = time.monotonic()
 
@@ -126,6 +114,6 @@ def _plain(status: Status) -> Listener:
             line = f"  {status}"
         if line:
             shown = time.monotonic()
-            print(status.label + line, file=sys.stderr, flush=True)
+            print(line, file=sys.stderr, flush=True)
 
     return show

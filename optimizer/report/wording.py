@@ -22,7 +22,7 @@ COST_GROUPS = {
     "phase": "phase",
     "service": "model",
     "tag": "case tag",
-    "tool_result": "tool result",
+    "tool_result": "tool result (estimated)",
 }
 _STOPS = {
     "no_move": "a whole cycle left the lead where it was",

@@ -141,9 +141,10 @@ class Ledger:
         query = f"SELECT {name}, {_SUMS} FROM {source} WHERE {rows} GROUP BY 1 ORDER BY 1"
         return {row[0]: bill_of(row[1:]) for row in self._current().execute(query)}
 
-    def totals_by_purpose(self) -> dict[Purpose, Bill]:
-        query = f"SELECT role, service, phase, {_SUMS} FROM charges WHERE {_SPENT} GROUP BY 1, 2, 3"
-        return {Purpose(*row[:3]): bill_of(row[3:]) for row in self._current().execute(query)}
+    def totals_by_purpose(self, *states: State) -> dict[Purpose, Bill]:
+        rows = f"state IN ({', '.join('?' * len(states))})"
+        query = f"SELECT role, service, phase, {_SUMS} FROM charges WHERE {rows} GROUP BY 1, 2, 3"
+        return {Purpose(*row[:3]): bill_of(row[3:]) for row in self._current().execute(query, states)}
 
     def spent(self) -> tuple[Spend, Spend]:
         """What earlier processes of this run paid, and what they reused."""

@@ -1,7 +1,7 @@
 """Where things go in the page's charts. The templates draw them."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from optimizer.report.knobs import Knob
@@ -12,6 +12,7 @@ Tick = tuple[float, str]
 # Room around the plot for the labels of its axes.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 22, 22, 30
 _MOST_CHOICES_NAMED = 5
+_LOOKS = {"validation": "gate", "test": "test"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Plot:
     unit: str = ""
     # Where the search ends, and the gate and the test begin.
     search_end: float | None = None
+    held_out: Sequence[tuple[float, float, str]] = ()
 
 
 def loss_plot(record: Record) -> Plot | None:
@@ -71,22 +73,34 @@ def loss_plot(record: Record) -> Plot | None:
     lead = {spent(baseline): baseline["loss"]} | {spent(trial): trial["best_loss"] for trial in record.trials}
     width, height = 920, 300
     x = Scale(0, max(record.spending.get(unit, 0), *lead) or 1, _LEFT, width - _RIGHT)
-    y = Scale.around([*lead.values(), *(trial["loss"] for trial in scored)], height - _BOTTOM, _TOP)
+    looks = {split: look for split, name in _LOOKS.items() if (look := record.last(name))}
+    losses = [
+        *lead.values(),
+        *(t["loss"] for t in scored),
+        *(look["lead"]["loss"] for look in looks.values()),
+    ]
+    y = Scale.around(losses, height - _BOTTOM, _TOP)
     steps = "".join(f"H{x(at)}V{y(loss)}" for at, loss in lead.items())
     cycle = record.last("cycle_completed")
     end = x(max(*lead, spent(cycle) if cycle else 0))
-    in_dollars = unit == "usd"
+    in_dollars, digits = unit == "usd", max(2, -math.floor(math.log10(_round_step(x.high))))
     return Plot(
         width,
         height,
         x,
         y,
-        x.ticks(lambda value: f"${value:,.10g}" if in_dollars else f"{value:,.0f}", finest=not in_dollars),
+        x.ticks(
+            lambda value: f"${value:,.{digits}f}" if in_dollars else f"{value:,.0f}", finest=not in_dollars
+        ),
         y.ticks("{:.2f}".format, finest=0.01),
         [(x(spent(trial)), y(trial["loss"]), trial) for trial in scored],
         f"M{x(spent(baseline))} {y(baseline['loss'])}{steps}H{end}",
         {"usd": "spend", "calls": "calls", "trial_id": "trials"}[unit],
-        end if record.last("gate") and unit != "trial_id" else None,
+        end if looks and unit != "trial_id" else None,
+        [
+            (x(spent(look) or x.high), y(look["lead"]["loss"]), f"{split} {look['lead']['loss']:.3f}")
+            for split, look in looks.items()
+        ],
     )
 
 
@@ -109,7 +123,7 @@ def knob_plot(knob: Knob) -> Plot:
         ends = [(x(place(value)), f"{value:g}") for value in choices]
         ticks = x.ticks("{:g}".format, finest=knob.axis["type"] == "int") if place is float else ends
     dots: list[tuple[float, float, Row | None]] = [(x(place(v)), y(gain), None) for v, gain in knob.points]
-    gains = y.ticks(lambda gain: f"{100 * gain:+z.0f}".replace("-", "−"), finest=0.01)
+    gains = y.ticks(lambda gain: f"{100 * gain:+.0f}".replace("-", "−") if gain else "0", finest=0.01)
     return Plot(width, height, x, y, ticks, gains, dots)
 
 

@@ -24,7 +24,9 @@ if (stepper) {
   const named = () => trials.findIndex((trial) => `#${trial.id}` === location.hash);
 
   stepper.classList.add("stepping");
-  show(Math.max(0, trials.findIndex((trial) => trial.classList.contains("lead"))));
+  show(0);
+  show(trials.findIndex((trial) => trial.matches(".lead")));
+  show(trials.findIndex((trial) => trial.matches(".lead") && trial.querySelector(".diff")));
   show(named());
   previous.onclick = () => show(current - 1);
   next.onclick = () => show(current + 1);

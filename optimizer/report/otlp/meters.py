@@ -58,10 +58,12 @@ class Meters:
         # The count in each bucket, and then the sum.
         self._durations: dict[str, dict[Labels, list[float]]] = {"call.duration": {}, "trial.duration": {}}
         # Calls, the four buckets of tokens and dollars, starting from what earlier processes paid.
-        self._paid: dict[Labels, list[float]] = {}
-        for row in data["paid"]:
-            bill = Bill(row["calls"], Usage(**row["tokens"]), row["usd"])
-            self._pay((row["role"], public_name(row["service"]), row["phase"]), bill)
+        self._paid = _totals(data["paid"])
+        # What the caps count beyond that: the reservations that earlier processes left open.
+        self._open = {
+            f"max_{unit}": (start.spent or {}).get(unit, 0) - sum(row[unit] for row in data["paid"])
+            for unit in ("calls", "usd")
+        }
         self._trials_started: dict[int, float] = {}
         self._progressed, self._workers = start.time, 0
         self._set("active", 1)
@@ -69,6 +71,8 @@ class Meters:
     def __call__(self, event: Event) -> None:
         if event.name == "call":
             self._on_call(event)
+        elif event.name == "settled":
+            self._paid, self._open = _totals(event.data["paid"]), {}
         elif event.name in CLOSING_EVENTS:
             self._workers = 0
             self._on_result(event.data.get("losses", {}))
@@ -102,11 +106,11 @@ class Meters:
         call, outcome, attempts = data["call"], data["outcome"], self._values["attempts"]
         model, self._workers = public_name(call.service.name), data["workers"]
         if (model, "ok") not in attempts:
-            # `rate` misses the first step of a series that is born above zero, as a burst of failures would be.
+            # `rate` misses the first step of a series that is born above zero, as in a burst of failures.
             attempts.update({(model, result): 0 for result in _RESULTS})
         attempts[model, outcome.fault.value if outcome.fault else "ok"] += 1
         if data["bill"].calls:
-            self._pay((call.role, model, data["scope"].phase), data["bill"])
+            _pay(self._paid, (call.role, model, data["scope"].phase), data["bill"])
         if not outcome.fault:
             self._progressed = event.time
             self._time("call.duration", (call.role, model), outcome.seconds)
@@ -152,11 +156,6 @@ class Meters:
         if value is not None:
             self._values[name][labels] = value
 
-    def _pay(self, purpose: Labels, bill: Bill) -> None:
-        sums = self._paid.get(purpose) or self._paid.setdefault(purpose, [0, 0, 0, 0, 0, 0.0])
-        for position, amount in enumerate((bill.calls, *bill.usage, bill.usd)):
-            sums[position] += amount
-
     def _time(self, name: str, labels: Labels, seconds: float) -> None:
         series = self._durations[name]
         counts = series.get(labels) or series.setdefault(labels, [0] * (len(_BOUNDS) + 2))
@@ -178,7 +177,7 @@ class Meters:
         }
         for cap, limit in self._caps.items():
             self._set("budget.limit", float(limit), cap)
-            self._set("budget.used", float(used[cap]), cap)
+            self._set("budget.used", float(used[cap] + self._open.get(cap, 0)), cap)
         self._set("workers", self._workers)
         self._set("last_progress", self._progressed)
 
@@ -192,3 +191,17 @@ class Meters:
     def _labels(self, name: str, values: Sequence[str]) -> dict[str, str]:
         # On each point, because Prometheus keeps a resource's attributes in a series apart.
         return self._run | dict(zip(INSTRUMENTS[name][2], values, strict=True))
+
+
+def _totals(rows: Sequence[Mapping[str, Any]]) -> dict[Labels, list[float]]:
+    paid: dict[Labels, list[float]] = {}
+    for row in rows:
+        bill = Bill(row["calls"], Usage(**row["tokens"]), row["usd"])
+        _pay(paid, (row["role"], public_name(row["service"]), row["phase"]), bill)
+    return paid
+
+
+def _pay(paid: dict[Labels, list[float]], purpose: Labels, bill: Bill) -> None:
+    sums = paid.get(purpose) or paid.setdefault(purpose, [0, 0, 0, 0, 0, 0.0])
+    for position, amount in enumerate((bill.calls, *bill.usage, bill.usd)):
+        sums[position] += amount
