@@ -68,7 +68,7 @@ class CanaryResult:
         lines = [f"Verdict: {self.verdict}. {self.pairs:,} pairs were graded, from {self.rows:,} rows."]
         if self.control is not None and self.canary is not None:
             lines.append(
-                f"The canary scores {self.canary:.3f} and the control {self.control:.3f}: {points(self.gain)} "
+                f"The canary scores {self.canary:.3f}, the control {self.control:.3f}: {points(self.gain)} "
                 f"points (interval {points(self.low)} to {points(self.high)}, valid at every check)."
             )
         lines += [f"{self.unscorable:,} rows lack what the metrics need."] * bool(self.unscorable)
@@ -177,15 +177,17 @@ class _Check:
         graded = np.array([pair for pair in pairs if None not in pair], dtype=np.float64).reshape(-1, 2)
         low, high = running_interval(graded[:, 1] - graded[:, 0], self._search.acceptance.alpha)
         control, tuned = map(float, graded.mean(axis=0)) if len(graded) else (None, None)
-        # A run for a cheaper agent has already said how much quality it may cost.
-        tolerance = self._search.tolerance or 0.0
-        verdict: Verdict = (
-            "roll back" if high < -tolerance else "promote" if low > -(tolerance or margin) else "wait"
-        )
+        verdict = verdict_for((low, high), self._search.tolerance, margin)
         counts = len(graded), self._rows, self._rows - len(self._traffic), len(pairs) - len(graded)
         return CanaryResult(
             verdict, (tuned or 0) - (control or 0), low, high, control, tuned, *counts, **spending
         )
+
+
+def verdict_for(interval: tuple[float, float], tolerance: float | None, margin: float) -> Verdict:
+    """A run for a cheaper agent has a `tolerance`, which has already said how much quality it may cost."""
+    low, high = interval
+    return "roll back" if high < -(tolerance or 0) else "promote" if low > -(tolerance or margin) else "wait"
 
 
 def _rollback_command(file: AgentFile) -> list[str]:

@@ -17,14 +17,16 @@ class SweepProgress:
         self._warned: set[str] = set()
 
     def started(self, name: str, labels: Sequence[str], caps: Mapping[str, float], paid: Spend) -> None:
-        self.events.emit("sweep_started", sweep=name, runs=labels, caps=caps, calls=paid.calls, usd=paid.usd)
+        self.events.spent = lambda: {"calls": int(paid.calls), "usd": paid.usd}
+        self.events.emit("job_started", job="sweep", sweep=name, runs=labels, caps=caps, minutes=paid.minutes)
+        self.events.spent = lambda: None
         self.events.notice(f"{'Resuming' if paid.calls else 'Starting'} {name}: {len(labels)} runs")
 
     def hear(self, run_id: str, event: Event) -> None:
         for listener in self._programs:
             listener(replace(event, data={**event.data, "run_id": run_id}))
         warning = event.data["message"] if event.name == "notice" and event.data["warning"] else None
-        if event.name in ("call", "rollout") or (warning and warning not in self._warned):
+        if event.name == "call" or (warning and warning not in self._warned):
             for listener in self._people:
                 listener(event)
         if warning:

@@ -1,11 +1,16 @@
 """The user's ceilings on what one case may cost and take."""
 
+import math
 from collections.abc import Sequence
+from statistics import fmean, stdev
 from typing import NamedTuple
 
 from optimizer.metrics.loss import Loss
 from optimizer.metrics.scored import Scored
 from optimizer.spec.schema.search import BudgetSpec
+
+# In standard errors.
+_SURE = 2
 
 
 class Reading(NamedTuple):
@@ -38,3 +43,13 @@ def readings(scores: Sequence[Scored], budget: BudgetSpec, loss: Loss) -> list[R
         per_correct = mean_usd(scores) / max(1e-9, 1 - loss.of(scores))
         found.append(Reading("cost_per_correct_max", per_correct, budget.cost_per_correct_max))
     return found
+
+
+def surely_over(scores: Sequence[Scored], budget: BudgetSpec) -> bool:
+    """For a race's first cases, which are few and hold more than their share of failures."""
+    usd, milliseconds = [scored.usd for scored in scores], [1000 * scored.seconds for scored in scores]
+    limits = (usd, budget.cost_max), (usd, budget.cost_per_correct_max), (milliseconds, budget.latency_max_ms)
+    return len(scores) > 1 and any(
+        ceiling and fmean(values) - _SURE * stdev(values) / math.sqrt(len(values)) > ceiling
+        for values, ceiling in limits
+    )

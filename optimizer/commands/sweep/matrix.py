@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -69,7 +70,8 @@ def _validated(data: Any, where: str, root: Path, options: Options) -> SweepSpec
         data |= expand(plain, read_dotenv(Path.cwd(), root) | dict(os.environ), where)
     spec = validate(SweepSpec, data, where)
     for path, values in spec.matrix.items():
-        for _, text in secret_fields({path.rpartition(".")[2]: values}):
+        location = tuple(re.sub(r"\[.*?\]", "", path).split("."))
+        for _, text in (found for value in values for found in secret_fields(value, location)):
             if not VARIABLE.search(text):
                 raise InputError(
                     f"{where}: matrix.{path}: these values are written to the results, so they can hold "

@@ -65,7 +65,8 @@ class Sweep:
                         await self._fleet.ready()
                     summary = await self._work(events)
                 write_sweep_reports(folder, summary)
-                events.emit("sweep_completed", **summary)
+                events.spent = lambda: {"calls": summary["calls"], "usd": summary["usd"]}
+                events.emit("job_completed", job="sweep", **summary)
         return summary
 
     def _choose_folder(self) -> RunFolder:
@@ -99,7 +100,7 @@ class Sweep:
         with closing(Ledger(self.folder.path / LEDGER, self._earlier, fresh=options.fresh)) as self._ledger:
             self._own = Budget({}, self._ledger.spent()[0])
             self._open_accounts()
-            paid = treasury.paid.plus(self._own.paid)
+            paid = treasury.paid._replace(minutes=0).plus(self._own.paid)
             self._progress.started(self._name, self._labels, self._caps, paid)
             for label, entry in zip(self._labels, self._entries, strict=True):
                 if entry.error:

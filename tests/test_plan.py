@@ -1,0 +1,97 @@
+"""`plan`, with and without a pilot."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import optimizer
+from optimizer.errors import InputError
+from tests.support.command import evaltune
+from tests.support.router import DEMOS, HEAT, TEXT, agent, router, topic_of, write_project
+from tests.support.server import Fail, Say
+
+
+def test_a_plan_calls_nothing_writes_nothing_and_starts_no_ray(server, tmp_path):
+    path = write_project(tmp_path, agent(server.url, axes=TEXT | HEAT | DEMOS, max_cycles=1))
+    (tmp_path / ".env").unlink()
+    before = set(tmp_path.rglob("*"))
+    script = f"import optimizer, sys; print(optimizer.plan({str(path)!r})); assert 'ray' not in sys.modules"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "--max-usd" in done.stdout
+    assert not server.requests
+    assert set(tmp_path.rglob("*")) == before
+
+
+def test_only_a_cap_is_called_a_bound(server, tmp_path):
+    done = evaltune("plan", write_project(tmp_path, agent(server.url)), "--json", "--max-calls", 300)
+    plan = json.loads(done.stdout)
+    assert plan["at_most"] == {"calls": 300, "tokens": None, "usd": None, "minutes": None}
+    assert plan["low"]["calls"] <= plan["typical"]["calls"] <= plan["high"]["calls"] <= 300
+    assert plan["suggested_cap"]["max_usd"] > plan["high"]["usd"]
+
+
+def test_a_pilot_predicts_the_bill_and_the_run_reuses_it(server, tmp_path):
+    server.handler = lambda r: Say(router(r), usage=(2000, 0, 0, 50)) if r.role == "agent" else router(r)
+    path = write_project(tmp_path, agent(server.url, budget={"max_calls": 300}), 300)
+    plan = optimizer.plan(path, pilot=True, workers=0)
+    assert plan.pilot["calls"] == len(server.requests) == 48
+    assert plan.pilot["noise"] == 0
+    piloted = {request.input for request in server.requests}
+    result = optimizer.optimize(path, workers=0)
+    assert result.summary["reused"]["calls"] == 32
+    assert result.summary["usd"] + result.summary["reused"]["usd"] == pytest.approx(
+        plan.typical["usd"], rel=0.25
+    )
+    train = json.loads((result.folder / "splits.json").read_text())["train"]
+    assert {"t" + text.split("<")[1].split(">")[0] for text in piloted} <= set(train)
+
+
+def test_a_pilot_sees_noise_and_no_headroom(server, tmp_path):
+    path = write_project(tmp_path, agent(server.url, max_cycles=1), 300)
+    server.handler = lambda request: topic_of(request.input)
+    steady = optimizer.plan(path, pilot=True, workers=0)
+    assert any("less to gain" in warning for warning in steady.warnings)
+    server.handler = lambda request: topic_of(request.input) if len(server.requests) % 3 else "other"
+    noisy = optimizer.plan(path, pilot=True, workers=0, fresh=True)
+    assert noisy.pilot["noise"] > 0.2
+    assert noisy.smallest_provable > 2 * steady.smallest_provable
+
+
+def test_a_pilot_takes_a_small_part_of_a_small_cap(server, tmp_path):
+    optimizer.plan(write_project(tmp_path, agent(server.url)), pilot=True, workers=0, max_calls=80)
+    assert 0 < len(server.requests) <= 20
+
+
+def test_a_pilot_names_a_rejected_model(server, tmp_path):
+    server.handler = lambda _: Fail(400, "no such model")
+    with pytest.raises(InputError, match="no such model"):
+        optimizer.plan(write_project(tmp_path, agent(server.url)), pilot=True, workers=0)
+
+
+def test_judges_are_in_the_estimate(server, tmp_path):
+    plain = agent(server.url, axes={}, candidates=[{"model.temperature": 0.0}])
+    judged = json.loads(json.dumps(plain))
+    judged["evaluations"]["metrics"] = [{"type": "geval", "name": "apt", "criteria": "Is the topic right?"}]
+    judged["evaluations"]["model"] = plain["model"] | {"name": "claude-sonnet-4-5", "max_tokens": 300}
+    cheap, dear = (optimizer.plan(write_project(tmp_path, file)).high for file in (plain, judged))
+    assert dear["calls"] > 1.5 * cheap["calls"]
+    assert dear["usd"] > 10 * cheap["usd"]
+
+
+@pytest.mark.parametrize(("cases", "calls", "cause"), [(200, None, "This suite"), (2700, 600, "This budget")])
+def test_it_states_the_smallest_tolerance(server, tmp_path, cases, calls, cause):
+    file = agent(
+        server.url, goal="cost", tolerance=0.05, axes={}, candidates=[{"instructions.inline": "Go."}]
+    )
+    plan = optimizer.plan(write_project(tmp_path, file, cases), max_calls=calls)
+    assert plan.smallest_provable == pytest.approx(2.486 * (0.2 / plan.gate_cases) ** 0.5, rel=0.01)
+    assert "smallest tolerance" in str(plan)
+    assert plan.warnings[0].startswith(cause)
+
+
+def test_a_plan_refuses_what_a_run_would(server, tmp_path):
+    done = evaltune("plan", write_project(tmp_path, agent(server.url)), "--max-calls", 8)
+    assert done.returncode == 2
+    assert "needs at least" in done.stderr
