@@ -2,6 +2,9 @@
 # Settings and keys come from your shell or from deploy/.env.
 name: evaltune
 
+include:
+  - grafana/compose.yaml
+
 x-environment: &environment
   RAY_AUTH_MODE: token
   RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it to a random string, such as the output of `openssl rand -hex 32`}
@@ -11,7 +14,7 @@ x-environment: &environment
   OPENAI_API_KEY:
   OPENAI_BASE_URL:
   AZURE_OPENAI_API_KEY:
-  OTEL_EXPORTER_OTLP_ENDPOINT:
+  OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT-http://grafana:4318}
   OTEL_EXPORTER_OTLP_HEADERS:
   OTEL_EXPORTER_OTLP_PROTOCOL:
   OTEL_EXPORTER_OTLP_TIMEOUT:
