@@ -93,8 +93,8 @@ class Budget:
             ):
                 if not self._in_flight:
                     # A single call may borrow from what is set aside, but never from beyond the cap.
-                    self.require(Spend(calls=worst.calls))
-                    if cap := _first_short(self.caps.plus(self.paid, -1), worst):
+                    cap = _first_short(self.left.plus(self.set_aside, -1), Spend(calls=worst.calls))
+                    if cap := cap or _first_short(self.caps.plus(self.paid, -1), worst):
                         raise CapReachedError(cap)
                     break
                 self._waiting.append(asyncio.get_running_loop().create_future())

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 EVALTUNE = str(Path(sys.executable).with_name("evaltune"))
@@ -24,3 +25,23 @@ def run_folders(output="results/optimizer"):
 
 def rows(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+def outcome_of(folder):
+    """All that two runs must share to count as the same."""
+    summary = json.loads((folder / "summary.json").read_text())
+    found = {key: summary[key] for key in ("verdict", "stop_reason", "patch", "losses", "test")}
+    keys = ("trial_id", "patch", "outcome", "loss", "cases")
+    trials = [[row[key] for key in keys] for row in rows(folder / "trials.jsonl")]
+    return _without_costs(found) | {"trials": trials, "best": (folder / "best.yaml").read_text()}
+
+
+def _without_costs(found):
+    return found | {"test": {key: found["test"][key] for key in ("cases", "gain", "low", "high")}}

@@ -88,7 +88,7 @@ HANG = Say(delay=3600)
 
 
 class ModelServer:
-    """`handler` takes a `Request`, and may be async. `routes` adds aiohttp routes."""
+    """`handler` takes a `Request`, may be async, and may return a raw response. `routes` adds routes."""
 
     def __init__(self, handler=None, *, host="127.0.0.1", routes=()):
         self.handler = handler
@@ -139,6 +139,8 @@ class ModelServer:
             if reply is CUT:
                 http.transport.abort()
                 return web.Response()
+            if isinstance(reply, web.Response):
+                return reply
             if isinstance(reply, Fail):
                 error = {"type": "error", "message": reply.message, "details": {"error_code": reply.code}}
                 return web.json_response({"error": error}, status=reply.status, headers=reply.headers)

@@ -1,0 +1,157 @@
+"""The world's failures are never scored, and the candidate's always are."""
+
+import asyncio
+import random
+import resource
+import subprocess
+
+import pytest
+
+import optimizer
+from optimizer.errors import RunStoppedError
+from tests.support.command import evaltune, outcome_of, run_folders
+from tests.support.evals import evaluate, optimize, project, right
+from tests.support.router import FIRST_DRAFT, HEAT, TEXT, chance, router
+from tests.support.server import CUT, HANG, Fail, Say
+
+ROOM = 400_000
+SHORT = {"max_cycles": 1, "numeric_phase": {"max_trials": 3}, "textual_phase": {"max_trials": 2}}
+
+
+def calm_and_troubled(server, troubled):
+    path = project(server.url, 60, axes=TEXT | HEAT, execution={"parallel_test_cases": 64}, **SHORT)
+    calm = optimizer.optimize(path, workers=0, output_dir="calm")
+    answers, server.handler = len(server.answered), troubled
+    other = optimizer.optimize(path, workers=0, output_dir="troubled")
+    assert calm.patch and outcome_of(other.folder) == outcome_of(calm.folder)
+    assert len(server.requests) - len(server.answered) > 15
+    return answers, len(server.answered) - answers
+
+
+def test_a_fifth_of_calls_refused_or_cut_changes_nothing(server):
+    dice = random.Random(1)
+    faults = [Fail(429), Fail(529), CUT]
+    calm, troubled = calm_and_troubled(
+        server, lambda request: dice.choice(faults) if dice.random() < 0.2 else router(request)
+    )
+    # A long run of cuts is checked by repeating one call that worked.
+    assert calm <= troubled <= calm + 1
+
+
+def test_a_candidate_that_alone_is_throttled_keeps_its_score(server):
+    refused = set()
+
+    def handler(request):
+        rewritten = request.role == "agent" and request.system != FIRST_DRAFT
+        if rewritten and request.key not in refused and chance(request.key) < 0.3:
+            refused.add(request.key)
+            return Fail(429)
+        return router(request)
+
+    calm, troubled = calm_and_troubled(server, handler)
+    assert calm == troubled
+
+
+def test_a_setting_that_makes_the_hard_cases_fail_loses(server):
+    # Leaving its failures out would give the short setting a perfect score.
+    def handler(request):
+        hard = f"Rule for {right(request)}" not in request.system
+        if hard and request.body["max_tokens"] < 64:
+            return Fail(400)
+        return "other" if hard and chance(request.input) < 0.5 else right(request)
+
+    server.handler = handler
+    axis = {"path": "model.max_tokens", "type": "categorical", "range": [8, 64]}
+    result = optimize(server.url, axes={"numeric": [axis]})
+    assert result.summary["trials"] == 1 and result.verdict == "unchanged"
+
+
+@pytest.mark.parametrize(("fault", "kind"), [(HANG, "timeout"), (Fail(500), "server_error"), (CUT, "cut")])
+def test_a_case_that_fails_while_others_succeed_scores_zero(server, fault, kind):
+    server.handler = lambda request: fault if "<3>" in request.input else right(request)
+    result = evaluate(server.url, 10, execution={"llm_timeout": 0.5})
+    assert (result.loss, list(result.failures)) == (pytest.approx(0.1), [kind])
+    assert server.repeated() <= 1
+
+
+def test_a_hung_case_is_settled_even_if_its_time_outs_outlast_max_outage(server):
+    server.handler = lambda request: HANG if "<3>" in request.input else right(request)
+    assert evaluate(server.url, 10, execution={"llm_timeout": 0.6, "max_outage": 0.5}).failed == 1
+
+
+@pytest.mark.parametrize("fault", [Fail(503), Fail(500), CUT, HANG], ids=["503", "500", "cut", "hang"])
+def test_an_outage_stops_the_run_and_is_never_scored(server, fault):
+    server.handler = lambda request: right(request) if len(server.requests) <= 30 else fault
+    execution = {"max_outage": 1, "llm_timeout": 0.5}
+    with pytest.raises(RunStoppedError, match="max_outage"):
+        evaluate(server.url, 400, execution=execution)
+    # The calls in flight, those that showed the outage, and then one probe at a time.
+    assert len(server.requests) < 30 + 70
+    server.handler = right
+    assert evaluate(server.url, 400).loss == 0
+
+
+def test_an_outage_on_the_very_last_call_is_not_blamed_on_it(server):
+    server.handler = lambda request: right(request) if len(server.requests) < 10 else Fail(500)
+    with pytest.raises(RunStoppedError, match="max_outage"):
+        evaluate(server.url, 10, execution={"max_outage": 2})
+
+
+def test_an_outage_that_ends_is_waited_out(server):
+    def handler(request):
+        down = server.requests[20:] and request.arrived < server.requests[20].arrived + 1
+        return Fail(500) if down else right(request)
+
+    server.handler = handler
+    assert evaluate(server.url, 60).loss == 0
+
+
+def test_a_server_that_is_not_there_costs_nothing():
+    with pytest.raises(RunStoppedError, match="max_outage"):
+        evaluate("http://127.0.0.1:9", execution={"max_outage": 0.3}, budget={"max_calls": 12})
+
+
+def test_a_wait_beyond_max_outage_stops_at_once(server):
+    server.handler = lambda request: Fail(429, headers={"retry-after": "86400"})
+    with pytest.raises(RunStoppedError, match="asks for 86400 s more"):
+        evaluate(server.url)
+
+
+def test_one_slow_case_holds_up_no_other(server):
+    async def handler(request):
+        while "<0>" in request.input and len(server.answered) < 199:
+            await asyncio.sleep(0.01)
+        return Say(right(request))
+
+    server.handler = handler
+    result = evaluate(server.url, 200, execution={"parallel_test_cases": 4, "llm_timeout": 60})
+    assert (result.loss, len(server.requests)) == (0, 200)
+    assert server.most_in_flight <= 4
+
+
+@pytest.fixture
+def disk(tmp_path):
+    """A small disk where one can be mounted, and a plain folder elsewhere."""
+    (path := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={ROOM}", "tmpfs", path], capture_output=True)
+    yield path
+    if path.is_mount():
+        subprocess.run(["umount", path], check=True)
+
+
+def test_a_full_disk_stops_the_run_cleanly_and_it_resumes(server, disk):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (ROOM, ROOM))
+
+    path = project(server.url, 60, axes=TEXT | HEAT, **SHORT)
+    limit = None if disk.is_mount() else limit_files
+    stopped = evaltune("run", path, "--workers", 0, "-o", disk, preexec_fn=limit)
+    assert stopped.returncode == 1 and "disk full" in stopped.stderr, stopped.stderr
+    assert "Traceback" not in stopped.stderr and server.answered
+    if disk.is_mount():
+        subprocess.run(["mount", "-o", "remount,size=50m", disk], check=True)
+    optimizer.optimize(path, workers=0, output_dir=disk)
+    paid = len(server.answered)
+    calm = optimizer.optimize(path, workers=0)
+    assert outcome_of(run_folders(disk)[0]) == outcome_of(calm.folder)
+    assert paid <= calm.summary["calls"] + 16

@@ -1,0 +1,171 @@
+"""What is sent to each provider through its real SDK, and what its errors mean."""
+
+import pytest
+from aiohttp import web
+
+from optimizer.errors import InputError, RunStoppedError
+from tests.support.evals import evaluate, right
+from tests.support.router import KEY, tickets
+from tests.support.server import Fail, Say, render
+
+OPENAI = {"provider": "openai", "name": "gpt-4o-mini"}
+both_providers = pytest.mark.parametrize("model", [{}, OPENAI], ids=["anthropic", "openai"])
+
+
+@pytest.mark.parametrize(
+    ("provider", "suffix", "path"),
+    [
+        ("anthropic", "", "/v1/messages"),
+        ("anthropic", "/v1/", "/v1/messages"),
+        ("openai", "/v1", "/v1/chat/completions"),
+        ("ollama", "", "/v1/chat/completions"),
+        ("ollama", "/v1/", "/v1/chat/completions"),
+        ("azure_openai", "/", "/openai/v1/chat/completions"),
+        ("azure_openai", "/openai/v1/", "/openai/v1/chat/completions"),
+        (
+            "azure_openai",
+            "/openai/deployments/x/chat/completions?api-version=1",
+            "/openai/v1/chat/completions",
+        ),
+    ],
+)
+def test_endpoints_as_people_write_them(server, provider, suffix, path):
+    server.handler = right
+    assert evaluate(server.url + suffix, 2, model={"provider": provider}).loss == 0
+    assert {(r.path, r.headers["Authorization"]) for r in server.requests} == {(path, f"Bearer {KEY}")}
+
+
+@pytest.mark.parametrize(
+    ("model", "sent"),
+    [
+        ({}, {"max_tokens": 64, "temperature": 0.9}),
+        ({"top_p": 0.5}, {"max_tokens": 64, "top_p": 0.5}),
+        ({"top_p": 1}, {"max_tokens": 64, "temperature": 0.9}),
+        ({"top_p": 0.5, "temperature": 0}, {"max_tokens": 64, "temperature": 0}),
+        (
+            {"name": "claude-sonnet-5-6", "effort": "low"},
+            {"max_tokens": 64, "output_config": {"effort": "low"}},
+        ),
+        (OPENAI | {"top_p": 0.5}, {"max_tokens": 64, "temperature": 0.9, "top_p": 0.5}),
+        (
+            OPENAI | {"name": "gpt-5", "effort": "low"},
+            {"max_completion_tokens": 64, "reasoning_effort": "low"},
+        ),
+    ],
+)
+def test_each_model_gets_only_the_settings_that_it_takes(server, model, sent):
+    evaluate(server.url, 1, model=model)
+    body = server.requests[0].body
+    assert {key: body[key] for key in body.keys() - {"model", "messages", "system"}} == sent
+
+
+def test_a_missing_key_names_its_variable(server):
+    with pytest.raises(InputError, match=r"\$\{ELSEWHERE\} is not set"):
+        evaluate(server.url, model={"api_key": "${ELSEWHERE}"})
+    assert not server.requests
+
+
+@both_providers
+@pytest.mark.parametrize(
+    ("failure", "words"),
+    [
+        (Fail(401), "key was refused"),
+        (Fail(404), "Check `name`"),
+        (Fail(402), "spend limit"),
+        (Fail(400, "Your credit balance is too low to access the API."), "spend limit"),
+        (Fail(400, "You have reached your specified API usage limits."), "spend limit"),
+        (Fail(429, "Limit reached.", code="enforced_spend_limit_reached"), "spend limit"),
+        (Fail(429, "You exceeded your current quota.", code="insufficient_quota"), "spend limit"),
+        (Fail(400, "Contact support.", code="organization_on_hold"), "this account"),
+    ],
+)
+def test_what_no_wait_will_lift_stops_at_once_and_scores_nothing(server, model, failure, words):
+    server.handler = lambda request: failure
+    with pytest.raises(RunStoppedError, match=words):
+        evaluate(server.url, 60, model=model)
+    assert len(server.requests) <= 16
+    server.handler = right
+    result = evaluate(server.url, 60, model=model)
+    assert (result.loss, result.calls) == (0, 60)
+
+
+@both_providers
+@pytest.mark.parametrize("words", ["billing", "my credit balance", "the spending limit on my card"])
+def test_a_400_that_quotes_a_case_is_no_spend_limit(server, model, words):
+    cases = [*tickets(3), {"input": f"Help with {words}", "ground_truth": "billing"}]
+    server.handler = lambda r: Fail(400, f"Invalid input: {r.input}") if "Help" in r.input else right(r)
+    result = evaluate(server.url, cases, model=model)
+    assert (result.loss, list(result.failures)) == (0.25, ["rejected"])
+
+
+def test_a_passing_429_may_point_to_the_billing_page_and_its_wait_is_kept(server):
+    refusal = Fail(429, "Slow down, or see /account/billing.", {"retry-after": "0.3"})
+    server.handler = lambda request: right(request) if server.requests[1:] else refusal
+    result = evaluate(server.url, 1)
+    assert (result.loss, result.calls) == (0, 1)
+    assert server.requests[1].arrived - server.requests[0].arrived >= 0.3
+
+
+@both_providers
+def test_a_web_page_is_never_an_answer(server, model):
+    page = {"text": "<html>Sign in</html>", "content_type": "text/html"}
+    server.handler = lambda request: web.Response(**page)
+    with pytest.raises(RunStoppedError, match=r"Check `endpoint`.*Sign in"):
+        evaluate(server.url, model=model)
+    server.handler = lambda request: right(request) if len(server.requests) % 4 else web.Response(**page)
+    assert evaluate(server.url, model=model).loss == 0
+
+
+@both_providers
+def test_a_refusal_scores_zero(server, model):
+    server.handler = lambda request: Say(right(request), stop="refusal")
+    result = evaluate(server.url, 2, model=model)
+    assert (result.loss, list(result.failures)) == (1, ["refusal"])
+
+
+@both_providers
+def test_a_server_that_reports_no_usage_cannot_pass_a_dollar_cap(server, model):
+    def unmetered(request):
+        return web.json_response(render(request, Say(right(request))) | {"usage": None})
+
+    server.handler, events = unmetered, []
+    budget = {"max_usd": 0.1, "prices": {"m": {"input": 100, "output": 100}}}
+    with pytest.raises(RunStoppedError, match="max_usd"):
+        evaluate(server.url, 100, model=model | {"name": "m"}, budget=budget, on_event=events.append)
+    assert 0 < sum(sum(request.usage) for request in server.answered) * 100 / 1e6 <= 0.1
+    assert sum("no token usage" in event.data.get("message", "") for event in events) == 1
+
+
+LONG = {"instructions": {"inline": "Route the ticket with care. " * 200}}
+SONNET = {"name": "claude-sonnet-5-6"}
+
+
+def overlap_with_first(server, **settings):
+    """How many calls arrived while the first was unanswered."""
+    server.handler = lambda request: Say(right(request), delay=0 if server.requests[1:] else 0.5)
+    assert evaluate(server.url, 6, **settings).calls == len(server.requests) == 6
+    return sum(request.arrived < server.requests[0].arrived + 0.5 for request in server.requests[1:])
+
+
+def test_a_long_prefix_is_marked_and_its_first_real_call_goes_alone(server):
+    assert overlap_with_first(server, model=SONNET, top=LONG) == 0
+    for request in server.requests:
+        assert request.body["system"][0]["cache_control"] == {"type": "ephemeral"}
+        assert "cache_control" not in str(request.body["messages"])
+
+
+@pytest.mark.parametrize("settings", [{"model": SONNET}, {"top": LONG}], ids=["short", "short for Haiku 4.5"])
+def test_nothing_waits_for_a_prefix_that_is_too_short_to_cache(server, settings):
+    assert overlap_with_first(server, **settings) > 0
+
+
+def test_the_mark_stands_after_the_last_demo(server):
+    evaluate(server.url, 1, model=SONNET, top=LONG | {"demos": [{"input": "a", "output": "b"}] * 2})
+    marked = ["cache_control" in str(message) for message in server.requests[0].body["messages"]]
+    assert marked == [False, False, False, True, False]
+
+
+def test_a_first_case_that_always_fails_does_not_hold_up_the_warming(server):
+    server.handler = lambda request: Fail(500) if "<0>" in request.input else right(request)
+    result = evaluate(server.url, 6, model=SONNET, top=LONG, execution={"max_outage": 20})
+    assert (result.failed, result.cases) == (1, 6)
