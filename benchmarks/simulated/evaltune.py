@@ -3,11 +3,12 @@
 import asyncio
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import optuna
 
-from benchmarks.simulated.world import KNOB, LABELS, TEXT, World, case_number, respond_as_proposer
+from benchmarks.simulated.world import KNOB, LABELS, TEXT, Rules, World, case_number, respond_as_proposer
 from optimizer.agents.answer import Answer
 from optimizer.events import Events
 from optimizer.metrics.loss import Loss
@@ -15,14 +16,18 @@ from optimizer.metrics.scored import Pair, Scored, average
 from optimizer.models.calls import Bill
 from optimizer.models.chat import Completion
 from optimizer.rollouts.budget import Budget, CapReachedError, Spend
+from optimizer.rollouts.dispatcher import Scope
 from optimizer.rollouts.ledger import Ledger
 from optimizer.rollouts.runner import CutShortError
 from optimizer.search.allowance import Allowance
 from optimizer.search.context import Context
 from optimizer.search.evidence import written_min_delta
+from optimizer.search.gate import Gate
 from optimizer.search.loop import Finding, Search
+from optimizer.search.proposal import Lead
 from optimizer.search.proposers.numeric import NumericProposer
 from optimizer.search.proposers.textual import TextualProposer
+from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.cases import parse_cases
 from optimizer.spec.schema.search import SearchSpec
 from optimizer.spec.splits import clustered
@@ -82,7 +87,9 @@ class SimulatedCalls:
             if case.id not in stored:
                 call = self._pay(scope.phase, self._repeats)
                 number = case_number(case.input)
-                stored[case.id] = average([self._scored(case, score(number, call - i), call) for i in range(self._repeats)])
+                stored[case.id] = average(
+                    [self._scored(case, score(number, call - i), call) for i in range(self._repeats)]
+                )
             return stored[case.id]
 
         return result
@@ -91,7 +98,9 @@ class SimulatedCalls:
         if not self._f1:
             return Scored(case, (Answer("an answer"),), {"score": score}, bill=ONE_CALL)
         label = case.label if score else f"L{(int(case.label[1]) + 1 + call % (LABELS - 1)) % LABELS}"
-        return Scored(case, (Answer(label),), {"score": score}, labels={"score": ((case.label, label),)}, bill=ONE_CALL)
+        return Scored(
+            case, (Answer(label),), {"score": score}, labels={"score": ((case.label, label),)}, bill=ONE_CALL
+        )
 
     def _pay(self, role, calls):
         self.by_role[role] = self.by_role.get(role, 0) + calls
@@ -115,13 +124,19 @@ async def _nothing(_):
     pass
 
 
-def optimize(world: World, *, f1=False, listeners=(), **settings) -> Outcome:
-    """`settings` go under evaluations.optimizer."""
+@lru_cache(maxsize=4)
+def _cases(size, copies, siblings):
+    """Cases differ between worlds only in their hidden kinds."""
+    rows = World(Rules(copies=copies, siblings=siblings), size, 0).rows()
+    return clustered(parse_cases(rows, "world", base=Path()))
+
+
+def _context(world, f1, listeners, settings):
     spec = SearchSpec.model_validate(search_block(world, **settings))
-    splits = Suite("world", clustered(parse_cases(world.rows(), "world", base=Path()))).split(spec)
+    splits = Suite("world", _cases(world.size, world.rules.copies, world.rules.siblings)).split(spec)
     budget, ledger = Budget(spec.budget.caps), Ledger(None)
     calls = SimulatedCalls(world, budget, spec.acceptance.repeats, f1)
-    context = Context(
+    return Context(
         spec=spec,
         splits=splits,
         original=world.original,
@@ -134,10 +149,32 @@ def optimize(world: World, *, f1=False, listeners=(), **settings) -> Outcome:
         share_trials=_nothing,
         after_cycle=_nothing,
     )
+
+
+def gate_alone(world, text, **settings):
+    """Whether the gate passes a lead with this text."""
+    context = _context(world, False, (), settings)
+    gate, lead = Gate(context), Candidate({TEXT: text})
+
+    async def look():
+        scores = await context.rollouts.score(ORIGINAL, context.splits.train[:4], Scope("baseline"))
+        context.allowance.plan(scores)
+        await gate.last_look(Lead(lead, lead.patch, scores, 0.0), scores)
+
+    asyncio.run(look())
+    return gate.best is not None
+
+
+def optimize(world: World, *, f1=False, listeners=(), **settings) -> Outcome:
+    """`settings` go under evaluations.optimizer."""
+    context = _context(world, f1, listeners, settings)
+    spec, calls, ledger = context.spec, context.rollouts, context.ledger
     proposers = [TextualProposer(context, calls.complete)]
     if spec.axes.numeric:
         proposers.insert(0, NumericProposer(spec.axes.numeric, MemoryStudies(), ledger, "world", spec.seed))
     finding = asyncio.run(Search(context, proposers).run())
     ledger.close()
     gains = (world.gain(dict(candidate.patch)) for candidate in (finding.best, finding.lead.candidate))
-    return Outcome(finding, *gains, sum(calls.by_role.values()), calls.by_role["test"], calls.by_role["proposer"])
+    return Outcome(
+        finding, *gains, sum(calls.by_role.values()), calls.by_role["test"], calls.by_role["proposer"]
+    )

@@ -1,0 +1,131 @@
+"""How often evaltune ships noise, how often its test interval is right, and what it can prove.
+
+python -m benchmarks.guarantee [false-ships] [timeouts] [coverage] [power] [--runs 1000]
+"""
+
+import argparse
+import itertools
+from dataclasses import replace
+
+import numpy as np
+from scipy.stats import binomtest
+
+from benchmarks.simulated import evaltune, served
+from benchmarks.simulated.figures import Seeds, share, table
+from benchmarks.simulated.world import REPORTED, Rules, World
+from tests.support.server import Fail, ModelServer
+
+SIZES = (20, 60, 300, 3000)
+BARREN = REPORTED["typical"].barren(knobs=0)
+NULL_WORLDS = {
+    "nothing helps": (BARREN, {}),
+    "rewrites only memorise": (replace(BARREN, memorises=True), {}),
+    "graded scores": (replace(BARREN, graded=True), {"min_delta": 0.0}),
+    "3 repeats": (BARREN, {"acceptance": {"repeats": 3}, "budget": {"max_calls": 900}}),
+    "macro-F1": (BARREN, {"f1": True}),
+    "each case 3 times": (replace(BARREN, copies=3), {}),
+    "groups of 4 that share their luck": (replace(BARREN, siblings=4), {}),
+    "a look after each phase": (
+        BARREN,
+        {"plateau": 3, "textual_phase": {"max_trials": 3}, "budget": {"max_calls": 600}},
+    ),
+}
+
+
+def ships(rules, settings, size, seed):
+    outcome = evaltune.optimize(World(rules, size, seed), **{"budget": {"max_calls": 400}} | settings)
+    return bool(outcome.finding.best.patch), bool(outcome.finding.looks)
+
+
+def ships_through_a_spell(size, seed):
+    """The whole product, against a server that times out on 12 calls in a row somewhere in the run."""
+    world = World(BARREN, size, seed)
+    answer, numbers, start = served.handler(world), itertools.count(), 10 + seed % 100
+    with ModelServer(
+        lambda request: Fail(504) if 0 <= next(numbers) - start < 12 else answer(request)
+    ) as server:
+        summary, _ = served.optimize(world, server.url, execution={}, budget={"max_calls": 150})
+    sides = [summary["validation"][who] for who in ("original", "lead")] if summary["validation"] else []
+    assert not any(side["failed"] for side in sides), "a time-out was scored"
+    return summary["verdict"] == "improved", bool(sides)
+
+
+def false_ships(seeds, runs, cells):
+    rows, worst = [], 1.0
+    for name, (function, *arguments) in cells.items():
+        results = [seeds(runs, function, *arguments, size, first=size * runs) for size in SIZES]
+        worst = min(worst, *(binomtest(r[:, 0].sum(), runs, 0.05, "greater").pvalue for r in results))
+        gated = np.mean([result[:, 1] for result in results])
+        rows.append([name, *(share(result[:, 0]) for result in results), f"{gated:.0%}"])
+    table(["world", *(f"{size:,} cases" for size in SIZES), "reached the gate"], rows)
+    count = len(cells) * len(SIZES)
+    print(
+        f"Smallest p-value for a rate above 5%: {worst:.3f}. With {count} cells, {0.05 / count:.4f} would count.\n"
+    )
+
+
+def covers(rules, settings, size, seed):
+    outcome = evaltune.optimize(World(rules, size, seed), budget={"max_calls": 600}, **settings)
+    test = outcome.finding.test
+    if not outcome.finding.best.patch:
+        return False, False, False
+    low, high = test.contrast.interval
+    return True, low <= outcome.shipped <= high, np.ptp(test.contrast.differences) < 1e-9
+
+
+def coverage(seeds, runs):
+    strong = REPORTED["large effects"].text_only()
+    worlds = {
+        "large effects": strong,
+        "graded": REPORTED["graded"].text_only(),
+        "one rewrite mends nearly all": Rules(
+            kinds=1, easy=0.05, unskilled=0.02, skilled=0.97, mends=1, knobs=0
+        ),
+        "groups of 4": replace(strong, siblings=4),
+    }
+    rows, alike = [], []
+    for name, rules in worlds.items():
+        results = [seeds(runs // 2, covers, rules, {}, size).astype(bool) for size in SIZES]
+        shipped = [result[result[:, 0]] for result in results]
+        alike += [covered for result in shipped for covered in result[result[:, 2], 1]]
+        rows.append([name, *(f"{share(result[:, 1])} of {len(result)}" for result in shipped)])
+    table(["world", *(f"{size:,} cases" for size in SIZES)], rows)
+    print(f"Where all test differences were equal: {share(alike)} of {len(alike)} runs.\n")
+
+
+def proves(gain, size, repeats, seed):
+    """One rewrite gains exactly `gain`, and the search is given it: this is the gate's power alone."""
+    world = World(replace(BARREN, easy=0.5, unskilled=0.3), size, seed)
+    draft = world.drafts["draft 0"]
+    world.drafts["draft 1"] = replace(
+        draft, skills=(*(skill + 2 * gain for skill in draft.skills[:-1]), draft.skills[-1])
+    )
+    return evaltune.gate_alone(world, "draft 1", acceptance={"repeats": repeats})
+
+
+def power(seeds, runs):
+    gains = (0.05, 0.1, 0.2, 0.3)
+    rows = [
+        [size, repeats, *(share(seeds(runs, proves, gain, size, repeats)) for gain in gains)]
+        for size, repeats in [(20, 1), (150, 1), (150, 3), (1000, 1)]
+    ]
+    table(["cases", "repeats", *(f"{100 * gain:.0f} points" for gain in gains)], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["false-ships", "timeouts", "coverage", "power"])
+    parser.add_argument("--runs", type=int, default=1000)
+    arguments, seeds = parser.parse_args(), Seeds()
+    if "false-ships" in arguments.parts:
+        false_ships(seeds, arguments.runs, {name: (ships, *world) for name, world in NULL_WORLDS.items()})
+    if "timeouts" in arguments.parts:
+        false_ships(seeds, arguments.runs, {"a spell of time-outs": (ships_through_a_spell,)})
+    if "coverage" in arguments.parts:
+        coverage(seeds, arguments.runs)
+    if "power" in arguments.parts:
+        power(seeds, arguments.runs)
+
+
+if __name__ == "__main__":
+    main()
