@@ -15,6 +15,7 @@ from optimizer.rollouts.budget import CapReachedError
 from optimizer.rollouts.runner import together
 from optimizer.search.allowance import FIRST_BATCH
 from optimizer.search.belief import Experience, Guess, Luck
+from optimizer.search.ceilings import surely_over
 from optimizer.search.contest import Contest, Entrant
 from optimizer.search.context import Context
 from optimizer.search.leaks import Leaks
@@ -196,7 +197,8 @@ class Race(Contest):
         entrant.gain, entrant.error = measured.gain, measured.error
         entrant.loss = min(1.0, max(0.0, loss.of(reference) - measured.gain))
         entrant.standing = self._standing(lane)
-        if self._over_ceiling(list(entrant.scores.values())):
+        scores, budget = list(entrant.scores.values()), self._context.spec.budget
+        if self._over_ceiling(scores) if lane.finished_stretch else surely_over(scores, budget):
             entrant.outcome = "over_ceiling"
 
     def _standing(self, lane: Lane) -> float:
@@ -229,7 +231,7 @@ class Race(Contest):
             return False
         # An original that is over a ceiling can never ship, so anything under it is a step forward.
         if self._over_ceiling(self.lead.scores):
-            return True
+            return not self._over_ceiling(list(entrant.scores.values()))
         complete = lane.finished_stretch or entrant.outcome == "cut_short"
         return complete and lane.guess.mean > 0 and lane.won_a_case
 
