@@ -40,8 +40,8 @@ def main():
         planned, billed, exceeded = zip(*(measure(setting, seed) for seed in range(repeats)), strict=True)
         errors = [estimate / median(billed) - 1 for estimate in planned]
         print(
-            f"{name}: median bill ${median(billed):.2f} (${min(billed):.2f} to ${max(billed):.2f}); plans are off "
-            f"by {median(errors):+.0%} ({min(errors):+.0%} to {max(errors):+.0%}); "
+            f"{name}: median bill ${median(billed):.2f} (${min(billed):.2f} to ${max(billed):.2f}); "
+            f"plans are off by {median(errors):+.0%} ({min(errors):+.0%} to {max(errors):+.0%}); "
             f"bound exceeded in {sum(exceeded)} of {repeats}",
             flush=True,
         )

@@ -76,7 +76,7 @@ async def is_kept(desk):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=300)
+    parser.add_argument("--runs", type=int, default=200)
     runs = parser.parse_args().runs
     for churn in (0.3, 0.6):
         for loss in (0.0, 0.051, 0.08):

@@ -12,20 +12,32 @@ from benchmarks.scripted import agent_in, model_of, serving, true_gain
 from benchmarks.simulated.world import REPORTED, World
 
 RUNS, CASES = 12, 600
-KINDS = [
-    *(REPORTED[name] for name in ("typical", "large effects", "small effects", "mostly harmful")),
-    REPORTED["near the ceiling"],
-    REPORTED["typical"].barren(),
-]
+TYPICAL, BARREN = REPORTED["typical"], REPORTED["typical"].barren()
+# The agents of a sweep take turns through one of these lists.
+MIXES = {
+    "most can improve": [
+        *(REPORTED[name] for name in ("typical", "large effects", "small effects", "mostly harmful")),
+        REPORTED["near the ceiling"],
+        BARREN,
+    ],
+    "half can improve": [
+        TYPICAL,
+        REPORTED["mostly helpful"],
+        REPORTED["large effects"],
+        BARREN,
+        REPORTED["near the ceiling"].barren(),
+        replace(BARREN, easy=1.0, skilled=1.0),
+    ],
+}
 
 
-def worlds_for(seed):
-    rules = [replace(kind, knobs=0) for kind in KINDS]
+def worlds_for(mix, seed):
+    rules = [replace(kind, knobs=0) for kind in MIXES[mix]]
     return {f"agent{n}": World(rules[n % len(rules)], CASES, seed * RUNS + n) for n in range(RUNS)}
 
 
-def swept(seed, cap, folder):
-    worlds = worlds_for(seed)
+def swept(mix, seed, cap, folder):
+    worlds = worlds_for(mix, seed)
     for name, world in worlds.items():
         file = agent_in(world, name, prompt_chars=40)
         (folder / f"{name}.json").write_text(json.dumps(file.pop("test_cases")))
@@ -40,8 +52,8 @@ def swept(seed, cap, folder):
     return fmean(map(true_gain, worlds.values(), patches)), meter.calls
 
 
-def split_evenly(seed, cap, folder):
-    worlds = worlds_for(seed)
+def split_evenly(mix, seed, cap, folder):
+    worlds = worlds_for(mix, seed)
     with serving(model_of(worlds)) as meter:
         patches = [
             optimizer.optimize(
@@ -57,15 +69,18 @@ def split_evenly(seed, cap, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=8)
-    parser.add_argument("--first-seed", type=int, default=100)
-    parser.add_argument("--cap", type=int, default=12_000)
+    parser.add_argument("--repeats", type=int, default=6)
+    parser.add_argument("--mix", choices=MIXES, default="half can improve")
+    parser.add_argument("--cap", type=int, default=7200)
     arguments = parser.parse_args()
     rows = []
-    for seed in range(arguments.first_seed, arguments.first_seed + arguments.repeats):
+    for seed in range(100, 100 + arguments.repeats):
         with tempfile.TemporaryDirectory() as folder:
             rows.append(
-                [*swept(seed, arguments.cap, Path(folder)), *split_evenly(seed, arguments.cap, Path(folder))]
+                [
+                    *swept(arguments.mix, seed, arguments.cap, Path(folder)),
+                    *split_evenly(arguments.mix, seed, arguments.cap, Path(folder)),
+                ]
             )
         print("sweep {:+.3f} in {:,} calls, even split {:+.3f} in {:,}".format(*rows[-1]), flush=True)
     ours, calls, even, _ = zip(*rows, strict=True)

@@ -158,7 +158,9 @@ def _diff(edits: Sequence[_Edit], file: AgentFile) -> str:
     return "\n".join(
         "".join(char if char.isprintable() or char == "\t" else ascii(char)[1:-1] for char in redact(line))
         for edit in edits
-        for line in difflib.unified_diff(lines(edit.old), lines(edit.new), *[str(edit.path)] * 2, lineterm="")
+        for line in difflib.unified_diff(
+            lines(edit.old), lines(edit.new), str(edit.path), str(edit.path), lineterm=""
+        )
     )
 
 

@@ -42,7 +42,7 @@ class SharingLedger(Ledger):
         super().commit()
 
 
-Turns = WeakValueDictionary[str, asyncio.Lock]
+Turns = WeakValueDictionary[str | None, asyncio.Lock]
 
 
 class SharingDispatcher(Dispatcher):

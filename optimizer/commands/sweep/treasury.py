@@ -15,15 +15,15 @@ from optimizer.commands.session import PausedError
 from optimizer.rollouts.budget import NOTHING, Budget, CapReachedError, Spend
 
 # Of the sweep's caps and of each run's own. The rest is for comparing the runs at the end.
-RUNS_SHARE = 0.9
+RUNS_SHARE = 0.95
 # A third of an even share is for the run's verdict, and a third for whichever run improves.
 _KEPT_AT_FIRST = 2 / 3
 _SMALLEST_SLICE = 0.25
 _FUNDED_IN_A_ROUND = 1 / 3
 # What the last round counts for, in the next.
-_MEMORY = 0.5
-# A run that has shown nothing yet is believed to gain this part of its headroom with this many even shares.
-_HOPED_GAIN, _HOPED_COST = 0.02, 0.25
+_MEMORY = 0.7
+# A few trials say little, so a run's pace is pulled toward that of all, as if by this many even shares.
+_OTHERS_WEIGHT = 0.3
 
 
 class Grant(Budget):
@@ -96,10 +96,10 @@ class Account:
     def used(self) -> Spend:
         return self.paid.plus(self.reused)
 
-    @property
-    def promise(self) -> float:
+    def promise(self, usual_pace: float) -> float:
         """What an even share is expected to gain: the headroom, times the pace at which that has shrunk."""
-        return self.headroom * (self.recent_gain + _HOPED_GAIN) / (self.recent_cost + _HOPED_COST)
+        pace = (self.recent_gain + _OTHERS_WEIGHT * usual_pace) / (self.recent_cost + _OTHERS_WEIGHT)
+        return self.headroom * pace
 
 
 class Treasury:
@@ -169,7 +169,9 @@ class Treasury:
         account.standing, account.headroom, account.shares_used = standing, headroom, shares
 
     def _allocate(self, pool: Spend) -> None:
-        waiting = sorted((self.accounts[name] for name in self.named("paused")), key=lambda a: -a.promise)
+        waiting = [self.accounts[name] for name in self.named("paused")]
+        usual = sum(a.recent_gain for a in waiting) / (sum(a.recent_cost for a in waiting) or 1)
+        waiting.sort(key=lambda account: (-account.promise(usual), account.shares_used))
         if len(waiting) == 1:
             waiting[0].grant = waiting[0].grant.plus(pool)
         else:
