@@ -87,7 +87,7 @@ class Ledger:
         """For looking at a run that another process may be working on. Empty if there is nothing yet."""
         ledger = cls(None)
         if db := _open_for_reading(path):
-            ledger._db.close()
+            ledger._current().close()
             ledger._db = db
         return ledger
 
