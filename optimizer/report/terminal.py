@@ -11,8 +11,7 @@ import orjson
 
 from optimizer.events import DETAIL_EVENTS, Event, Listener
 from optimizer.report.status import Status
-from optimizer.report.wording import OUTCOMES, clipped, gain_with_interval, points, printable, trial_change
-
+from optimizer.report.wording import OUTCOMES, clipped, gain_with_interval, points, printable, shown_value
 
 _SECONDS_BETWEEN_PLAIN_STATUS = 15
 _LONGEST_SUMMARY = 90
@@ -87,10 +86,14 @@ def describe(event: Event) -> str | None:
 
 
 def _trial_line(trial: Mapping[str, Any]) -> str:
+    values = (
+        f"{path.removeprefix('model.')} {shown_value(value)}" for path, value in trial["params"].items()
+    )
+    change = (trial["phase"] != "numeric" and trial["edit_summary"]) or ", ".join(values)
     if trial["gain"] is None:
-        result = trial["error"] or trial_change(trial)
+        result = trial["error"] or change
     else:
-        result = f"{points(trial['gain']):>6} on {trial['cases']:>3} cases  {trial_change(trial)}"
+        result = f"{points(trial['gain']):>6} on {trial['cases']:>3} cases  {change}"
     return f"  {trial['trial_id']:>3}  {OUTCOMES[trial['outcome']]:<12} {clipped(result, _LONGEST_SUMMARY)}"
 
 

@@ -56,11 +56,6 @@ def shown_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def trial_change(trial: Mapping[str, Any]) -> str:
-    values = ", ".join(f"{path} = {shown_value(value)}" for path, value in trial["params"].items())
-    return str(trial["edit_summary"] or values)
-
-
 def stop_sentence(reason: str) -> str:
     return f"The search stopped because {_STOPS.get(reason, f'it reached {reason}')}."
 

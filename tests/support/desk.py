@@ -1,6 +1,6 @@
 """A support desk with more to report on than the router: tags, a second metric, several axes, and harm."""
 
-from tests.support import router
+from tests.support import judges, router
 from tests.support.server import Say
 
 INSTRUCTIONS = """You route tickets for a support desk.
@@ -40,3 +40,18 @@ def agent(url, top=None, **search):
     settings = {"axes": AXES, "loss": {"equality": 0.7, "macro_f1": 0.3}, "max_cycles": 2} | search
     top = {"instructions": {"inline": INSTRUCTIONS}} | (top or {})
     return router.agent(url, metrics=METRICS, top=top, **settings)
+
+
+def judged_agent(url, top=None, **search):
+    """With a judge in the loss. Serve it with `judged_desk`."""
+    found = agent(url, top, loss={"equality": 1, "helpful": 1}, **search)
+    found["evaluations"]["metrics"] = [*METRICS, judges.GEVAL]
+    found["evaluations"]["model"] = found["model"] | {"name": judges.JUDGE, "max_tokens": 300}
+    return found
+
+
+def judged_desk():
+    def quality(shown):
+        return 9.0 * (shown["answer"] == router.topic_of(shown["input"]))
+
+    return judges.serving(judges.Judge(noise=0.2, quality=quality), desk)

@@ -80,6 +80,7 @@ def _keep_quiet(record: logging.LogRecord) -> bool:
     channel = threading.current_thread()
     if not isinstance(channel, Channel):
         return True
-    if status := _STATUS.search(record.getMessage()):
+    # A request that is cancelled was given up by us.
+    if (status := _STATUS.search(record.getMessage())) and status[1] != "CANCELLED":
         channel.status = status[1]
     return False
