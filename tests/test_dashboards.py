@@ -116,6 +116,7 @@ def figure(world, board, title):
     return value
 
 
+@pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")
 def test_the_files_are_what_the_generator_writes():
     assert {name: (generate.HERE / name).read_text() for name in generate.files()} == generate.files()
 

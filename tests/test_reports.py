@@ -105,7 +105,9 @@ def test_the_reports_state_what_the_files_hold(server, tmp_path):
     page, markdown = text_of(result.folder), (result.folder / "report.md").read_text()
     test, gains = summary["test"], [p["lead"]["quality"] - p["original"]["quality"] for p in pairs]
     fixed, broken = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
-    verdict = f"{100 * test['gain']:+.1f} points (95% interval {100 * test['low']:+.1f} to {100 * test['high']:+.1f})"
+    verdict = "{:+.1f} points (95% interval {:+.1f} to {:+.1f})".format(
+        *(100 * test[key] for key in ("gain", "low", "high"))
+    )
     for text in (page[:400], markdown[:400]):
         assert verdict in text and f"{summary['calls']:,} calls" in text
     assert f"higher on {fixed} and lower on {broken}." in page

@@ -183,7 +183,18 @@ def test_nothing_that_is_sent_holds_text_or_keys(server, project, tmp_path):
     )
     assert last["evaltune.change"].startswith("instructions.inline: +3 -0 words, ")
     labels = {key for _, _, point in collector.points() for key in plain(point.attributes)}
-    assert labels <= {*["run_id", "agent", "role", "model", "phase", "bucket", "result", "outcome", "slot", "split"]}
+    assert labels <= {
+        "run_id",
+        "agent",
+        "role",
+        "model",
+        "phase",
+        "bucket",
+        "result",
+        "outcome",
+        "slot",
+        "split",
+    }
 
 
 def test_a_large_run_samples_and_links_its_rollouts_and_keeps_its_trials(project, collector, monkeypatch):

@@ -133,7 +133,7 @@ def sweep() -> Dashboard:
     q = Queries('sweep="$sweep", run_id=~"$run"')
     test_gain = q.last("improvement", "run_id", 'split="test"')
     panels = [
-        figure("Runs", f"count({q.last('active', 'run_id')})"),
+        figure("Runs", f"count({q.last('best_loss', 'run_id')})"),
         figure("Runs at work", q.live()),
         figure("Lowest loss on train", f"min({q.last('best_loss', 'run_id')})", "none", 3),
         figure("Trials", q.total("trials")),

@@ -23,6 +23,7 @@ _STEP = "5s"
 
 
 def board(name: str, title: str, *variables: Any) -> dashboard.Dashboard:
+    """In the classic schema, which older Grafanas import too."""
     others = dashboard.DashboardLink("evaltune").type(model.DashboardLinkType.DASHBOARDS).tags(["evaltune"])
     return (
         dashboard.Dashboard(f"evaltune: {title}")

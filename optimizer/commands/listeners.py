@@ -5,11 +5,14 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from optimizer.commands.options import Options
-from optimizer.events import Event, Listener
+from optimizer.events import Event, Events, Listener
+from optimizer.report.journal import announce_settled, history
 from optimizer.report.otlp.settings import ignored_keys, read_settings
 from optimizer.report.terminal import json_lines, progress_display
+from optimizer.rollouts.dispatcher import Dispatcher
 from optimizer.spec.agent_file import AgentFile
 
 
@@ -24,6 +27,24 @@ def listeners(file: AgentFile, options: Options) -> Iterator[list[Listener]]:
             found.append(stack.enter_context(progress_display(live=live)))
         # First, so that a span is on its way even if a listener of the user's raises.
         yield [*stack.enter_context(_telemetry(file, found)), *found]
+
+
+@contextmanager
+def traced_job(file: AgentFile, dispatcher: Dispatcher, **names: Any) -> Iterator[None]:
+    """Gives telemetry of its own to work that belongs to no run, such as a sweep's final."""
+    events, ledger = dispatcher.events, dispatcher.ledger
+    audience = list(events.listeners)
+    with _telemetry(file, audience) as heard:
+        own = Events(heard)
+        own.spent = events.spent
+        own.emit("job_started", **names, caps={}, **history(ledger))
+        events.listeners = [*heard, *audience]
+        try:
+            yield
+            announce_settled(own, ledger)
+        finally:
+            events.listeners = audience
+            own.emit("job_completed", **names)
 
 
 @contextmanager

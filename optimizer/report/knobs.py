@@ -35,7 +35,7 @@ def knobs(record: Record) -> list[Knob]:
         moves = [t for t in tried if t["accepted"] and any(change.path == path for change in t["changes"])]
         axis = settings.get(path)
         varied = [t for t in tried if axis and t["phase"] == "numeric" and t["standing"] is not None]
-        # A rewrite between two cycles shifts all of the later trials, so each is held against its own cycle's.
+        # A rewrite between two cycles shifts all later trials, so each is held against its own cycle's.
         usual = {t["cycle"]: fmean(u["standing"] for u in varied if u["cycle"] == t["cycle"]) for t in varied}
         points = [(trial["params"][path], trial["standing"] - usual[trial["cycle"]]) for trial in varied]
         effect = _effect(points, [t["cycle"] for t in varied], axis["type"]) if axis else (None, False)

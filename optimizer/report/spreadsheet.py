@@ -11,7 +11,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
 def write_csv(rows: Iterable[Mapping[str, Any]]) -> bytes:
-    """One column for each key, in order of first use. Text never runs as a formula, and numbers stay numbers."""
+    """One column for each key, in order of first use. Text never runs as a formula."""
     rows = list(rows)
     columns = list(dict.fromkeys(key for row in rows for key in row))
     text = io.StringIO()

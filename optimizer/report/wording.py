@@ -124,7 +124,8 @@ def remarks(summary: Mapping[str, Any]) -> list[str]:
         found.append(f"The lead's text has the input of {len(pasted)} train case(s) pasted into it: {names}.")
     if seen := summary["held_out_seen"]:
         found.append(
-            f"{seen} earlier run(s) have seen some of these held-out cases. Each such run is one more chance of luck."
+            f"{seen} earlier run(s) have seen some of these held-out cases. "
+            "Each such run is one more chance of luck."
         )
     if lost := summary["unconfirmed"]["calls"]:
         found.append(f"{lost:,} calls were lost in flight, and count at their worst-case price.")

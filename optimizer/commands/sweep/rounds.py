@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+from optimizer.commands.listeners import traced_job
 from optimizer.commands.options import Options
 from optimizer.commands.session import PausedError, Seat, open_dispatcher, open_fleet, reporting_errors
 from optimizer.commands.sweep.final import Finalist, pick, rivals, score_finalists
@@ -188,9 +189,14 @@ class Sweep:
         )
         caps, groups = treasury.as_caps(money), rivals(finalists)
         async with open_dispatcher(self._fleet, self.folder.path, self._options, caps, events, None) as final:
-            for group in groups:
-                # A run that is tried again later will need its part.
-                await score_finalists(group, final, money.times(len(group) / (len(finalists) + len(stopped))))
+            first, name = finalists[0].run.project, f"{self.folder.run_id}-final"
+            with traced_job(
+                first.file, final, job="final", run_id=name, agent=first.spec.name, sweep=self._name
+            ):
+                for group in groups:
+                    # A run that is tried again later will need its part.
+                    share = len(group) / (len(finalists) + len(stopped))
+                    await score_finalists(group, final, money.times(share))
             paid, minutes = treasury.paid.plus(final.budget.paid), final.budget.paid.minutes
         scores = {finalist.run_id: finalist.as_json() for finalist in finalists if finalist.scores}
         rows = []

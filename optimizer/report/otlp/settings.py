@@ -87,7 +87,7 @@ def ignored_keys(block: ObservabilitySpec) -> Iterator[str]:
     if block.enabled:
         for name in ("prometheus", "azure_monitor"):
             if (getattr(block.exporters, name) or {}).get("enabled"):
-                yield f"observability.exporters.{name} is not used: only OTLP is sent. A collector can forward it."
+                yield f"observability.exporters.{name} is not used. Have a collector forward OTLP to it."
         if block.traces.capture_content or block.traces.capture_evaluation_content:
             yield "observability.traces asks for content, but spans never hold any. It is in report.html."
 

@@ -75,7 +75,7 @@ class Spans:
         self._outbox, self._changes, self._rate = outbox, changes, rate
         self._origins = {"driver": _Origin(resource.attributes)}
         is_run = start.name == "run_started"
-        # A one-off command keeps no log to pick its spans up from, so each of its processes has its own trace.
+        # A one-off command keeps no log to pick its spans up from, so each process has its own trace.
         self.trace_id = int(digest(data["run_id"], data["started_at"] if is_run else start.time), 16)
         self._stops: Sequence[float] = data.get("stopped_at", ())
         self._run: Attributes = {"evaltune.run_id": data["run_id"]}
@@ -151,7 +151,7 @@ class Spans:
 
     def _write(self, span: _Open, ended: float, result: Attributes) -> None:
         stops = [] if span.name == "trial" else [stop for stop in self._stops if stop < ended]
-        parent = span.parent and self._context(span.parent, ended)
+        parent = self._context(span.parent, ended) if span.parent else None
         if span.parent is None and stops:
             parent = self._context(span, stops[0])
         attributes = self._run | span.attributes | result
@@ -185,7 +185,7 @@ class Spans:
         return self._allowance > 0 and self._random.random() < self._rate
 
     def _attach(self, call: Event, count: int) -> tuple[int, SpanContext | None, list[Link]]:
-        """Where `count` spans of detail go: beneath their trial, or in a trace of their own that links to it."""
+        """Where `count` spans of detail go: beneath their trial, or in a trace that links to it."""
         owner = self._context(self._trials.get(call.data["scope"].trial_id) or self._stack[-1], call.time)
         self._in_trace += count
         if self._in_trace <= MOST_DETAIL_IN_TRACE:

@@ -83,9 +83,9 @@ class Telemetry:
         if failed and not self._warned:
             self._warned, to = True, failed[0].destination
             if not any(_lately(_failed_at, channel) for channel in failed):
-                cause = failed[0].status or "no answer"
+                cause, protocol = failed[0].status or "no answer", "gRPC" if to.grpc else "HTTP"
                 self._warn(
-                    f"Telemetry did not reach the collector at {to.address} over {'gRPC' if to.grpc else 'HTTP'} "
+                    f"Telemetry did not reach the collector at {to.address} over {protocol} "
                     f"({cause}). The results are not affected."
                 )
             _failed_at.update({channel.destination.endpoint: time.monotonic() for channel in failed})
