@@ -56,11 +56,22 @@ def phase_limits(spec: SearchSpec, phase: str, room: float, paid_off: bool | Non
     return Limits(trials, written.patience or trials, wave)
 
 
+def planned_trials(spec: SearchSpec, room: float) -> int:
+    """About how many trials the limits leave room for."""
+    limits = [phase_limits(spec, phase, room, None) for phase in _phases(spec)]
+    per_cycle = sum(min(limit.max_trials, 2 * limit.patience) for limit in limits)
+    return max(1, len(spec.candidates) + per_cycle * (spec.max_cycles or _CYCLES_WITHOUT_RECORD))
+
+
+def _phases(spec: SearchSpec) -> list[str]:
+    return [phase for phase in ("numeric", "textual", "demos") if getattr(spec.axes, phase)]
+
+
 def _default_trials(spec: SearchSpec, phase: str, room: float, paid_off: bool | None) -> int:
     axes = spec.axes
     usual = {"numeric": _NUMERIC_BASE + _NUMERIC_PER_AXIS * len(axes.numeric), "demos": _DEMO_TRIALS}
     trials = usual.get(phase, _TEXT_TRIALS)
-    phases = bool(axes.numeric) + bool(axes.textual) + bool(axes.demos)
+    phases = len(_phases(spec))
     if phases <= 1:
         return max(trials, _TEXT_TRIALS)
     if paid_off is False or (paid_off and phase in usual):

@@ -19,6 +19,7 @@ from optimizer.search.ceilings import surely_over
 from optimizer.search.contest import Contest, Entrant
 from optimizer.search.context import Context
 from optimizer.search.leaks import Leaks
+from optimizer.search.limits import planned_trials
 from optimizer.search.track import Measured, Track
 from optimizer.spec.candidate import Candidate
 from optimizer.spec.cases import Case
@@ -187,7 +188,7 @@ class Race(Contest):
         gains = {
             pair.after.case.id: gain for pair, gain in zip(lane.pairs, found, strict=True) if gain is not None
         }
-        measured = self._track.measure(gains, sample, experience.variance)
+        measured = self._track.measure(gains, sample, experience)
         # Luck excuses no more than the trial wins elsewhere, so one that only does harm never leads.
         wins = sum(gain for gain in gains.values() if gain > 0) / max(1, len(gains))
         excused = min(wins, self._luck.on({case.id for case in sample}))
@@ -222,7 +223,12 @@ class Race(Contest):
         if ahead.mean >= 0 and lane.won_a_case and not lane.finished_stretch:
             return True
         answers = len(batch) + sum(case.id not in self._track.known for case in batch)
-        going_rate = experience.gain_of_trial(self._stretch) / self._stretch
+        # Where the user's limits leave money over, the calls that a race saves could buy no other trial.
+        affordable = self._context.allowance.room / planned_trials(
+            self._context.spec, self._context.allowance.room
+        )
+        price = min(max(self._stretch, affordable), self._longest)
+        going_rate = experience.gain_of_trial(self._stretch) / price
         return ahead.worth(math.sqrt(experience.variance / len(batch))) > going_rate * answers
 
     def _wins(self, lane: Lane) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from optimizer.metrics.loss import Loss
 from optimizer.metrics.scored import Scored
+from optimizer.search.belief import Experience
 from optimizer.spec.cases import Case
 
 # How many cases' weight the phase's usual variance has beside a trial's own.
@@ -60,38 +61,41 @@ class Track:
         known = [scored.case for scored in chain(*zip_longest(*strata), newest[stretch:]) if scored]
         return (known + self.fresh(max(0, longest - len(known)), barred))[:longest]
 
-    def measure(self, gains: Mapping[str, float], sample: Sequence[Case], usual: float) -> Measured:
+    def measure(self, gains: Mapping[str, float], sample: Sequence[Case], experience: Experience) -> Measured:
         """The mean gain over `sample`, from a part of it that holds more than its share of failures."""
+        low, high = self._strata([self.known[case.id] for case in sample])
         strata = [
             (len(stratum), found)
-            for stratum in self._strata([self.known[case.id] for case in sample])
+            for stratum in (low, high)
             if (found := [gains[scored.case.id] for scored in stratum if scored.case.id in gains])
         ]
-        whole = sum(size for size, _ in strata)
-        if not whole:
+        # A gain of the usual size, made of whole cases flipping, varies this much. So a few cases that
+        # all tie do not show that there is none.
+        flip = self._quality(high) - self._quality(low) if low else 1 - self._quality(high)
+        usual = max(experience.variance, experience.prior.spread * flip)
+        if not (whole := sum(size for size, _ in strata)):
             return Measured(0.0, math.sqrt(usual), usual)
         gain = sum(size * sum(found) / len(found) for size, found in strata) / whole
         variance = sum(size * _scatter(found, gain) / len(found) for size, found in strata) / whole
-        steadied = (variance * len(gains) + usual * _USUAL_VARIANCE_CASES) / (
-            len(gains) + _USUAL_VARIANCE_CASES
-        )
-        # Beside the error of the sample itself, each stratum has that of the cases not yet run.
-        unseen = 0.0
+        doubt = _steadied(variance * len(gains), len(gains), usual) / whole
+        # Beside the error of the sample itself, each stratum has that of its cases not yet run.
         for size, found in strata:
-            within = _scatter(found, sum(found) / len(found)) + steadied * _USUAL_VARIANCE_CASES
-            unseen += (
-                (size / whole) ** 2
-                * within
-                / (len(found) - 1 + _USUAL_VARIANCE_CASES)
-                * (1 / len(found) - 1 / size)
-            )
-        return Measured(gain, math.sqrt(steadied / whole + unseen), variance)
+            within = _steadied(_scatter(found, sum(found) / len(found)), len(found) - 1, usual)
+            doubt += (size / whole) ** 2 * within * (1 / len(found) - 1 / size)
+        return Measured(gain, math.sqrt(doubt), variance)
+
+    def _quality(self, scores: Sequence[Scored]) -> float:
+        return sum(self._loss.quality(scored) or 0.0 for scored in scores) / len(scores)
 
     def _strata(self, scores: Sequence[Scored]) -> tuple[list[Scored], list[Scored]]:
         qualities = [self._loss.quality(scored) or 0.0 for scored in scores]
         middle = sum(qualities) / len(qualities) - 1e-9 if scores else 0.0
         low = [scored for scored, quality in zip(scores, qualities, strict=True) if quality < middle]
         return low, [scored for scored, quality in zip(scores, qualities, strict=True) if quality >= middle]
+
+
+def _steadied(scatter: float, cases: int, usual: float) -> float:
+    return (scatter + usual * _USUAL_VARIANCE_CASES) / (cases + _USUAL_VARIANCE_CASES)
 
 
 def _scatter(values: Sequence[float], centre: float) -> float:

@@ -1,0 +1,105 @@
+"""A mistake is named with its file, its key and its fix, before anything is spent."""
+
+import pytest
+
+import optimizer
+from optimizer.spec.paths import with_value
+from tests.support.command import evaltune
+from tests.support.router import HEAT, agent, tickets, write_project
+
+SEARCH = ("evaluations", "optimizer")
+
+
+def numeric(path, **axis):
+    return {(*SEARCH, "axes"): {"numeric": [{"path": path, "type": "float", "range": [0, 1]} | axis]}}
+
+
+MISTAKES = [
+    ({("modle",): {}}, ["modle", "'model'"]),
+    ({("model", "temprature"): 1}, ["model", "'temperature'"]),
+    ({("model", "provider"): "antropic"}, ["model.provider", "'anthropic'"]),
+    ({("model", "temperature"): "hot"}, ["model.temperature", "number", "'hot'"]),
+    ({("model",): "claude"}, ["model", "block"]),
+    ({("instructions",): None}, ["instructions", "inline"]),
+    ({("instructions",): {"file": "gone.md"}}, ["instructions.file", "gone.md"]),
+    ({("instructions", "inline"): "Route to ${NOT_SET}."}, ["instructions.inline", "NOT_SET", ".env"]),
+    ({("test_cases_file",): "gone.csv"}, ["test_cases_file", "gone.csv"]),
+    ({("test_cases",): tickets(3)}, ["test_cases and test_cases_file"]),
+    ({("response_format",): {"type": "strnig"}}, ["response_format"]),
+    ({("evaluations", "metrics"): []}, ["evaluations.metrics", "equality"]),
+    ({("evaluations", "metrics"): [{"metric": "equality"}]}, ["evaluations.metrics[0]", "`type`"]),
+    (
+        {("evaluations", "metrics"): [{"type": "standard", "metric": "equals"}]},
+        ["metrics[0].metric", "'equality'"],
+    ),
+    ({("evaluations", "metrics"): [{"type": "standard", "metric": "numeric"}]}, ["'t0'", "not a number"]),
+    ({("evaluations", "metrics"): [{"type": "standard", "metric": "regex", "pattern": "("}]}, ["pattern"]),
+    (
+        {("evaluations", "metrics"): [{"type": "standard", "metric": "equality"}] * 2},
+        ["two metrics", "`name`"],
+    ),
+    ({(*SEARCH, "loss"): {"equalty": 1}}, ["loss", "Did you mean 'equality'"]),
+    ({(*SEARCH, "loss"): {"equality": -1}}, ["loss.equality", "greater than 0"]),
+    ({(*SEARCH, "axes"): {}}, ["nothing to tune"]),
+    (numeric("model.temprature"), ["model.temprature", "Did you mean 'model.temperature'"]),
+    (numeric("tools[name=kb].top_k"), ["no entry of tools", "'kb'"]),
+    (numeric("model..top_p"), ["not a path"]),
+    (numeric("model.temperature", range=[1, 0]), ["axes.numeric[0]", "low below high"]),
+    (numeric("model.temperature", range=[0, 3]), ["model.temperature", "less than or equal to 2"]),
+    (numeric("model.max_tokens", range=[8, 64]), ["model.max_tokens", "type: int"]),
+    (numeric("evaluations.optimizer.min_delta"), ["only the agent's own settings"]),
+    (
+        {(*SEARCH, "axes"): HEAT, ("model", "name"): "claude-sonnet-5-6"},
+        ["takes no temperature", "model.effort"],
+    ),
+    ({(*SEARCH, "axes"): {"textual": [{"path": "model.api_key"}]}}, ["only the agent's own settings"]),
+    ({(*SEARCH, "axes"): {"textual": [{"path": "model.max_tokens"}]}}, ["needs text"]),
+    ({(*SEARCH, "split"): {"train": 0.8}}, ["split", "add up to 1"]),
+    ({(*SEARCH, "min_delta"): "tiny"}, ["min_delta", "'auto'"]),
+    ({(*SEARCH, "goal"): "cost"}, ["tolerance"]),
+    ({(*SEARCH, "budget"): {"max_calls": 8}}, ["max_calls", "at least"]),
+]
+
+
+@pytest.mark.parametrize(("changes", "expected"), MISTAKES, ids=[expected[0] for _, expected in MISTAKES])
+def test_a_mistake_is_named(tmp_path, server, changes, expected):
+    described = agent(server.url)
+    for location, value in changes.items():
+        described = with_value(described, location, value)
+
+    with pytest.raises(optimizer.InputError) as raised:
+        optimizer.optimize(write_project(tmp_path, described), workers=0)
+
+    for words in ["agent.yaml", *expected]:
+        assert words in str(raised.value)
+    assert not server.requests and not list(tmp_path.glob("results/optimizer/*"))
+
+
+@pytest.mark.parametrize("content", ["", "- a list", "name: [unclosed", "name: a\nname: b", None])
+def test_the_command_exits_2_without_a_traceback(tmp_path, content):
+    if content is not None:
+        (tmp_path / "agent.yaml").write_text(content)
+
+    finished = evaltune("run", "agent.yaml")
+
+    assert (finished.returncode, finished.stdout) == (2, "")
+    assert "agent.yaml" in finished.stderr and "Traceback" not in finished.stderr
+
+
+def test_a_case_without_ground_truth_is_named(tmp_path, server):
+    path = write_project(
+        tmp_path, agent(server.url), [*tickets(20), {"name": "blank", "input": "about sales"}]
+    )
+    with pytest.raises(optimizer.InputError, match="'blank' has no ground_truth"):
+        optimizer.evaluate(path, workers=0)
+
+
+def test_a_variable_stays_one_value_whatever_it_holds(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("NOTE", "a: b # c\nmodel: {name: other}")
+    path = write_project(tmp_path, agent(server.url, top={"instructions": {"inline": "${NOTE}"}}), 2)
+
+    optimizer.evaluate(path, workers=0)
+
+    assert {(r.system, r.model) for r in server.requests} == {
+        ("a: b # c\nmodel: {name: other}", "claude-haiku-4-5")
+    }
