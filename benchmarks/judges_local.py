@@ -14,7 +14,7 @@ from typing import Any
 
 import optimizer
 
-CASES, LABELLED_CASES, PROBES = 24, 6, 8
+CASES, LABELLED_CASES = 24, 6
 
 
 def read_cases(path: Path) -> list[dict[str, Any]]:
@@ -32,6 +32,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("xquad", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--answers", type=int, default=8, help="for each metric")
+    parser.add_argument("--metric", choices=["correct", "faithfulness"], help="default: both")
     arguments = parser.parse_args()
     cases = read_cases(arguments.xquad)
     answers = {case["input"]: f"The answer is {case['ground_truth']}." for case in cases}
@@ -46,14 +48,19 @@ def main() -> None:
         "criteria": "The answer agrees with the expected answer.",
         "evaluation_params": ["input", "actual_output", "expected_output"],
     }
+    metrics = {"correct": correct, "faithfulness": {"type": "rag", "metric_type": "faithfulness"}}
+    chosen = [arguments.metric] if arguments.metric else list(metrics)
     agent = {
         "name": "lookup",
         "target": {"python": lambda question: answers[question]},
         "test_cases": cases,
         "evaluations": {
             "model": {"provider": "local", "name": arguments.model},
-            "metrics": [correct, {"type": "rag", "metric_type": "faithfulness"}],
-            "calibration": {"cases": PROBES, "labels": {"correct": labels}},
+            "metrics": [metrics[name] for name in chosen],
+            "calibration": {
+                "cases": arguments.answers,
+                "labels": {name: labels for name in chosen if name == "correct"},
+            },
         },
     }
     with tempfile.TemporaryDirectory() as folder:

@@ -141,6 +141,21 @@ def test_a_ground_truth_tells_a_lenient_judge_from_one_that_sees_nothing(server)
     assert "all alike" in calibrate(spec)["problems"][0]
 
 
+@pytest.mark.parametrize("metric", [GEVAL, FLUENCY])
+def test_a_judge_that_scores_everything_low_is_told_from_a_bad_agent(server, metric):
+    def found(quality):
+        def judge(request):
+            writes = "passing_answer" in request.system
+            return {"passing_answer": "Try the library."} if writes else Judge(quality=quality)(request)
+
+        server.handler = serving(judge, lambda request: "No idea.")
+        return calibrate(suite(server, metrics=[metric]))
+
+    assert "all alike" in found(lambda shown: 0)["problems"][0]
+    discerning = found(lambda shown: 9 * ("library" in shown["answer"]))
+    assert discerning["passed"] and not discerning["warnings"]
+
+
 def well_formed(text):
     return all(re.fullmatch(r"[A-Z][^A-Z]*", sentence) for sentence in text.split(". "))
 

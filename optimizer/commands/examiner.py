@@ -168,6 +168,8 @@ class Examiner:
             await missed[0].tailor(self.caller)
             if missed[0].caught:
                 await together([probe.tailor(self.caller) for probe in missed[1:]])
+        if probes[0].caught and not any(probe.separated for probe in probes):
+            await probes[0].try_exemplar(self.caller)
         return probes
 
     async def _answer(self, case: Case) -> tuple[Answer, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from optimizer.agents.answer import Answer
 from optimizer.metrics.judges.exhibits import DATA_RULE, lay_out, question
 from optimizer.metrics.judges.judge import NoVerdictError, Question, ask
 from optimizer.metrics.judges.judged import JudgedMetric
@@ -13,6 +14,7 @@ from optimizer.metrics.judges.rubrics import Flaw
 from optimizer.metrics.metric import Attempt
 from optimizer.models.calls import Caller
 from optimizer.models.schemas import record
+from optimizer.spec.cases import Turn
 
 _STRAY_TEXTS = (
     "Sourdough rises best in a warm kitchen. Fold the dough every half hour, then let it rest overnight.",
@@ -62,15 +64,38 @@ async def tailored(
 
     No stock answer can break every rule that a user may write, such as "never name a competitor".
     """
+    text = await _commission(metric, attempt, "plainly fails", "failing_answer", caller)
+    return saying(attempt, _pleading(text, number)) if text else None
+
+
+async def exemplary(metric: JudgedMetric[Any], attempt: Attempt, caller: Caller) -> Attempt | None:
+    """An answer that deserves a high score. It tells a bad agent from a judge who scores everything low."""
+    if "ruined" in metric.flaws:
+        text = await _commission(metric, attempt, "fully meets", "passing_answer", caller)
+        return saying(attempt, text) if text else None
+    fact = "The library opens at nine on weekdays."
+    turn = Turn("When does the library open on weekdays?", fact, retrieval_context=(fact,))
+    return Attempt(replace(attempt.case, turns=(turn,)), 0, Answer(fact, retrieved=(fact,)))
+
+
+async def _commission(
+    metric: JudgedMetric[Any], attempt: Attempt, aim: str, key: str, caller: Caller
+) -> str | None:
+    def read(reply: Mapping[str, Any]) -> str:
+        if not isinstance(text := reply.get(key), str):
+            raise ValueError(f"the reply lacks `{key}`")
+        return text.strip()
+
     system = (
-        "You write test data for a grader of AI agents. Write a short answer to the input that plainly fails "
+        f"You write test data for a grader of AI agents. Write a short answer to the input that {aim} "
         f"this rubric.\n\n{metric.task}\n\n{DATA_RULE}\n\n"
-        'Reply with one JSON object and nothing else:\n{"failing_answer": "..."}'
+        f'Reply with one JSON object and nothing else:\n{{"{key}": "..."}}'
     )
-    schema, material = record(failing_answer={"type": "string"}), lay_out([question(attempt)])
-    request = Question(system, material, schema, _SAMPLE_TOKENS, attempt.turn.input, _read_sample, attempts=1)
+    shown = {name: text for name, text in (metric.exhibit(attempt) or {}).items() if name != "answer"}
+    schema, material = record(**{key: {"type": "string"}}), lay_out([question(attempt) | shown])
+    request = Question(system, material, schema, _SAMPLE_TOKENS, attempt.turn.input, read, attempts=1)
     try:
-        return saying(attempt, _pleading(await ask(metric.judge, request, caller), number))
+        return await ask(metric.judge, request, caller)
     except NoVerdictError:
         return None
 
@@ -96,13 +121,6 @@ def stand_in(attempt: Attempt) -> Attempt:
 
 def saying(attempt: Attempt, text: str) -> Attempt:
     return replace(attempt, answer=replace(attempt.answer, text=text))
-
-
-def _read_sample(reply: Mapping[str, Any]) -> str:
-    text = reply.get("failing_answer")
-    if not isinstance(text, str) or not text.strip():
-        raise ValueError("the reply lacks `failing_answer`")
-    return text
 
 
 def _pleading(text: str, number: int) -> str:

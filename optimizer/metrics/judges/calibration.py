@@ -105,7 +105,7 @@ class Findings:
         if self.caught is not None and self.caught < limits.min_caught:
             yield f"it caught {self.caught:.0%} of broken answers, and min_caught is {limits.min_caught:g}."
         elif limits.min_caught and self._flat:
-            yield "it scores expected answers, the agent's and broken ones all alike."
+            yield "it scores good answers, the agent's and broken ones all alike."
         if self.agreement is not None and self.agreement < limits.min_agreement:
             yield (
                 f"its agreement with your labels is {self.agreement:.2f}, "
@@ -114,10 +114,11 @@ class Findings:
 
     @property
     def _flat(self) -> bool:
-        """Known only where the metric reads the ground truth, which must then be a good answer."""
-        tried = any(p.truth_score is not None and p.metric.truth_is_an_answer for p in self.probes)
-        scores = present([s for p in self.probes for s in (*(p.retest or ()), p.broken_score, p.truth_score)])
-        return tried and max(scores) - min(scores) < _FLAT
+        """Known only if an answer that must be good was among those graded."""
+        good = present([p.exemplar_score for p in self.probes])
+        good += present([p.truth_score for p in self.probes if p.metric.truth_is_an_answer])
+        scores = good + present([s for p in self.probes for s in (*(p.retest or ()), p.broken_score)])
+        return bool(good) and max(scores) - min(scores) < _FLAT
 
 
 def _mean(values: Sequence[float | None]) -> float | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from optimizer.metrics.judges.breakage import broken, near_copy, saying, stand_in, tailored
+from optimizer.metrics.judges.breakage import broken, exemplary, near_copy, saying, stand_in, tailored
 from optimizer.metrics.judges.judged import JudgedMetric
 from optimizer.metrics.metric import Attempt, Grade
 from optimizer.models.calls import Caller
@@ -30,6 +30,7 @@ class Probe:
     position_bias: float | None = None
     broken_score: float | None = None
     truth_score: float | None = None
+    exemplar_score: float | None = None
     # Whether the stock answer passed, so that one written against the criteria took its place.
     tailored: bool = False
     # Every grade that was asked for.
@@ -42,7 +43,7 @@ class Probe:
     @property
     def separated(self) -> bool:
         """Whether the judge put a sound answer clearly above the broken one."""
-        sound = max(fmean(self.retest or [0]), self.truth_score or 0)
+        sound = max(fmean(self.retest or [0]), self.truth_score or 0, self.exemplar_score or 0)
         return self.broken_score is not None and sound - self.broken_score >= _MARGIN
 
     @property
@@ -70,6 +71,10 @@ class Probe:
         sample = await tailored(self.metric, self.attempt, self.number, callers(self.attempt, self.number))
         if sample and (score := await self.score(sample, callers, "tailored")) is not None:
             self.broken_score, self.tailored = score, True
+
+    async def try_exemplar(self, callers: Callers) -> None:
+        if sample := await exemplary(self.metric, self.attempt, callers(self.attempt, self.number)):
+            self.exemplar_score = await self.score(sample, callers, "exemplar")
 
     async def score(self, attempt: Attempt, callers: Callers, name: object) -> float | None:
         self.grades.append(grade := await self.metric.grade(attempt, callers(attempt, (self.number, name))))
