@@ -88,7 +88,7 @@ class Ledger:
         ledger = cls(None)
         if db := _open_for_reading(path):
             ledger._current().close()
-            ledger._db = db
+            ledger._db, ledger._decisions = db, dict(db.execute("SELECT name, value FROM decisions"))
         return ledger
 
     def reply(self, key: str) -> Reply | None:

@@ -70,7 +70,8 @@ class Worker:
             connection = self._connections.get(job.service) or await self._open(job.service)
             timeout = self._service(job.service).timeout
             async with asyncio.timeout(timeout):
-                outcome = Outcome(self._redact(await connection.send(job.payload, job.attempt)))
+                value = await connection.send(job.payload, job.attempt)
+            outcome = Outcome(self._redact(value) if self._redact.found_in(value) else value)
         except CallError as error:
             outcome = Outcome({}, error.fault, self._shown(error.message), error.retry_after)
         except TimeoutError:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import orjson
 from dotenv import dotenv_values
 
 from optimizer.errors import InputError
@@ -103,6 +104,14 @@ class Redactor:
         secrets |= {word for secret in secrets for word in secret.split()[-1:]}
         secrets |= {m[1] or m[2] for secret in secrets for m in _URL_PASSWORD.finditer(secret)}
         self._secrets = sorted((s for s in secrets if len(s) >= SHORTEST_SECRET), key=len, reverse=True)
+        self._encoded = [
+            orjson.dumps(secret.encode(errors="replace").decode())[1:-1] for secret in self._secrets
+        ]
+
+    def found_in(self, data: Any) -> bool:
+        """Much quicker than removing them."""
+        text = orjson.dumps(data)
+        return any(secret in text for secret in self._encoded)
 
     def __call__(self, data: Any) -> Any:
         if isinstance(data, str):

@@ -10,10 +10,10 @@ from tests.support.server import CUT, Fail, Say
 HAIKU = (1.0, 1.25, 0.1, 5.0)
 
 
-def learner(request, gain=0.04):
+def learner(request, gain=0.08):
     """Each step in its instructions makes it right on a further `gain` of all cases."""
     if request.role == "critic":
-        return '{"gradient": "Add a step.", "done": false}'
+        return f'{{"gradient": "Add a step for failures {chance(request.key)}.", "done": false}}'
     if request.role == "applier":
         return f'{{"new_text": "{text_of(request)} Step.", "summary": "Added a step."}}'
     skill = 0.2 + gain * request.system.count("Step.")
