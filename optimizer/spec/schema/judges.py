@@ -90,7 +90,7 @@ _DEFAULT_RUBRIC = {
 class PanelSpec(JudgedSpec):
     type: Literal["panel"]
     criteria: str | None = None
-    rubric: list[Dimension] = Field(_DEFAULT_RUBRIC, min_length=1, max_length=20, validate_default=True)  # type: ignore[assignment]
+    rubric: list[Dimension] = Field(_DEFAULT_RUBRIC, min_length=1, max_length=20, validate_default=True)
     rounds: int = Field(3, ge=1, le=15)
     grounding_gate: bool = True
     grounding_cap: float = Field(0.3, ge=0, le=1)
