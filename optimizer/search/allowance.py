@@ -82,6 +82,9 @@ class Allowance:
 
         gate, test, self.room = self._ledger.decide("samples", choose)
         self.samples = Samples(int(gate), int(test))
+        # A cap that the user or a sweep has raised since also buys a larger verdict, if that is still ahead.
+        if not self._spec.looks_after_phases:
+            self.samples = Samples(*map(max, self.samples, map(int, choose()[:2])))
         self._set_aside()
 
     def reprice(self, lead: Sequence[Scored]) -> None:

@@ -201,9 +201,7 @@ class Sweep:
         scores = {finalist.run_id: finalist.as_json() for finalist in finalists if finalist.scores}
         rows = []
         for label, entry in zip(self._labels, self._entries, strict=True):
-            account = treasury.accounts.get(entry.run_id) or Account(
-                NOTHING, NOTHING, "failed", error=entry.error
-            )
+            account = treasury.accounts.get(entry.run_id) or Account(NOTHING, "failed", error=entry.error)
             names = {"label": label, "run_id": entry.run_id, "agent": entry.agent, "values": entry.values}
             state = {"state": account.state, "error": account.error, "final": scores.get(entry.run_id)}
             money_used = {"calls": int(account.paid.calls), "usd": account.paid.usd}

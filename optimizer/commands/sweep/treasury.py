@@ -16,10 +16,8 @@ from optimizer.rollouts.budget import NOTHING, Budget, CapReachedError, Spend
 
 # Of the sweep's caps and of each run's own. The rest is for comparing the runs at the end.
 RUNS_SHARE = 0.95
-# A third of an even share is for the run's verdict, and a third for whichever run improves.
-_KEPT_AT_FIRST = 2 / 3
 _SMALLEST_SLICE = 0.25
-_FUNDED_IN_A_ROUND = 1 / 3
+_FUNDED_IN_A_ROUND = 0.5
 # What the last round counts for, in the next.
 _MEMORY = 0.7
 # A few trials say little, so a run's pace is pulled toward that of all, as if by this many even shares.
@@ -67,7 +65,6 @@ class Account:
 
     # Like `used`, it counts reused answers, so that who paid for one never changes a run's course.
     grant: Spend
-    keep: Spend
     # `stopped` is a failure that the same command tries again.
     state: Literal["due", "paused", "finished", "stopped", "failed"] = "due"
     last_grant: bool = False
@@ -109,7 +106,8 @@ class Treasury:
         self._whole = Spend(*(caps.get(f"max_{unit}", 0) for unit in Spend._fields))
         for_runs = self._whole.times(RUNS_SHARE)
         self.share = for_runs._replace(minutes=for_runs.minutes * self._lanes).times(1 / len(run_ids))
-        self.accounts = {name: Account(self.share, self.share.times(_KEPT_AT_FIRST)) for name in run_ids}
+        # Each gets its whole share first: a few trials cannot tell a slow starter from a run with no hope.
+        self.accounts = {name: Account(self.share) for name in run_ids}
 
     def as_caps(self, amount: Spend) -> dict[str, float]:
         return {
@@ -151,7 +149,7 @@ class Treasury:
         binding = {key for key, cap in granted.items() if cap < caps.get(key, math.inf)}
         caps |= {key: granted[key] for key in binding}
         caps = {key: cap - getattr(account.reused, key.removeprefix("max_")) for key, cap in caps.items()}
-        keep = Spend(*(kept * (f"max_{unit}" in binding) for unit, kept in account.keep._asdict().items()))
+        keep = Spend(*(kept * (f"max_{unit}" in binding) for unit, kept in account.verdict._asdict().items()))
         return Grant(caps, account.paid, keep, () if account.last_grant else binding)
 
     def pause(self, name: str, budget: Grant, standing: float, headroom: float) -> None:
@@ -161,7 +159,6 @@ class Treasury:
         account.verdict = account.verdict.at_least(self._capped(budget.for_verdict))
         account.wanted = self._capped(budget.wanted)
         account.grant = self._capped(account.used.plus(budget.held)).plus(account.verdict)
-        account.keep = account.verdict
         shares = max(used / share for used, share in zip(account.used, self.share, strict=True) if share)
         gain = max(0.0, standing - account.standing)
         account.recent_gain = _MEMORY * account.recent_gain + (gain and gain / (gain + headroom))
