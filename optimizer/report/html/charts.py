@@ -57,6 +57,8 @@ class Plot:
     # Where the search ends, and the gate and the test begin.
     search_end: float | None = None
     held_out: Sequence[tuple[float, float, str]] = ()
+    # Where the calibration of the judges ends.
+    search_start: float | None = None
 
 
 def loss_plot(record: Record) -> Plot | None:
@@ -101,6 +103,7 @@ def loss_plot(record: Record) -> Plot | None:
             (x(spent(look) or x.high), y(look["lead"]["loss"]), f"{split} {look['lead']['loss']:.3f}")
             for split, look in looks.items()
         ],
+        x(spent(calibrated)) if (calibrated := record.last("calibrated")) and spent(calibrated) else None,
     )
 
 

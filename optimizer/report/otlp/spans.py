@@ -24,7 +24,7 @@ from optimizer.spec.identity import digest
 
 SCOPE = InstrumentationScope("evaltune")
 
-# Tempo refuses a trace over 5 MB, and a span takes about 400 bytes. Later rollouts get linked traces.
+# Tempo refuses a trace over 5 MB, and a span takes about 300 bytes. Later rollouts get linked traces.
 MOST_DETAIL_IN_TRACE = 4000
 # Rollouts and calls all get spans at first, and then this many a second, which bounds what tracing costs.
 BURST, SPANS_A_SECOND = 2000, 40
