@@ -8,7 +8,7 @@ import numpy as np
 from optimizer.commands.canary import verdict_for
 from optimizer.stats.sequential import running_interval
 
-RUNS, PAIRS, CHECK_EVERY, CONTROL, MARGIN, ALPHA = 300, 5000, 100, 0.8, 0.02, 0.05
+RUNS, PAIRS, CHECK_EVERY, CONTROL, MARGIN, ALPHA = 200, 5000, 250, 0.8, 0.02, 0.05
 
 
 def first_verdict(differences):

@@ -38,7 +38,8 @@ def serving(handler):
         meter.usd += (request.usage[0] + 5 * request.usage[3]) / 1e6
         return connection.condense(body)
 
-    with mock.patch.object(SdkConnection, "send", send):
+    # Nobody reads these runs' reports.
+    with mock.patch.object(SdkConnection, "send", send), mock.patch("optimizer.commands.run.write_reports"):
         yield meter
 
 

@@ -13,8 +13,10 @@ from benchmarks.simulated.world import REPORTED, World
 
 RUNS, CASES = 12, 600
 TYPICAL, BARREN = REPORTED["typical"], REPORTED["typical"].barren()
+PERFECT = replace(BARREN, easy=1.0, skilled=1.0)
 # The agents of a sweep take turns through one of these lists.
 MIXES = {
+    "half finish early": [TYPICAL, REPORTED["mostly helpful"], REPORTED["large effects"], *[PERFECT] * 3],
     "most can improve": [
         *(REPORTED[name] for name in ("typical", "large effects", "small effects", "mostly harmful")),
         REPORTED["near the ceiling"],
@@ -26,7 +28,7 @@ MIXES = {
         REPORTED["large effects"],
         BARREN,
         REPORTED["near the ceiling"].barren(),
-        replace(BARREN, easy=1.0, skilled=1.0),
+        PERFECT,
     ],
 }
 
@@ -70,7 +72,7 @@ def split_evenly(mix, seed, cap, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=6)
-    parser.add_argument("--mix", choices=MIXES, default="half can improve")
+    parser.add_argument("--mix", choices=MIXES, default="half finish early")
     parser.add_argument("--cap", type=int, default=7200)
     arguments = parser.parse_args()
     rows = []
