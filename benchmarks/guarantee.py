@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 from scipy.stats import binomtest
 
+from benchmarks import scripted
 from benchmarks.simulated import evaltune, served
 from benchmarks.simulated.figures import Seeds, share, table
 from benchmarks.simulated.world import REPORTED, Rules, World
-from tests.support.server import Fail, ModelServer
 
 SIZES = (20, 60, 300, 3000)
 BARREN = REPORTED["typical"].barren(knobs=0)
@@ -38,13 +38,17 @@ def ships(rules, settings, size, seed):
 
 
 def ships_through_a_spell(size, seed):
-    """The whole product, against a server that times out on 12 calls in a row somewhere in the run."""
+    """The whole product but for HTTP, with 12 calls in a row timing out somewhere in the run."""
     world = World(BARREN, size, seed)
     answer, numbers, start = served.handler(world), itertools.count(), 10 + seed % 100
-    with ModelServer(
-        lambda request: Fail(504) if 0 <= next(numbers) - start < 12 else answer(request)
-    ) as server:
-        summary, _ = served.optimize(world, server.url, execution={}, budget={"max_calls": 150})
+
+    def provider(request):
+        if 0 <= next(numbers) - start < 12:
+            raise TimeoutError
+        return answer(request)
+
+    with scripted.serving(provider):
+        summary, _ = served.optimize(world, scripted.MODEL, execution={}, budget={"max_calls": 150})
     sides = [summary["validation"][who] for who in ("original", "lead")] if summary["validation"] else []
     assert not any(side["failed"] for side in sides), "a time-out was scored"
     return summary["verdict"] == "improved", bool(sides)
@@ -120,7 +124,8 @@ def main():
     if "false-ships" in arguments.parts:
         false_ships(seeds, arguments.runs, {name: (ships, *world) for name, world in NULL_WORLDS.items()})
     if "timeouts" in arguments.parts:
-        false_ships(seeds, arguments.runs, {"a spell of time-outs": (ships_through_a_spell,)})
+        # These runs mostly wait out their back-off.
+        false_ships(Seeds(12), arguments.runs, {"a spell of time-outs": (ships_through_a_spell,)})
     if "coverage" in arguments.parts:
         coverage(seeds, arguments.runs)
     if "power" in arguments.parts:

@@ -137,10 +137,9 @@ def wall_time(runs, cap):
         for seed in range(runs):
             world = World(REPORTED["typical"], 300, seed)
             with ModelServer(served.handler(world, delay=0.25)) as server:
+                model = {"provider": "openai", "name": "simulated", "endpoint": f"{server.url}/v1"}
                 started = time.perf_counter()
-                found, gain = served.optimize(
-                    world, server.url, execution={"parallel_test_cases": 32}, **settings
-                )
+                found, gain = served.optimize(world, model, execution={"parallel_test_cases": 32}, **settings)
                 results.append((time.perf_counter() - started, gain, found["calls"]))
         seconds, gains, calls = zip(*results, strict=True)
         rows.append([name, mean(seconds, 1), mean(gains), f"{np.mean(calls):,.0f}"])

@@ -30,13 +30,13 @@ def table(header, rows):
 class Seeds:
     """Runs a function once for each seed, on all cores."""
 
-    def __init__(self):
+    def __init__(self, processes=None):
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
-        self._pool = ProcessPoolExecutor()
+        self._pool = ProcessPoolExecutor(processes)
 
     def __call__(self, count, function, *arguments, first=0):
         """An array with one row for each seed."""
         seeds = range(first, first + count)
         return np.array(
-            list(self._pool.map(partial(function, *arguments), seeds, chunksize=max(1, count // 16)))
+            list(self._pool.map(partial(function, *arguments), seeds, chunksize=max(1, count // 48)))
         )

@@ -27,13 +27,12 @@ def handler(world, delay=0.0):
     return answer
 
 
-def optimize(world, url, *, execution, workers=0, **settings):
+def optimize(world, model, *, execution, workers=0, **settings):
     """The run's summary, and the true gain of what it ships."""
     search = search_block(world, **settings)
     paths = {f"model.{name}": KNOB.format(i) for i, name in enumerate(_SETTINGS[: world.rules.knobs])}
     for axis, path in zip(search["axes"]["numeric"], paths, strict=True):
         axis["path"] = path
-    model = {"provider": "openai", "name": "simulated", "endpoint": f"{url}/v1"}
     agent = {
         "name": "simulated",
         "model": model | {path.removeprefix("model."): world.original[knob] for path, knob in paths.items()},
