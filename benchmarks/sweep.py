@@ -22,14 +22,6 @@ MIXES = {
         REPORTED["near the ceiling"],
         BARREN,
     ],
-    "half can improve": [
-        TYPICAL,
-        REPORTED["mostly helpful"],
-        REPORTED["large effects"],
-        BARREN,
-        REPORTED["near the ceiling"].barren(),
-        PERFECT,
-    ],
 }
 
 
