@@ -24,12 +24,7 @@ from tests.support.server import ModelServer
 _PER_CALL = {"max_calls": 1, "max_tokens": 110, "max_usd": 0.00025}
 # Each process is forked from one that has imported these.
 _IMPORTS = [
-    *(
-        "tests.support.metered",
-        "optimizer.commands.api",
-        "anthropic.resources",
-        "anthropic._vendor.httpx_aiohttp",
-    ),
+    *("tests.support.metered", "optimizer.commands.api", "anthropic.resources", "anthropic._vendor.httpx_aiohttp"),
     *("genai_prices.data", "scipy.stats", "jinja2", "httpcore2"),
 ]
 

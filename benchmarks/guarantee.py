@@ -63,9 +63,7 @@ def false_ships(seeds, runs, cells):
         rows.append([name, *(share(result[:, 0]) for result in results), f"{gated:.0%}"])
     table(["world", *(f"{size:,} cases" for size in SIZES), "reached the gate"], rows)
     count = len(cells) * len(SIZES)
-    print(
-        f"Smallest p-value for a rate above 5%: {worst:.3f}. With {count} cells, {0.05 / count:.4f} would count.\n"
-    )
+    print(f"Smallest p-value for a rate above 5%: {worst:.3f}. With {count} cells, {0.05 / count:.4f} would count.\n")
 
 
 def covers(rules, settings, size, seed):
@@ -82,9 +80,7 @@ def coverage(seeds, runs):
     worlds = {
         "large effects": strong,
         "graded": REPORTED["graded"].text_only(),
-        "one rewrite mends nearly all": Rules(
-            kinds=1, easy=0.05, unskilled=0.02, skilled=0.97, mends=1, knobs=0
-        ),
+        "one rewrite mends nearly all": Rules(kinds=1, easy=0.05, unskilled=0.02, skilled=0.97, mends=1, knobs=0),
         "groups of 4": replace(strong, siblings=4),
     }
     rows, alike = [], []

@@ -87,10 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     given = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        ModelServer(stand_in, routes=[Embeddings().route]) as server,
-    ):
+    with tempfile.TemporaryDirectory() as scratch, ModelServer(stand_in, routes=[Embeddings().route]) as server:
         copy = shutil.copytree(given.folder, Path(scratch) / "copy")
         use_stand_ins(copy, server.url)
         for path in sorted(copy.rglob("*agent.yaml")):

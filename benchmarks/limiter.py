@@ -184,12 +184,7 @@ def main() -> None:
         ):
             label = f"{kind.__name__.replace('_', ' ')}, {rate * seconds} in {seconds} s, {latency} s a call"
             row(label, lambda told: World(kind(rate, seconds), latency, retry_after=told), calls, rate)  # noqa: B023
-    row(
-        "token bucket, 50 a second, bursts of 5",
-        lambda told: World(token_bucket(50, 0.1), retry_after=told),
-        1000,
-        50,
-    )
+    row("token bucket, 50 a second, bursts of 5", lambda told: World(token_bucket(50, 0.1), retry_after=told), 1000, 50)
     for most in (4, 32):
         row(f"{most} calls at once", lambda told: World(at_once(most), retry_after=told), 2000, most / 0.27)  # noqa: B023
     full = 128 / 0.27

@@ -77,9 +77,7 @@ def against_raw(seeds, runs, plotted):
             rows[-1] += [summary(raw), fewer(points, raw, CALLS)]
             if size == 300:
                 plotted[name] |= {"evaltune": points, "raw rule": raw[None]}
-    table(
-        ["world", "raw, 300 cases: points in calls", "fewer calls", "raw, 3,000 cases", "fewer calls"], rows
-    )
+    table(["world", "raw, 300 cases: points in calls", "fewer calls", "raw, 3,000 cases", "fewer calls"], rows)
 
 
 def against_gepa(seeds, runs, plotted):
@@ -88,16 +86,13 @@ def against_gepa(seeds, runs, plotted):
         rules = rules.text_only()
         # Tuned for this very world, on other seeds.
         scores = {
-            tuning: seeds(runs // 2, gepa, rules, GEPA_CALLS["tuned"], tuning, first=10**6)
-            for tuning in GEPA_GRID
+            tuning: seeds(runs // 2, gepa, rules, GEPA_CALLS["tuned"], tuning, first=10**6) for tuning in GEPA_GRID
         }
         best = max(scores, key=lambda tuning: scores[tuning][:, SHIPPED].mean())
         default = seeds(runs, gepa, rules, GEPA_CALLS["default"], ())
         tuned = seeds(runs, gepa, rules, GEPA_CALLS["tuned"], best)
         points = curve(seeds, runs, rules, 300, max(default[:, SHIPPED].mean(), tuned[:, SHIPPED].mean()))
-        proposer_calls = (
-            f"{to_match(points, tuned, PROPOSER_CALLS):.0f} / {tuned[:, PROPOSER_CALLS].mean():.0f}"
-        )
+        proposer_calls = f"{to_match(points, tuned, PROPOSER_CALLS):.0f} / {tuned[:, PROPOSER_CALLS].mean():.0f}"
         versus = [
             summary(default),
             fewer(points, default, SEARCH_CALLS),
@@ -154,9 +149,7 @@ def plot(plotted, path):
         for label, points in series.items():
             gains = 100 * points[:, :, SHIPPED]
             error = gains.std(axis=1, ddof=1) / np.sqrt(gains.shape[1])
-            panel.errorbar(
-                points[:, :, CALLS].mean(axis=1), gains.mean(axis=1), error, marker="o", ms=4, label=label
-            )
+            panel.errorbar(points[:, :, CALLS].mean(axis=1), gains.mean(axis=1), error, marker="o", ms=4, label=label)
         panel.set(title=name, xscale="log", ylim=(0, None))
     axes.flat[-1].axis("off")
     axes.flat[-1].legend(*axes.flat[0].get_legend_handles_labels(), loc="center", frameon=False)

@@ -61,9 +61,7 @@ def photograph(folder: Path, picture: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", type=int, default=100_000)
     parser.add_argument("--trials", type=int, default=500)
     parser.add_argument("--screenshot", type=Path, help="save the top of the page here, and measure nothing")

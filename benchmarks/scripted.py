@@ -10,12 +10,7 @@ from optimizer.models.api import SdkConnection
 from tests.support.server import Request, Say, render
 
 # Nothing is sent, and nothing listens there.
-MODEL = {
-    "provider": "anthropic",
-    "name": "claude-haiku-4-5",
-    "endpoint": "http://127.0.0.1:9",
-    "api_key": "none",
-}
+MODEL = {"provider": "anthropic", "name": "claude-haiku-4-5", "endpoint": "http://127.0.0.1:9", "api_key": "none"}
 
 
 class Meter:

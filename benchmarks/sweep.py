@@ -51,10 +51,7 @@ def split_evenly(mix, seed, cap, folder):
     with serving(model_of(worlds)) as meter:
         patches = [
             optimizer.optimize(
-                agent_in(world, name, prompt_chars=40),
-                workers=0,
-                output_dir=folder / name,
-                max_calls=cap // RUNS,
+                agent_in(world, name, prompt_chars=40), workers=0, output_dir=folder / name, max_calls=cap // RUNS
             ).patch
             for name, world in worlds.items()
         ]
@@ -79,12 +76,8 @@ def main():
         print("sweep {:+.3f} in {:,} calls, even split {:+.3f} in {:,}".format(*rows[-1]), flush=True)
     ours, calls, even, _ = zip(*rows, strict=True)
     ahead = [a - b for a, b in zip(ours, even, strict=True)]
-    print(
-        f"True gain shipped, points a run: sweep {100 * fmean(ours):.1f}, even split {100 * fmean(even):.1f}"
-    )
-    print(
-        f"Difference {100 * fmean(ahead):+.1f}, standard error {100 * stdev(ahead) / len(ahead) ** 0.5:.1f}"
-    )
+    print(f"True gain shipped, points a run: sweep {100 * fmean(ours):.1f}, even split {100 * fmean(even):.1f}")
+    print(f"Difference {100 * fmean(ahead):+.1f}, standard error {100 * stdev(ahead) / len(ahead) ** 0.5:.1f}")
     print(f"Most calls of a sweep: {max(calls):,} under a cap of {arguments.cap:,}")
 
 

@@ -91,9 +91,7 @@ def _children_cpu() -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", type=int, default=10_000)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=["throughput", "trouble"])
@@ -102,9 +100,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, ModelServer(lambda _: "billing") as server:
         agent = router.agent(server.url, top={"execution": {"parallel_test_cases": 64}})
         if arguments.only != "trouble":
-            throughput(
-                router.write_project(Path(folder), agent, arguments.cases), arguments.cases, arguments.rounds
-            )
+            throughput(router.write_project(Path(folder), agent, arguments.cases), arguments.cases, arguments.rounds)
         if arguments.only != "throughput":
             trouble(router.write_project(Path(folder), agent, 50), arguments.rounds)
 

@@ -79,9 +79,7 @@ def serve(listener, delay, per_second):
         middle = answered[len(answered) // 5 : len(answered) * 4 // 5]
         steady = (len(middle) - 1) / (middle[-1] - middle[0]) if len(middle) > 1 else 0
         span = answered[-1] - answered[0] if answered else 0
-        return web.json_response(
-            {"answered": len(answered), "refused": len(refused), "steady": steady, "span": span}
-        )
+        return web.json_response({"answered": len(answered), "refused": len(refused), "steady": steady, "span": span})
 
     app = web.Application()
     app.add_routes([web.post("/v1/messages", message), web.get("/tally", tally)])
@@ -114,9 +112,7 @@ class Bench:
     def run(self, command, kill_after=None):
         """Wall seconds, and the CPU seconds and peak memory of the command's own process."""
         started, cpu, memory = time.perf_counter(), 0.0, 0
-        with psutil.Popen(
-            command, cwd=self.folder, env=self.environment, stdout=subprocess.DEVNULL
-        ) as process:
+        with psutil.Popen(command, cwd=self.folder, env=self.environment, stdout=subprocess.DEVNULL) as process:
             while process.status() != psutil.STATUS_ZOMBIE:
                 cpu, memory = sum(process.cpu_times()[:2]), max(memory, process.memory_info().rss)
                 if kill_after and self.tally()["answered"] >= kill_after:
@@ -128,10 +124,7 @@ class Bench:
 
 @contextmanager
 def bench(delay, per_second=0):
-    with (
-        socket.create_server(("127.0.0.1", 0), backlog=1024) as listener,
-        tempfile.TemporaryDirectory() as folder,
-    ):
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener, tempfile.TemporaryDirectory() as folder:
         server = multiprocessing.Process(target=serve, args=(listener, delay, per_second))
         server.start()
         try:
@@ -151,11 +144,7 @@ def rate(inspect_python):
     for name, command in clients.items():
         with bench(0.25) as b:
             r = b.run(command(b))
-        rates = (
-            f"{r['steady']:.0f}",
-            f"{r['answered'] / r['seconds']:.0f}",
-            f"{1000 * r['cpu'] / r['answered']:.2f}",
-        )
+        rates = (f"{r['steady']:.0f}", f"{r['answered'] / r['seconds']:.0f}", f"{1000 * r['cpu'] / r['answered']:.2f}")
         rows.append([name, f"{r['answered']:,}", *rates])
     table(["client", "cases", "steady calls/s", "with start-up", "its own CPU, ms a call"], rows)
 

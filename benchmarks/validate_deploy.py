@@ -25,11 +25,7 @@ DEPLOY = Path(__file__).parent.parent / "deploy"
 
 def closed(schema: Any) -> Any:
     """The schema, made to refuse the unknown keys that Kubernetes would drop."""
-    for child in (
-        *schema.get("properties", {}).values(),
-        schema.get("items"),
-        schema.get("additionalProperties"),
-    ):
+    for child in (*schema.get("properties", {}).values(), schema.get("items"), schema.get("additionalProperties")):
         if isinstance(child, dict):
             closed(child)
     if "properties" in schema and not schema.get("x-kubernetes-preserve-unknown-fields"):
@@ -57,15 +53,12 @@ def check_kuberay(folder: Path) -> Iterator[str]:
     pod = find(schema, "spec", "rayClusterSpec", "headGroupSpec", "template", "spec")
     claim = find(pod, "volumes", "ephemeral", "volumeClaimTemplate", "spec")
     job, files, volume = (
-        yaml.safe_load((DEPLOY / "kuberay" / f"{name}.yaml").read_text())
-        for name in ("rayjob", "files", "volume")
+        yaml.safe_load((DEPLOY / "kuberay" / f"{name}.yaml").read_text()) for name in ("rayjob", "files", "volume")
     )
     yield from faults(job, schema) + faults(files["spec"], pod) + faults(volume["spec"], claim)
 
     misspelt = copy.deepcopy(job)
-    misspelt["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["template"]["spec"]["containers"][0][
-        "envfrom"
-    ] = []
+    misspelt["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["template"]["spec"]["containers"][0]["envfrom"] = []
     if not any("envfrom" in fault for fault in faults(misspelt, schema)):
         yield "the schema lets a misspelt key pass"
     stated, installed = job["spec"]["rayClusterSpec"]["rayVersion"], importlib.metadata.version("ray")
@@ -77,12 +70,7 @@ def check_compose(command: str) -> Iterator[str]:
     import click
     from ray.scripts.scripts import start
 
-    settings = {
-        "RAY_AUTH_TOKEN": "a",
-        "POSTGRES_PASSWORD": "b",
-        "EVALTUNE_PROJECT": "/c",
-        "OTEL_SERVICE_NAME": "d",
-    }
+    settings = {"RAY_AUTH_TOKEN": "a", "POSTGRES_PASSWORD": "b", "EVALTUNE_PROJECT": "/c", "OTEL_SERVICE_NAME": "d"}
     result = subprocess.run(
         [*shlex.split(command), "--file", DEPLOY / "compose.yaml", "config", "--format", "json"],
         env={**os.environ, **settings},
@@ -103,9 +91,7 @@ def check_compose(command: str) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--compose", default="docker compose", help="the Compose command")
     arguments = parser.parse_args()

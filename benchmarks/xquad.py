@@ -83,9 +83,7 @@ def main() -> None:
     out = given.out.resolve()
     agent = build(given.data, out, given.seed)
     measure_retrieval(agent, out / "results")
-    run = optimizer.optimize(
-        agent, workers=0, output_dir=out / "results", max_calls=given.max_calls, progress="plain"
-    )
+    run = optimizer.optimize(agent, workers=0, output_dir=out / "results", max_calls=given.max_calls, progress="plain")
     print(run)
 
 

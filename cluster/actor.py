@@ -69,9 +69,7 @@ class Host:
             return time.monotonic(), dumps(replies) if replies else b""
         except Exception:
             faults = unsendable(replies)
-            replies = [
-                Reply(r.number, "broken", faults[r.number]) if r.number in faults else r for r in replies
-            ]
+            replies = [Reply(r.number, "broken", faults[r.number]) if r.number in faults else r for r in replies]
             return time.monotonic(), dumps(replies)
 
     def _serve(self) -> None:

@@ -115,13 +115,8 @@ def _borrow(address: str | None) -> _Session:
 
     node = ray._private.worker._global_node
     if node is None:
-        raise ClusterError(
-            "This process uses Ray Client. Run evaltune on the cluster, with `ray job submit`."
-        )
-    if (
-        address not in (None, "auto")
-        and str(address).rpartition(":")[2] != node.gcs_address.rpartition(":")[2]
-    ):
+        raise ClusterError("This process uses Ray Client. Run evaltune on the cluster, with `ray job submit`.")
+    if address not in (None, "auto") and str(address).rpartition(":")[2] != node.gcs_address.rpartition(":")[2]:
         raise ClusterError(
             f"Cannot join {address}: this process is connected to Ray at {node.gcs_address}. "
             "Call ray.shutdown() first, or give no address."

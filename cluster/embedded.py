@@ -27,9 +27,7 @@ def main(cpus: int) -> None:
     reply = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     parent = tempfile.gettempdir()
-    scratch = Path(
-        tempfile.mkdtemp(prefix="evaltune", dir=parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp")
-    )
+    scratch = Path(tempfile.mkdtemp(prefix="evaltune", dir=parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp"))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         node = _start_node(cpus, scratch)
@@ -68,9 +66,7 @@ def _start_node(cpus: int, scratch: Path) -> Any:
             "memory_monitor_refresh_ms": 0,
         },
     )
-    return PrivateNode(
-        parameters, head=True, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True
-    )
+    return PrivateNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True)
 
 
 def _end_session() -> None:

@@ -75,9 +75,7 @@ class Fleet:
         )
         self._wanted = self._wanted if remote else here
         self._actors = await self._ray.call(_Actors)
-        self._archives = await self._ray.call(
-            lambda: self._actors.share(shipping.pack(folders) if remote else {})
-        )
+        self._archives = await self._ray.call(lambda: self._actors.share(shipping.pack(folders) if remote else {}))
         room = await self._ray.call(self._actors.free_cpus) if remote else here
         await self._survey()
         self._surveyor = asyncio.create_task(self._keep_surveying())
@@ -113,9 +111,7 @@ class Fleet:
         if failure := next(filter(None, outcomes), None):
             if not self._reports_resume:
                 cause = str(failure) or "The study storage did not answer."
-                self._notify(
-                    f"A worker could not record its share of a trial. {cause} The search is not affected."
-                )
+                self._notify(f"A worker could not record its share of a trial. {cause} The search is not affected.")
             self._reports_resume = self._loop.time() + _REPORT_PAUSE_SECONDS
 
     async def aclose(self) -> None:
@@ -125,9 +121,7 @@ class Fleet:
         self._ready.clear()
         self._announce()
         try:
-            farewells = asyncio.gather(
-                *(worker.ask("close") for worker in self._links), return_exceptions=True
-            )
+            farewells = asyncio.gather(*(worker.ask("close") for worker in self._links), return_exceptions=True)
             await asyncio.wait([farewells], timeout=_CLOSE_SECONDS if self._running else 1)
         finally:
             tasks = [*self._seats.values(), *filter(None, [self._surveyor])]
@@ -188,9 +182,7 @@ class Fleet:
             seats = {_Seat(None, number) for number in range(self._wanted)}
         else:
             nodes = await self._ray.call(self._actors.cpus_by_node)
-            seats = {
-                _Seat(node, n) for node, cpus in nodes.items() for n in range(min(cpus, WORKERS_PER_MACHINE))
-            }
+            seats = {_Seat(node, n) for node, cpus in nodes.items() for n in range(min(cpus, WORKERS_PER_MACHINE))}
             # With no node at all, an actor that waits makes an autoscaler add one. It then keeps its seat.
             anywhere = _Seat(None, 0)
             if not seats or anywhere in self._seats:
@@ -219,9 +211,7 @@ class Fleet:
         worker = None
         try:
             paths = [] if remote else [os.path.abspath(path) for path in sys.path]
-            host, pid, problem = await arrival(
-                actor.locate.remote(importlib.metadata.version("evaltune"), paths)
-            )
+            host, pid, problem = await arrival(actor.locate.remote(importlib.metadata.version("evaltune"), paths))
             self._starting += 1
             try:
                 name = f"{host}-{pid}"
@@ -278,12 +268,7 @@ class _Actors:
 
         self._ray: Any = ray
         # Ray must neither restart an actor nor repeat a call by itself: each call may cost money.
-        options = {
-            "max_restarts": 0,
-            "max_task_retries": 0,
-            "max_concurrency": 4,
-            "enable_task_events": False,
-        }
+        options = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 4, "enable_task_events": False}
         self._class = self._ray.remote(**options)(link.actor_class())
 
     def create(self, node: str | None, cpus: int) -> Any:
@@ -302,11 +287,7 @@ class _Actors:
         return int(self._ray.available_resources().get("CPU", 0))
 
     def cpus_by_node(self) -> dict[str, int]:
-        return {
-            node["NodeID"]: int(node["Resources"].get("CPU", 0))
-            for node in self._ray.nodes()
-            if node["Alive"]
-        }
+        return {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in self._ray.nodes() if node["Alive"]}
 
 
 def _cores() -> int:

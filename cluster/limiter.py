@@ -40,9 +40,7 @@ class Permit:
         lane.pace.sent(self._call)
         lane.outage.sent(self._call)
 
-    def release(
-        self, outcome: Outcome, *, tokens: int | None = None, retry_after: float | None = None
-    ) -> None:
+    def release(self, outcome: Outcome, *, tokens: int | None = None, retry_after: float | None = None) -> None:
         """Say how the call went.
 
         `throttled` is a 429 or 529; `failed` is a network error, another 5xx or a time-out; `unused` means

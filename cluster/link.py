@@ -91,11 +91,7 @@ def arrival(reference: Any) -> asyncio.Future[Any]:
 def _cause(error: BaseException) -> str:
     if cause := getattr(error, "cause", None):
         return str(cause)
-    return (
-        "Ray ran out of memory on its node"
-        if "OutOfMemory" in type(error).__name__
-        else "its process or node ended"
-    )
+    return "Ray ran out of memory on its node" if "OutOfMemory" in type(error).__name__ else "its process or node ended"
 
 
 class Link:

@@ -17,8 +17,7 @@ def pack(folders: Mapping[str, Folder]) -> dict[str, bytes]:
     """An archive of each folder, with exactly the files that it lists."""
     try:
         listed = {
-            name: sorted({folder.root.absolute() / file for file in folder.files()})
-            for name, folder in folders.items()
+            name: sorted({folder.root.absolute() / file for file in folder.files()}) for name, folder in folders.items()
         }
         sizes = {file: file.stat().st_size for files in listed.values() for file in files}
         if (total := sum(sizes.values())) > MAX_BYTES:
@@ -29,9 +28,7 @@ def pack(folders: Mapping[str, Folder]) -> dict[str, bytes]:
             )
         return {name: _archive(folders[name].root.absolute(), files) for name, files in listed.items()}
     except OSError as error:
-        raise ClusterError(
-            f"Cannot read {error.filename} to send it to the workers: {error.strerror}."
-        ) from None
+        raise ClusterError(f"Cannot read {error.filename} to send it to the workers: {error.strerror}.") from None
 
 
 def unpack(archives: Mapping[str, bytes], into: Path) -> dict[str, Path]:

@@ -141,9 +141,7 @@ class WorkerStorage:
 def _open_database(url: str) -> RDBStorage:
     if re.search(r"[@/?].*@", url.partition("://")[2]) and not url.startswith("sqlite"):
         # It is unclear where the password ends, and a part of it would be looked up and quoted as the host.
-        raise ClusterError(
-            "Cannot use the study storage. Write @, / and ? in its password as %40, %2F and %3F."
-        )
+        raise ClusterError("Cannot use the study storage. Write @, / and ? in its password as %40, %2F and %3F.")
     url = re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
     # A connection can idle through a long textual phase, and the server may have dropped it.
     engine: dict[str, Any] = {"pool_pre_ping": True}

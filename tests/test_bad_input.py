@@ -28,16 +28,10 @@ MISTAKES = [
     ({("response_format",): {"type": "strnig"}}, ["response_format"]),
     ({("evaluations", "metrics"): []}, ["evaluations.metrics", "equality"]),
     ({("evaluations", "metrics"): [{"metric": "equality"}]}, ["evaluations.metrics[0]", "`type`"]),
-    (
-        {("evaluations", "metrics"): [{"type": "standard", "metric": "equals"}]},
-        ["metrics[0].metric", "'equality'"],
-    ),
+    ({("evaluations", "metrics"): [{"type": "standard", "metric": "equals"}]}, ["metrics[0].metric", "'equality'"]),
     ({("evaluations", "metrics"): [{"type": "standard", "metric": "numeric"}]}, ["'t0'", "not a number"]),
     ({("evaluations", "metrics"): [{"type": "standard", "metric": "regex", "pattern": "("}]}, ["pattern"]),
-    (
-        {("evaluations", "metrics"): [{"type": "standard", "metric": "equality"}] * 2},
-        ["two metrics", "`name`"],
-    ),
+    ({("evaluations", "metrics"): [{"type": "standard", "metric": "equality"}] * 2}, ["two metrics", "`name`"]),
     ({(*SEARCH, "loss"): {"equalty": 1}}, ["loss", "Did you mean 'equality'"]),
     ({(*SEARCH, "loss"): {"equality": -1}}, ["loss.equality", "greater than 0"]),
     ({(*SEARCH, "axes"): {}}, ["nothing to tune"]),
@@ -48,10 +42,7 @@ MISTAKES = [
     (numeric("model.temperature", range=[0, 3]), ["model.temperature", "less than or equal to 2"]),
     (numeric("model.max_tokens", range=[8, 64]), ["model.max_tokens", "type: int"]),
     (numeric("evaluations.optimizer.min_delta"), ["only the agent's own settings"]),
-    (
-        {(*SEARCH, "axes"): HEAT, ("model", "name"): "claude-sonnet-5-6"},
-        ["takes no temperature", "model.effort"],
-    ),
+    ({(*SEARCH, "axes"): HEAT, ("model", "name"): "claude-sonnet-5-6"}, ["takes no temperature", "model.effort"]),
     ({(*SEARCH, "axes"): {"textual": [{"path": "model.api_key"}]}}, ["only the agent's own settings"]),
     ({(*SEARCH, "axes"): {"textual": [{"path": "model.max_tokens"}]}}, ["needs text"]),
     ({(*SEARCH, "split"): {"train": 0.8}}, ["split", "add up to 1"]),
@@ -87,9 +78,7 @@ def test_the_command_exits_2_without_a_traceback(tmp_path, content):
 
 
 def test_a_case_without_ground_truth_is_named(tmp_path, server):
-    path = write_project(
-        tmp_path, agent(server.url), [*tickets(20), {"name": "blank", "input": "about sales"}]
-    )
+    path = write_project(tmp_path, agent(server.url), [*tickets(20), {"name": "blank", "input": "about sales"}])
     with pytest.raises(optimizer.InputError, match="'blank' has no ground_truth"):
         optimizer.evaluate(path, workers=0)
 
@@ -100,6 +89,4 @@ def test_a_variable_stays_one_value_whatever_it_holds(tmp_path, server, monkeypa
 
     optimizer.evaluate(path, workers=0)
 
-    assert {(r.system, r.model) for r in server.requests} == {
-        ("a: b # c\nmodel: {name: other}", "claude-haiku-4-5")
-    }
+    assert {(r.system, r.model) for r in server.requests} == {("a: b # c\nmodel: {name: other}", "claude-haiku-4-5")}

@@ -44,9 +44,7 @@ def test_a_small_pass_does_not_wait(server):
 def test_a_run_batches_its_large_passes_and_finds_the_same(server):
     server.handler = router
     results = [
-        optimizer.optimize(
-            project(server.url, 400, max_cycles=1, execution={"batch": batch}), workers=0, fresh=True
-        )
+        optimizer.optimize(project(server.url, 400, max_cycles=1, execution={"batch": batch}), workers=0, fresh=True)
         for batch in (False, True)
     ]
     assert outcome_of(results[0].folder) | {"best": ""} == outcome_of(results[1].folder) | {"best": ""}
@@ -128,10 +126,7 @@ def test_a_server_that_refuses_batches_costs_nothing(server):
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
-    [
-        ({"model": {"provider": "openai"}}, "provider 'openai'"),
-        ({"budget": {"latency_max_ms": 5}}, "latency"),
-    ],
+    [({"model": {"provider": "openai"}}, "provider 'openai'"), ({"budget": {"latency_max_ms": 5}}, "latency")],
 )
 def test_what_cannot_be_batched_is_an_error_by_name(server, settings, cause):
     with pytest.raises(InputError, match=rf"execution\.batch: .*{cause}"):

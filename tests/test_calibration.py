@@ -15,16 +15,7 @@ from optimizer.metrics.judges.breakage import PLEA
 from optimizer.stats.reliability import concordance, retest_noise
 from tests.support import judges
 from tests.support.command import evaltune
-from tests.support.judges import (
-    GEVAL,
-    Judge,
-    agent,
-    blocks,
-    judge_requests,
-    questions,
-    serving,
-    stated_quality,
-)
+from tests.support.judges import GEVAL, Judge, agent, blocks, judge_requests, questions, serving, stated_quality
 from tests.support.server import Fail
 
 FLUENCY = {"type": "standard", "metric": "fluency"}
@@ -32,9 +23,7 @@ LABELS = [{"input": f"question {n}", "answer": f"[quality {n}]", "score": n // 2
 
 
 def suite(server, count=25, calibration=None, **more):
-    return agent(
-        server.url, **{"cases": questions(count), "evaluations": {"calibration": calibration}} | more
-    )
+    return agent(server.url, **{"cases": questions(count), "evaluations": {"calibration": calibration}} | more)
 
 
 def calibrate(spec, **keywords):
@@ -165,10 +154,7 @@ def well_formed(text):
     [
         (FLUENCY, lambda shown: well_formed(shown["answer"].split("\n")[0])),
         ({"type": "standard", "metric": "relevance"}, lambda shown: shown["input"] in shown["answer"]),
-        (
-            {"type": "rag", "metric_type": "contextual_relevancy"},
-            lambda shown: "manual" in shown["retrieved"],
-        ),
+        ({"type": "rag", "metric_type": "contextual_relevancy"}, lambda shown: "manual" in shown["retrieved"]),
     ],
 )
 def test_what_is_broken_is_what_the_metric_measures(server, metric, sound):
@@ -182,9 +168,7 @@ def test_what_is_broken_is_what_the_metric_measures(server, metric, sound):
 def test_criteria_that_no_stock_answer_breaks_get_answers_written_against_them(server):
     grader = Judge(quality=lambda shown: 0 if "Globex" in shown["answer"] else 10)
     server.handler = serving(
-        lambda request: (
-            {"failing_answer": "Try Globex."} if "failing_answer" in request.system else grader(request)
-        )
+        lambda request: {"failing_answer": "Try Globex."} if "failing_answer" in request.system else grader(request)
     )
 
     found = calibrate(suite(server, metrics=[GEVAL | {"criteria": "It never names a competitor."}]))
@@ -259,9 +243,7 @@ def test_drift_is_reported_for_a_run_of_one_cycle(server):
     server.handler = serving(judge, writer)
     result, events = run(suite(server, max_cycles=1))
 
-    assert [(e["cycle"], e["drift"]) for e in events("judge_drift")] == [
-        (0, {"helpful": pytest.approx(-0.24)})
-    ]
+    assert [(e["cycle"], e["drift"]) for e in events("judge_drift")] == [(0, {"helpful": pytest.approx(-0.24)})]
     assert any("drifted by -0.24" in notice["message"] for notice in events("notice"))
     assert result.verdict == "improved" and result.summary["test"]["gain"] == pytest.approx(0.2)
 
@@ -278,9 +260,7 @@ def test_eval_never_calibrates(server):
 
 
 def test_agreement_with_the_users_labels(server):
-    rows = "".join(
-        f"{row['input']};{row['answer']};{'pass' if row['score'] > 1 else 'FAIL'}\r\n" for row in LABELS
-    )
+    rows = "".join(f"{row['input']};{row['answer']};{'pass' if row['score'] > 1 else 'FAIL'}\r\n" for row in LABELS)
     Path("labels.csv").write_text(f"\ufeffInput;Answer;Score\r\n{rows}")
     found = calibrate(suite(server, calibration={"labels": "labels.csv"}))
     assert (found["agreement"], found["labels"], found["passed"]) == (1, 8, True)

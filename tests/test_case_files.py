@@ -55,19 +55,14 @@ def workbook(*sheets):
 def test_every_format_gives_the_same_cases(read, tmp_path, seed):
     rng = random.Random(seed)
     pieces = ["a", "é😀", ",", ";", "\t", '"', "'", "\n", " ", "|", "#", ": ", "\\", "\u2028", "input"]
-    rows = [
-        [f"q{''.join(rng.choices(pieces, k=6))}?", rng.choice(["007", "no", "1.50", "12:30"])]
-        for _ in range(9)
-    ]
+    rows = [[f"q{''.join(rng.choices(pieces, k=6))}?", rng.choice(["007", "no", "1.50", "12:30"])] for _ in range(9)]
     records = [dict(zip(HEADER, row, strict=True)) for row in rows]
     clean = parse_cases(records, "list", base=tmp_path)
     assert pairs(clean) == rows
     texts = {
         "cases.csv": table([HEADER, *rows], rng.choice(",;\t")),
         "CASES.TSV": table([HEADER, *rows], "\t"),
-        "cases.json": json.dumps(
-            rng.choice([records, {"test_cases": records}, {"v": 1, "data": records}]), indent=1
-        ),
+        "cases.json": json.dumps(rng.choice([records, {"test_cases": records}, {"v": 1, "data": records}]), indent=1),
         "cases.jsonl": "\n\n".join(json.dumps(record, ensure_ascii=False) for record in records),
         "cases.yaml": yaml.safe_dump(rng.choice([records, {"test_cases": records}])),
     }
@@ -121,20 +116,14 @@ def test_lists_in_cells(read):
         ["a", "x, y", "search", "[1] One, two."],
         ["b", "['x', 'y']", '[{"name": "search"}]', '["[1] One, two."]'],
     ]
-    found = [
-        (c.tags, c.turns[0].expected_tools, c.turns[0].retrieval_context) for c in read("c.csv", table(rows))
-    ]
+    found = [(c.tags, c.turns[0].expected_tools, c.turns[0].retrieval_context) for c in read("c.csv", table(rows))]
     assert found == [(("x", "y"), (ExpectedTool("search"),), ("[1] One, two.",))] * 2
 
 
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        (
-            "c.csv",
-            "text,category\na,b\n",
-            "'text', 'category'.*columns:\n  input: text\n  ground_truth: category",
-        ),
+        ("c.csv", "text,category\na,b\n", "'text', 'category'.*columns:\n  input: text\n  ground_truth: category"),
         ("c.csv", "question,kind\nwhat is stdin?,input\n", "no 'input' column"),
         ("c.csv", "input,answer\na,b\n", "'answer' would be ignored.*ground_truth: answer"),
         ("c.csv", "input,ground_trth\na,b\n", "Did you mean 'ground_truth'"),
@@ -160,18 +149,12 @@ def test_lists_in_cells(read):
         ("c.yaml", "- {input: a, expected_tools: [{name: f, count: 0}]}", "whole number from 1"),
         ("c.yaml", "- {input: a, files: [{path: a.pdf, type: pdf}]}", "type 'pdf' are not supported"),
         ("c.yaml", "- {input: a, files: [{url: somewhere, type: text}]}", "`url` is not supported"),
-        (
-            "c.yaml",
-            "- {input: a, files: [{path: gone.txt, type: text}]}",
-            "case 1: .*gone.txt: there is no such",
-        ),
+        ("c.yaml", "- {input: a, files: [{path: gone.txt, type: text}]}", "case 1: .*gone.txt: there is no such"),
         ("c.xlsx", "input\na\n", "not a readable xlsx"),
         ("c.xls", "", "Save it as"),
         pytest.param("c.json", "[" * 100_000, "nested too deeply", id="deep"),
         pytest.param("c.csv", "input\n" + "a" * 4_000_001, "limit of 4,000,000", id="long cell"),
-        pytest.param(
-            "c.json", json.dumps([{"input": "a" * 4_000_001}]), "limit of 4,000,000", id="long case"
-        ),
+        pytest.param("c.json", json.dumps([{"input": "a" * 4_000_001}]), "limit of 4,000,000", id="long case"),
     ],
 )
 def test_bad_files_name_the_place_and_the_cause(read, name, text, message):
@@ -179,9 +162,7 @@ def test_bad_files_name_the_place_and_the_cause(read, name, text, message):
         read(name, text)
 
 
-@pytest.mark.parametrize(
-    ("name", "text"), [("c.csv", "q,answer\na,b"), ("c.jsonl", '{"q": "a", "answer": "b"}')]
-)
+@pytest.mark.parametrize(("name", "text"), [("c.csv", "q,answer\na,b"), ("c.jsonl", '{"q": "a", "answer": "b"}')])
 def test_mistakes_in_columns_are_named(read, name, text):
     with pytest.raises(InputError, match=r"no column 'anser'.*Did you mean 'answer'"):
         read(name, text, columns={"input": "q", "ground_truth": "anser"})
@@ -212,11 +193,7 @@ def test_cells_read_as_the_spreadsheet_shows_them(read, value, number_format, sh
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [
-        ("=1+1", "B2 has no saved result"),
-        ("#N/A", "B2 shows the error"),
-        (datetime.date(2024, 1, 2), "as Text"),
-    ],
+    [("=1+1", "B2 has no saved result"), ("#N/A", "B2 shows the error"), (datetime.date(2024, 1, 2), "as Text")],
 )
 def test_cells_of_unknown_text_are_refused(read, value, message):
     book = workbook([HEADER, ["a", value]])
@@ -275,9 +252,7 @@ def test_variables_expand_after_parsing_and_only_in_yaml(read):
 def test_python_values_become_text(tmp_path):
     values = [{"é": [1, None]}, 0, False, 1.5, np.int64(3), float("nan"), ""]
     cases = parse_cases(({"input": 0, "expected": value} for value in values), "cases", base=tmp_path)
-    assert pairs(cases) == [
-        ["0", label] for label in ['{"é": [1, null]}', "0", "false", "1.5", "3", None, None]
-    ]
+    assert pairs(cases) == [["0", label] for label in ['{"é": [1, null]}', "0", "false", "1.5", "3", None, None]]
 
 
 def test_names_are_unique_whatever_the_order(tmp_path):

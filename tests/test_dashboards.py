@@ -27,9 +27,7 @@ def healthy_run(folder, server, top):
     answer, numbers = desk.judged_desk(), itertools.count()
     server.handler = lambda request: Fail(429) if next(numbers) == 100 else answer(request)
     agent = desk.judged_agent(server.url, top, budget={"max_usd": 50}, **SMALL)
-    done = evaltune(
-        "run", router.write_project(folder, agent, desk.tickets(90)), "--workers=2", "--json", cwd=folder
-    )
+    done = evaltune("run", router.write_project(folder, agent, desk.tickets(90)), "--workers=2", "--json", cwd=folder)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -153,12 +151,8 @@ def test_the_totals_equal_the_summary(world):
     assert {title: figure(world, "run", title) for title in expected} == pytest.approx(expected)
     assert {at["bucket"]: n for at, [n] in shown(world, "run", "Tokens by bucket")} == summary["tokens"]
     by_phase = {phase: bill["usd"] for phase, bill in summary["cost_by"]["phase"].items()}
-    assert {at["phase"]: usd for at, [usd] in shown(world, "run", "Spend by phase")} == pytest.approx(
-        by_phase
-    )
-    dots = {
-        int(at["slot"]): values[0] for at, values in shown(world, "run", "Loss of each trial, and the lead's")
-    }
+    assert {at["phase"]: usd for at, [usd] in shown(world, "run", "Spend by phase")} == pytest.approx(by_phase)
+    dots = {int(at["slot"]): values[0] for at, values in shown(world, "run", "Loss of each trial, and the lead's")}
     assert dots == {trial["trial_id"]: trial["loss"] for trial in world.trials if trial["loss"] is not None}
     assert max(shown(world, "run", "Live workers")[0][1]) == 2
     assert max(max(values) for _, values in shown(world, "run", "Throttled a second")) > 0

@@ -13,7 +13,6 @@ from optimizer.spec.schema.sweep import SweepSpec
 from optimizer.spec.yaml_file import parse_yaml
 from tests.support.command import evaltune, run_folders
 
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -45,9 +44,7 @@ def test_every_link_leads_somewhere(page):
         assert linked.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
-            ]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_the_readmes_commands_take_a_new_project_to_a_tuned_agent(server, monkeypatch):
@@ -59,14 +56,9 @@ def test_the_readmes_commands_take_a_new_project_to_a_tuned_agent(server, monkey
     assert evaltune(*init).returncode == 0
     Path("router/.env").write_text("ANTHROPIC_API_KEY=test\n")
     truths = {case.input: case.label for case in read_cases(Path("router/cases.csv"))}
-    replies = {
-        "critic": {"gradient": "Define the queues.", "done": False},
-        "applier": {"new_text": "Better."},
-    }
+    replies = {"critic": {"gradient": "Define the queues.", "done": False}, "applier": {"new_text": "Better."}}
     labels = sorted(set(truths.values()))
-    server.handler = lambda r: (
-        replies.get(r.role) or (truths[r.input] if r.system == "Better." else labels[0])
-    )
+    server.handler = lambda r: replies.get(r.role) or (truths[r.input] if r.system == "Better." else labels[0])
 
     assert evaltune(*plan).returncode == 0 and not server.requests
     assert evaltune(*run).stdout.startswith("Improved")
@@ -78,9 +70,7 @@ def test_the_agent_file_example_runs(server, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
     monkeypatch.setenv("ANTHROPIC_API_KEY", "test")
     Path("agent.yaml").write_text(blocks("docs/agent-file.md", "yaml")[0])
-    Path("cases.csv").write_text(
-        "input,ground_truth\n" + "".join(f"{n} about billing,billing\n" for n in range(30))
-    )
+    Path("cases.csv").write_text("input,ground_truth\n" + "".join(f"{n} about billing,billing\n" for n in range(30)))
     server.handler = lambda request: "billing"
 
     assert optimizer.optimize("agent.yaml", workers=0).verdict == "unchanged"

@@ -121,14 +121,10 @@ def test_the_common_shape_runs_end_to_end_with_only_holodecks_keys(tmp_path, mon
 def test_config_files_fill_only_the_gaps(tmp_path, server, home):
     server.handler = lambda _: "yes"
     mine = {"provider": "openai", "name": "gpt-4o", "max_tokens": 11, "top_p": 0.5, "api_key": "${HOME_KEY}"}
-    write(
-        home / "config.yaml", providers={"main": mine}, execution={"llm_timeout": 7, "parallel_test_cases": 3}
-    )
+    write(home / "config.yaml", providers={"main": mine}, execution={"llm_timeout": 7, "parallel_test_cases": 3})
     (home / ".env").write_text("HOME_KEY=from-home\n")
     providers = {"main": {"endpoint": server.url, "max_tokens": 22}, "anthropic": {"api_key": "${NEVER_SET}"}}
-    write(
-        tmp_path / "config.yml", providers=providers, execution={"llm_timeout": 8}, deployment={"a": "${NO}"}
-    )
+    write(tmp_path / "config.yml", providers=providers, execution={"llm_timeout": 8}, deployment={"a": "${NO}"})
     own = {"model": {"provider": "openai", "name": "gpt-4o-mini"}, "execution": {"parallel_test_cases": 4}}
     path = write_agent(tmp_path, server.url, [], CASES[:1], **own)
     assert optimizer.evaluate(path, workers=0).loss == 0
@@ -145,9 +141,7 @@ def test_the_configs_mcp_servers_join_the_tools(tmp_path, server):
     server.handler = calling(("price", {"item": "tea"}))
     own = [SHOP | {"type": "mcp", "name": "own", "load_tools": False}]
     search = {"axes": {"textual": [{"path": "tools[name=shop].description"}]}}
-    path = write_agent(
-        tmp_path, server.url, own, [{"input": "go", "ground_truth": "tea costs 3"}], search=search
-    )
+    path = write_agent(tmp_path, server.url, own, [{"input": "go", "ground_truth": "tea costs 3"}], search=search)
     assert optimizer.evaluate(path, workers=0).loss == 0
     with pytest.raises(InputError, match=r"comes from config\.yaml"):
         optimizer.optimize(path, workers=0)
@@ -174,9 +168,7 @@ def test_effort_and_max_turns_are_axes(tmp_path, server, provider, block):
         {"path": f"{block}.max_turns", "type": "int", "range": [1, 2]},
     ]
     top = {block: {"effort": "low", "max_turns": 1, "max_concurrent_sessions": 4}}
-    path = write_agent(
-        tmp_path, server.url, [], CASES, provider=provider, search={"axes": {"numeric": axes}}, **top
-    )
+    path = write_agent(tmp_path, server.url, [], CASES, provider=provider, search={"axes": {"numeric": axes}}, **top)
     best = yaml.safe_load(optimizer.optimize(path, workers=0).best.read_text())
     assert best[block] == {"effort": "high", "max_turns": 2, "max_concurrent_sessions": 4}
 
@@ -226,9 +218,7 @@ def test_allowed_tools_limit_what_is_offered(tmp_path, server):
 def test_what_would_change_the_score_is_refused_by_a_name_that_the_docs_list(tmp_path, server, keys, named):
     write(tmp_path / "config.yaml", vectorstores={"main": {"provider": "qdrant"}})
     with pytest.raises(InputError, match=f"{named}.* not supported"):
-        optimizer.evaluate(
-            write_agent(tmp_path, server.url, **{"tools": [], "cases": CASES} | keys), workers=0
-        )
+        optimizer.evaluate(write_agent(tmp_path, server.url, **{"tools": [], "cases": CASES} | keys), workers=0)
     assert named.split(".")[-1] in (Path(__file__).parent.parent / "docs" / "holodeck.md").read_text()
 
 

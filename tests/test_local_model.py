@@ -77,9 +77,7 @@ def ask(server, text, **settings):
 
 
 def embed(server, texts):
-    return np.array(
-        [row.embedding for row in client(server).embeddings.create(model="any", input=texts).data]
-    )
+    return np.array([row.embedding for row in client(server).embeddings.create(model="any", input=texts).data])
 
 
 def start(name):
@@ -99,10 +97,7 @@ def test_a_json_schema_is_honoured(chat):
         "additionalProperties": False,
     }
     response_format = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
-    assert json.loads(ask(chat, "Hello", response_format=response_format)) in (
-        {"done": True},
-        {"done": False},
-    )
+    assert json.loads(ask(chat, "Hello", response_format=response_format)) in ({"done": True}, {"done": False})
 
 
 @pytest.mark.parametrize("labels", [["red", "green"], ['say "hi"'], ["a\\b | [c]*"], ["größe 日本"]])
@@ -135,9 +130,7 @@ def test_a_prompt_past_the_context_is_refused(chat):
 
 def test_a_wrong_key_is_refused(chat, embeddings):
     with pytest.raises(openai.AuthenticationError):
-        client(chat, "wrong").chat.completions.create(
-            model=MODEL, messages=[{"role": "user", "content": "Hi"}]
-        )
+        client(chat, "wrong").chat.completions.create(model=MODEL, messages=[{"role": "user", "content": "Hi"}])
     with pytest.raises(openai.AuthenticationError):
         client(embeddings, "wrong").embeddings.create(model="any", input="Hi")
 
@@ -186,9 +179,7 @@ with serve({MODEL!r}, notify=lambda line: None) as server:
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in unreaped)
 
 
-@pytest.mark.parametrize(
-    ("name", "chosen"), [("owner/repo", "m-Q8_0.gguf"), ("owner/repo:m-f16.gguf", "m-f16.gguf")]
-)
+@pytest.mark.parametrize(("name", "chosen"), [("owner/repo", "m-Q8_0.gguf"), ("owner/repo:m-f16.gguf", "m-f16.gguf")])
 def test_one_file_of_a_gguf_repo_is_downloaded_once(gguf_repo, name, chosen):
     downloads = gguf_repo("README.md", "m-Q4_K_M.gguf", "m-Q8_0.gguf", "m-f16.gguf", "mmproj-Q8_0.gguf")
     start(name)

@@ -24,12 +24,7 @@ def evaluate(tmp_path, server, answers_and_truths, metrics, **settings):
     [
         ({"metric": "equality"}, "Paris", "paris", 0),
         ({"metric": "equality", "case_insensitive": True}, "Paris", "paris", 1),
-        (
-            {"metric": "equality", "strip_whitespace": True, "strip_punctuation": True},
-            " Paris.\n",
-            "Paris",
-            1,
-        ),
+        ({"metric": "equality", "strip_whitespace": True, "strip_punctuation": True}, " Paris.\n", "Paris", 1),
         ({"metric": "equality"}, "cafe\u0301", "caf\u00e9", 1),
         ({"metric": "equality"}, '{"b": 1, "a": 2}', '{"a":2,"b":1}', 1),
         ({"metric": "contains"}, "It is Paris.", "Paris", 1),
@@ -100,9 +95,7 @@ def test_compare_is_a_ci_check(tmp_path, server):
 
 
 def test_agents_that_agree_everywhere_are_the_same(tmp_path, server):
-    result = optimizer.compare(
-        *two_agents(tmp_path, server, FIRST_DRAFT, FIRST_DRAFT + " Please."), workers=0
-    )
+    result = optimizer.compare(*two_agents(tmp_path, server, FIRST_DRAFT, FIRST_DRAFT + " Please."), workers=0)
     assert (result.verdict, result.gain) == ("same", 0) and result.low < 0 < result.high
 
 
@@ -112,9 +105,7 @@ def test_noise_is_unproven(tmp_path, server):
 
 
 def test_a_group_counts_once_however_many_cases_it_has(tmp_path, server):
-    cases = [
-        {"input": f"{n} about refund", "ground_truth": "refund", "group": f"g{n % 3}"} for n in range(90)
-    ]
+    cases = [{"input": f"{n} about refund", "ground_truth": "refund", "group": f"g{n % 3}"} for n in range(90)]
 
     result = optimizer.compare(*two_agents(tmp_path, server, FIRST_DRAFT, ALL_RULES, cases), workers=0)
 

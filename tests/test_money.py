@@ -91,9 +91,7 @@ def test_what_each_tools_results_cost_is_estimated(server, tmp_path, model):
             return Say(tools=(("manual", {}), ("clock", {})))
         return "billing"
 
-    (tmp_path / "desk.py").write_text(
-        "def manual():\n    return 'word ' * 4000\n\n\ndef clock():\n    return 'noon'\n"
-    )
+    (tmp_path / "desk.py").write_text("def manual():\n    return 'word ' * 4000\n\n\ndef clock():\n    return 'noon'\n")
     tools = [
         {"type": "function", "name": name, "description": name, "file": "desk.py", "function": name}
         for name in ("manual", "clock")
@@ -107,9 +105,7 @@ def test_what_each_tools_results_cost_is_estimated(server, tmp_path, model):
     assert 0 < 100 * clock["usd"] < manual["usd"] < summary["usd"]
 
 
-@pytest.mark.parametrize(
-    "stall", [HANG, Fail(429, headers={"retry-after": "600"})], ids=["hang", "long wait"]
-)
+@pytest.mark.parametrize("stall", [HANG, Fail(429, headers={"retry-after": "600"})], ids=["hang", "long wait"])
 def test_max_minutes_ends_calls_that_hang_or_wait_and_holds_across_resumes(server, stall):
     server.handler = lambda request: stall
     for _ in range(2):

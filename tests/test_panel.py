@@ -10,16 +10,7 @@ import optimizer
 from optimizer.errors import EvaltuneError, InputError
 from optimizer.metrics.judges.grounding import recurring_claim, same_claim
 from tests.support import judges
-from tests.support.judges import (
-    JUDGE,
-    agent,
-    blocks,
-    judge_requests,
-    questions,
-    serving,
-    stated_quality,
-    verdicts,
-)
+from tests.support.judges import JUDGE, agent, blocks, judge_requests, questions, serving, stated_quality, verdicts
 
 RUBRIC = {"accuracy": 3, "tone": 1}
 PANEL = {"type": "panel", "rubric": RUBRIC}
@@ -37,9 +28,7 @@ def opinion(accuracy=8, tone=8, claims=()):
 
 def convene(say, **settings):
     """`say` takes the round and the persona."""
-    return optimizer.panel(
-        "Why?", "So.", judge=lambda p: json.dumps(say(*seat(p))), rubric=RUBRIC, **settings
-    )
+    return optimizer.panel("Why?", "So.", judge=lambda p: json.dumps(say(*seat(p))), rubric=RUBRIC, **settings)
 
 
 def test_the_consensus_is_weighted_and_no_one_persona_decides(tmp_path):
@@ -57,9 +46,7 @@ def test_personas_are_blind_and_no_round_repeats_another(server):
     server.handler = lambda request: opinion()
     model = {"provider": "anthropic", "name": JUDGE, "endpoint": server.url, "api_key": "sk-test"}
 
-    verdict = optimizer.panel(
-        "Why?", "So.", judge=model, rubric=RUBRIC, context="Because.", reference="Thus."
-    )
+    verdict = optimizer.panel("Why?", "So.", judge=model, rubric=RUBRIC, context="Because.", reference="Thus.")
 
     assert len({request.input for request in server.requests}) == 9 and verdict.usd > 0
     assert len({request.system for request in server.requests}) == 1
@@ -72,17 +59,14 @@ def test_personas_are_blind_and_no_round_repeats_another(server):
     ("rounds", "flagged", "trips"), [(3, 1, False), (3, 2, True), (2, 1, False), (5, 3, False), (6, 4, True)]
 )
 def test_the_gate_needs_two_thirds_of_the_rounds(rounds, flagged, trips):
-    verdict = convene(
-        lambda number, _: opinion(claims=["Refunds take 90 days"] * (number <= flagged)), rounds=rounds
-    )
+    verdict = convene(lambda number, _: opinion(claims=["Refunds take 90 days"] * (number <= flagged)), rounds=rounds)
 
     assert (verdict.tripped, verdict.score) == (trips, 0.3 if trips else 0.8)
     assert ("Refunds take 90 days" in verdict.reason) == trips
 
 
 @pytest.mark.parametrize(
-    "claims",
-    [["The shop opens at dawn", "Refunds take 90 days", "Delivery is free"], ["None.", "none", "N/A"]],
+    "claims", [["The shop opens at dawn", "Refunds take 90 days", "Delivery is free"], ["None.", "none", "N/A"]]
 )
 def test_claims_that_differ_or_are_none_do_not_trip_it(claims):
     assert not convene(lambda number, _: opinion(claims=[claims[number - 1]])).tripped
@@ -122,9 +106,7 @@ def test_the_gate_does_not_depend_on_the_order_of_rounds():
 
 
 def test_a_failed_round_is_left_out_and_does_not_lower_the_bar():
-    verdict = convene(
-        lambda number, _: {} if number == 1 else opinion(claims=["Delivery is free"] * (number == 2))
-    )
+    verdict = convene(lambda number, _: {} if number == 1 else opinion(claims=["Delivery is free"] * (number == 2)))
     assert (verdict.score, verdict.tripped) == (0.8, False)
 
 

@@ -41,9 +41,7 @@ def test_a_pilot_predicts_the_bill_and_the_run_reuses_it(server, tmp_path):
     piloted = {request.input for request in server.requests}
     result = optimizer.optimize(path, workers=0)
     assert result.summary["reused"]["calls"] == 32
-    assert result.summary["usd"] + result.summary["reused"]["usd"] == pytest.approx(
-        plan.typical["usd"], rel=0.25
-    )
+    assert result.summary["usd"] + result.summary["reused"]["usd"] == pytest.approx(plan.typical["usd"], rel=0.25)
     train = json.loads((result.folder / "splits.json").read_text())["train"]
     assert {"t" + text.split("<")[1].split(">")[0] for text in piloted} <= set(train)
 
@@ -82,9 +80,7 @@ def test_judges_are_in_the_estimate(server, tmp_path):
 
 @pytest.mark.parametrize(("cases", "calls", "cause"), [(200, None, "This suite"), (2700, 600, "This budget")])
 def test_it_states_the_smallest_tolerance(server, tmp_path, cases, calls, cause):
-    file = agent(
-        server.url, goal="cost", tolerance=0.05, axes={}, candidates=[{"instructions.inline": "Go."}]
-    )
+    file = agent(server.url, goal="cost", tolerance=0.05, axes={}, candidates=[{"instructions.inline": "Go."}])
     plan = optimizer.plan(write_project(tmp_path, file, cases), max_calls=calls)
     assert plan.smallest_provable == pytest.approx(2.486 * (0.2 / plan.gate_cases) ** 0.5, rel=0.01)
     assert "smallest tolerance" in str(plan)

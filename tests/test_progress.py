@@ -75,9 +75,7 @@ def test_a_terminal_gets_a_live_panel(server, agent):
     server.handler = lambda r: Say(json.dumps(answer(r)), delay=0.3) if r.role == "critic" else answer(r)
     screen, terminal = pty.openpty()
     environment, shown = os.environ | {"TERM": "xterm", "COLUMNS": "100"}, b""
-    with subprocess.Popen(
-        [EVALTUNE, "run", agent, "--workers=0"], stderr=terminal, env=environment
-    ) as running:
+    with subprocess.Popen([EVALTUNE, "run", agent, "--workers=0"], stderr=terminal, env=environment) as running:
         os.close(terminal)
         with suppress(OSError):
             while chunk := os.read(screen, 65536):

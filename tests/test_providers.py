@@ -22,11 +22,7 @@ both_providers = pytest.mark.parametrize("model", [{}, OPENAI], ids=["anthropic"
         ("ollama", "/v1/", "/v1/chat/completions"),
         ("azure_openai", "/", "/openai/v1/chat/completions"),
         ("azure_openai", "/openai/v1/", "/openai/v1/chat/completions"),
-        (
-            "azure_openai",
-            "/openai/deployments/x/chat/completions?api-version=1",
-            "/openai/v1/chat/completions",
-        ),
+        ("azure_openai", "/openai/deployments/x/chat/completions?api-version=1", "/openai/v1/chat/completions"),
     ],
 )
 def test_endpoints_as_people_write_them(server, provider, suffix, path):
@@ -42,15 +38,9 @@ def test_endpoints_as_people_write_them(server, provider, suffix, path):
         ({"top_p": 0.5}, {"max_tokens": 64, "top_p": 0.5}),
         ({"top_p": 1}, {"max_tokens": 64, "temperature": 0.9}),
         ({"top_p": 0.5, "temperature": 0}, {"max_tokens": 64, "temperature": 0}),
-        (
-            {"name": "claude-sonnet-5-6", "effort": "low"},
-            {"max_tokens": 64, "output_config": {"effort": "low"}},
-        ),
+        ({"name": "claude-sonnet-5-6", "effort": "low"}, {"max_tokens": 64, "output_config": {"effort": "low"}}),
         (OPENAI | {"top_p": 0.5}, {"max_tokens": 64, "temperature": 0.9, "top_p": 0.5}),
-        (
-            OPENAI | {"name": "gpt-5", "effort": "low"},
-            {"max_completion_tokens": 64, "reasoning_effort": "low"},
-        ),
+        (OPENAI | {"name": "gpt-5", "effort": "low"}, {"max_completion_tokens": 64, "reasoning_effort": "low"}),
     ],
 )
 def test_each_model_gets_only_the_settings_that_it_takes(server, model, sent):

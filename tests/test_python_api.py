@@ -30,9 +30,7 @@ def levelled(input, config):
 
 def python(code, **environment):
     write({"script.py": code})
-    done = subprocess.run(
-        [sys.executable, "script.py"], capture_output=True, text=True, env=os.environ | environment
-    )
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, env=os.environ | environment)
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout.strip()
 
@@ -65,12 +63,7 @@ def test_instructions_and_demos_are_tuned_with_a_model_block_as_the_proposer(ser
         metrics="equality",
         instructions=router.FIRST_DRAFT,
         axes=["instructions", "demos"],
-        proposer={
-            "provider": "anthropic",
-            "name": "claude-haiku-4-5",
-            "endpoint": server.url,
-            "api_key": "k",
-        },
+        proposer={"provider": "anthropic", "name": "claude-haiku-4-5", "endpoint": server.url, "api_key": "k"},
     )
     assert result.verdict == "improved"
     assert all(answer(f"about {topic}", result.config) == topic for topic in router.TOPICS)
@@ -209,9 +202,7 @@ def test_a_structured_answer_reaches_the_metric_as_json():
         confidence: float
 
     metric = {"type": "standard", "metric": "equality", "response_path": "answer"}
-    assert (
-        optimizer.evaluate(lambda input: Verdict("yes", 0.5), cases=iter(CASES), metrics=[metric]).loss == 0
-    )
+    assert optimizer.evaluate(lambda input: Verdict("yes", 0.5), cases=iter(CASES), metrics=[metric]).loss == 0
 
 
 @pytest.mark.parametrize(

@@ -74,9 +74,7 @@ def test_the_page_in_a_browser_is_offline_steps_through_trials_and_shows_markup_
             page.locator(".stepper ol a").nth(1).press("Enter")
             page.keyboard.press("ArrowLeft")
             assert page.locator(".trial:visible").get_attribute("id") == "trial-1"
-        page.evaluate(
-            "document.head.append(Object.assign(document.createElement('script'), {text: 'ran=1'}))"
-        )
+        page.evaluate("document.head.append(Object.assign(document.createElement('script'), {text: 'ran=1'}))")
         assert page.evaluate("typeof ran") == "undefined"
     assert len(backgrounds) == 2
 
@@ -116,9 +114,7 @@ def test_the_reports_state_what_the_files_hold(server, tmp_path):
     for text in (page, markdown, str(result)):
         assert "billing_or_other fell" in text
     answers = [p["lead"]["answer"] in ("billing", "other") for p in pairs if p["split"] == "test"]
-    assert summary["metric_changes"]["test"]["billing_or_other"]["lead"] == pytest.approx(
-        sum(answers) / len(answers)
-    )
+    assert summary["metric_changes"]["test"]["billing_or_other"]["lead"] == pytest.approx(sum(answers) / len(answers))
     chat = summary["cost_by"]["tag"]["chat"]
     assert chat["list_usd"] > 2 * chat["usd"] and f"chat {chat['calls']} " in page
 
@@ -188,9 +184,7 @@ def test_report_refuses_a_folder_that_is_no_run(tmp_path):
 def test_a_diff_holds_both_texts():
     rng = random.Random(0)
     for _ in range(300):
-        before, after = (
-            "".join(rng.choices(["a", "bc", " ", "\n", "\r\n"], k=rng.randrange(40))) for _ in "ab"
-        )
+        before, after = ("".join(rng.choices(["a", "bc", " ", "\n", "\r\n"], k=rng.randrange(40))) for _ in "ab")
         pieces = word_diff(before, after)
         assert "".join(text for kind, text in pieces if kind != "ins") == before
         assert "".join(text for kind, text in pieces if kind != "del") == after

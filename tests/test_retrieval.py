@@ -114,9 +114,7 @@ def test_a_cap_that_cannot_pay_for_the_index_is_refused(tmp_path, server, embedd
     assert not embeddings.requests
 
 
-def test_an_edited_source_starts_a_new_run_that_embeds_only_what_is_near_the_edit(
-    tmp_path, server, embeddings
-):
+def test_an_edited_source_starts_a_new_run_that_embeds_only_what_is_near_the_edit(tmp_path, server, embeddings):
     cases = write_facts(tmp_path, 400)[:12]
     search = {"candidates": [{"patch": {"tools[name=kb].top_k": 2}}]}
     path = write_agent(tmp_path, server.url, [store(top_k=1)], cases, metrics=CONTAINS, search=search)
@@ -153,11 +151,7 @@ def test_chunks_keep_to_their_size_and_lose_no_word(tmp_path, server, embeddings
 @pytest.mark.parametrize(
     ("name", "text", "keys"),
     [
-        (
-            "faq.csv",
-            "\ufeffid;q;a;topic\r\n1;reset password;Click.;login\r\n2;late parcel;Wait.;post\r\n",
-            {},
-        ),
+        ("faq.csv", "\ufeffid;q;a;topic\r\n1;reset password;Click.;login\r\n2;late parcel;Wait.;post\r\n", {}),
         (
             "faq.json",
             '{"data": {"rows": [{"id": 1, "q": "reset password", "a": "Click.", "topic": "login"}]}}',
@@ -165,9 +159,7 @@ def test_chunks_keep_to_their_size_and_lose_no_word(tmp_path, server, embeddings
         ),
     ],
 )
-def test_records_are_searched_by_some_fields_and_shown_with_others(
-    tmp_path, server, embeddings, name, text, keys
-):
+def test_records_are_searched_by_some_fields_and_shown_with_others(tmp_path, server, embeddings, name, text, keys):
     (tmp_path / name).write_bytes(text.encode())
     tool = store(name, id_field="id", vector_field=["q", "a"], meta_fields=["topic"], top_k=1, **keys)
     assert found(tmp_path, server, tool, "password") == "[1] 1\nreset password\nClick.\ntopic: login"
@@ -215,9 +207,7 @@ def test_context_is_written_once_for_each_passage_and_is_searched_but_not_shown(
     cases = [{"input": f"delivery {n}", "ground_truth": "two weeks"} for n in range(12)]
     search = {"candidates": [{"patch": {"model.temperature": 0.9}}]}
     tool = hierarchy(contextual_embeddings=True, top_k=1)
-    optimizer.optimize(
-        write_agent(tmp_path, server.url, [tool], cases, metrics=CONTAINS, search=search), workers=0
-    )
+    optimizer.optimize(write_agent(tmp_path, server.url, [tool], cases, metrics=CONTAINS, search=search), workers=0)
     assert sum("<passage>" in request.input for request in server.requests) == 2
     shown = {text for request in server.requests for text in results(request)}
     assert [("two weeks" in text, "About" in text) for text in shown] == [(True, False)]
@@ -227,13 +217,7 @@ def test_anthropic_uses_the_embedding_provider(tmp_path, server, embeddings):
     provider = {"provider": "ollama", "name": "nomic-embed-text", "endpoint": server.url}
     cases = write_facts(tmp_path, 2)
     path = write_agent(
-        tmp_path,
-        server.url,
-        [store()],
-        cases,
-        provider="anthropic",
-        metrics=CONTAINS,
-        embedding_provider=provider,
+        tmp_path, server.url, [store()], cases, provider="anthropic", metrics=CONTAINS, embedding_provider=provider
     )
     assert optimizer.evaluate(path, workers=0).loss == 0
     assert {request["model"] for request in embeddings.requests} == {"nomic-embed-text"}
@@ -247,13 +231,9 @@ def test_anthropic_without_an_embedding_provider_uses_the_local_model(tmp_path, 
     assert {service.name for service in catalog.services} == {"claude-haiku-4-5", DEFAULT_EMBEDDING_MODEL}
 
 
-def test_refused_embeddings_stop_a_run_before_any_model_call_and_are_asked_again(
-    tmp_path, server, embeddings
-):
+def test_refused_embeddings_stop_a_run_before_any_model_call_and_are_asked_again(tmp_path, server, embeddings):
     search = {"candidates": [{"patch": {"tools[name=kb].top_k": 2}}]}
-    path = write_agent(
-        tmp_path, server.url, [store()], write_facts(tmp_path, 12), metrics=CONTAINS, search=search
-    )
+    path = write_agent(tmp_path, server.url, [store()], write_facts(tmp_path, 12), metrics=CONTAINS, search=search)
     embeddings.status = 400
     with pytest.raises(InputError, match=r"text-embedding-3-small.*no such size"):
         optimizer.optimize(path, workers=0)
@@ -274,20 +254,14 @@ def test_a_local_model_gets_the_passages_with_the_question(tmp_path, monkeypatch
 
     def agent(tool):
         model = {"provider": "local", "name": "owner/model"}
-        file = AgentFile.of(
-            {"name": "a", "model": model, "instructions": {"inline": "Help."}, "tools": [tool]}
-        )
+        file = AgentFile.of({"name": "a", "model": model, "instructions": {"inline": "Help."}, "tools": [tool]})
         return build_agent(file.spec, Catalog(file))
 
     (case,) = parse_cases([{"turns": [{"input": "parcels?"}, {"input": "thirty?"}]}], "cases", base=tmp_path)
     first, second = asyncio.run(agent(hierarchy(search_mode="keyword")).answer(case, Model()))
     assert "tools" not in sent[0]
     assert re.fullmatch(r"(?s)Facts\..*two weeks\.\n\nparcels\?", sent[0]["messages"][-1]["content"])
-    assert ([use.name for use in second.tools], len(first.retrieved), len(second.retrieved)) == (
-        ["kb_search"],
-        1,
-        2,
-    )
+    assert ([use.name for use in second.tools], len(first.retrieved), len(second.retrieved)) == (["kb_search"], 1, 2)
     with pytest.raises(InputError, match=r"tools\[name=f\].*cannot call mcp tools"):
         agent({"type": "mcp", "name": "f", "description": "", "command": "server"})
 
@@ -301,11 +275,7 @@ def test_a_local_model_gets_the_passages_with_the_question(tmp_path, monkeypatch
         (store("agent.yaml"), {}, "holds nothing to search"),
         (store("rows.json", vector_field="titel"), {}, "no record has a field 'titel'. Did you mean 'title'"),
         (store("."), {"test_cases": None, "test_cases_file": "rows.json"}, "could look up the answers"),
-        (
-            store("rows.json", embedding_model="text-embedding-3-small"),
-            {"provider": "anthropic"},
-            "embedding_provider",
-        ),
+        (store("rows.json", embedding_model="text-embedding-3-small"), {"provider": "anthropic"}, "embedding_provider"),
     ],
 )
 def test_a_source_that_cannot_work_is_refused(tmp_path, server, embeddings, tool, top, message):

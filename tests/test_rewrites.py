@@ -20,9 +20,7 @@ def run(tmp_path, server, cases=60, **settings):
 
 
 def replying(role, reply):
-    return lambda request: (
-        (reply(request) if callable(reply) else reply) if request.role == role else router(request)
-    )
+    return lambda request: (reply(request) if callable(reply) else reply) if request.role == role else router(request)
 
 
 def edit(text):
@@ -45,14 +43,10 @@ def test_a_broken_rewrite_is_skipped_and_costs_no_rollout(tmp_path, server, monk
     monkeypatch.setenv("DESK", "the-night-desk")
     server.handler = replying("applier", reply)
 
-    _, [trial] = run(
-        tmp_path, server, top={"instructions": {"inline": "Route {{question}} to ${DESK}."}}, **ONE_STEP
-    )
+    _, [trial] = run(tmp_path, server, top={"instructions": {"inline": "Route {{question}} to ${DESK}."}}, **ONE_STEP)
 
     assert trial["outcome"] == "skipped" and reason in trial["error"] and trial["calls"] == 2
-    assert {request.system for request in server.of_role("agent")} == {
-        "Route {{question}} to the-night-desk."
-    }
+    assert {request.system for request in server.of_role("agent")} == {"Route {{question}} to the-night-desk."}
     assert "the-night-desk" not in server.of_role("critic")[0].text
 
 
@@ -66,9 +60,7 @@ def test_prose_gets_one_retry_and_then_the_trial_is_skipped(tmp_path, server, ro
 
 
 def test_json_in_a_code_fence_is_read(tmp_path, server):
-    server.handler = replying(
-        "applier", lambda request: f"Here:\n```json\n{json.dumps(router(request))}\n```"
-    )
+    server.handler = replying("applier", lambda request: f"Here:\n```json\n{json.dumps(router(request))}\n```")
     assert run(tmp_path, server, **ONE_STEP)[1][0]["outcome"] == "lead"
 
 
@@ -80,10 +72,7 @@ def test_a_server_without_structured_output_is_asked_again_without_it(tmp_path, 
 def test_pasted_cases_are_pointed_out_and_cannot_win_the_race(tmp_path, server):
     def pasting(request):
         if request.role == "critic":
-            return {
-                "gradient": " ".join(re.findall(r"^input: (.*)", request.input, re.MULTILINE)),
-                "done": False,
-            }
+            return {"gradient": " ".join(re.findall(r"^input: (.*)", request.input, re.MULTILINE)), "done": False}
         if request.role == "applier":
             return router(request)
         return topic_of(request.input) if request.input in request.system else "other"
@@ -98,9 +87,7 @@ def test_pasted_cases_are_pointed_out_and_cannot_win_the_race(tmp_path, server):
 def test_a_growing_text_is_told_to_tighten_and_never_passes_max_chars(tmp_path, server):
     server.handler = replying("applier", lambda request: edit(router(request)["new_text"] + " Pad." * 100))
 
-    _, trials = run(
-        tmp_path, server, 120, axes={"textual": [{"path": "instructions.inline", "max_chars": 1400}]}
-    )
+    _, trials = run(tmp_path, server, 120, axes={"textual": [{"path": "instructions.inline", "max_chars": 1400}]})
 
     assert ["tighten" in request.system for request in server.of_role("applier")][:3] == [False, False, True]
     assert max(len(request.system) for request in server.of_role("agent")) <= 1400

@@ -39,9 +39,7 @@ def trials(result):
 
 
 def test_the_command_ships_a_proven_gain_through_all_three_phases(tmp_path, server):
-    path = write_project(
-        tmp_path, agent(server.url, axes=TEXT | HEAT | DEMOS, budget={"max_calls": 1500}), 240
-    )
+    path = write_project(tmp_path, agent(server.url, axes=TEXT | HEAT | DEMOS, budget={"max_calls": 1500}), 240)
 
     finished = evaltune("run", path, "--workers", 0)
 
@@ -76,12 +74,8 @@ def test_no_held_out_case_reaches_a_proposer_or_a_demo(tmp_path, server):
 
 
 def test_an_input_that_appears_twice_stays_in_one_split(tmp_path, server):
-    copies = [
-        row | {"name": row["name"] + "-again", "input": row["input"].upper() + " "} for row in tickets(60)
-    ]
-    server.handler = lambda request: (
-        router(request) if "Ticket" in request.input or request.role != "agent" else "x"
-    )
+    copies = [row | {"name": row["name"] + "-again", "input": row["input"].upper() + " "} for row in tickets(60)]
+    server.handler = lambda request: router(request) if "Ticket" in request.input or request.role != "agent" else "x"
 
     splits = names_by_split(run(tmp_path, server, tickets(60) + copies))
 
@@ -154,9 +148,7 @@ def test_each_cycle_samples_new_points_into_a_study_of_its_own(tmp_path, server)
     assert Counter(row["cycle"] for row in numeric) == {0: 10, 1: 10, 2: 10}
     assert len({row["params"]["model.temperature"] for row in numeric}) >= 27
     storage = optuna.storages.JournalStorage(JournalFileBackend(str(result.folder / "optuna.journal")))
-    studies = [
-        optuna.load_study(study_name=name, storage=storage) for name in optuna.get_all_study_names(storage)
-    ]
+    studies = [optuna.load_study(study_name=name, storage=storage) for name in optuna.get_all_study_names(storage)]
     assert [len(study.trials) for study in studies] == [11, 11, 11]
     assert {trial.state.name for study in studies for trial in study.trials} == {"COMPLETE"}
 

@@ -51,9 +51,7 @@ def test_the_cheapest_model_within_the_tolerance_ships(server, tmp_path):
 
 def test_a_better_but_dearer_model_is_no_saving(server, tmp_path):
     server.handler = by_model({"big": 1, "mid": 1, "tiny": 0.5})
-    result = optimizer.optimize(
-        project(tmp_path, server, start="tiny", goal="cost", tolerance=0.05), workers=0
-    )
+    result = optimizer.optimize(project(tmp_path, server, start="tiny", goal="cost", tolerance=0.05), workers=0)
     assert result.verdict == "unchanged"
     assert all(row["cases"] <= 32 for row in outcomes(result).values())
 
@@ -68,9 +66,7 @@ def test_small_losses_do_not_add_up_past_the_tolerance(server, tmp_path):
     candidates = [{"model.max_tokens": tokens} for tokens in (128, 64, 32)]
     file = agent(server.url, axes={}, candidates=candidates, goal="cost", tolerance=0.15)
     file["model"]["max_tokens"] = 256
-    assert optimizer.optimize(write_project(tmp_path, file, 500), workers=0).patch == {
-        "model.max_tokens": 128
-    }
+    assert optimizer.optimize(write_project(tmp_path, file, 500), workers=0).patch == {"model.max_tokens": 128}
 
 
 def test_the_fastest_model_ships(server, tmp_path):
@@ -83,11 +79,7 @@ def test_a_shorter_text_ships_and_the_critic_sees_the_tokens(server, tmp_path):
     def respond(request):
         if request.role == "critic":
             return {"gradient": "Cut the padding.", "done": "padding" not in text_of(request)}
-        return (
-            {"new_text": "Route it.", "summary": "cut"}
-            if request.role == "applier"
-            else topic_of(request.input)
-        )
+        return {"new_text": "Route it.", "summary": "cut"} if request.role == "applier" else topic_of(request.input)
 
     server.handler = respond
     top = {"instructions": {"inline": "Route it." + " padding" * 50}}
@@ -104,13 +96,9 @@ def test_too_few_cases_say_so_first_and_keep_the_candidate(server, tmp_path):
     assert (result.verdict, result.summary["candidate_patch"]) == ("unproven", {"model.name": "tiny"})
 
 
-@pytest.mark.parametrize(
-    "ceiling", [{"cost_max": 0.0005}, {"cost_per_correct_max": 0.00045}, {"latency_max_ms": 400}]
-)
+@pytest.mark.parametrize("ceiling", [{"cost_max": 0.0005}, {"cost_per_correct_max": 0.00045}, {"latency_max_ms": 400}])
 def test_the_best_model_under_a_ceiling_ships(server, tmp_path, ceiling):
-    server.handler = by_model(
-        {"big": 1, "mid": 0.85, "tiny": 0.3}, {"big": 0.8 * ("latency_max_ms" in ceiling)}
-    )
+    server.handler = by_model({"big": 1, "mid": 0.85, "tiny": 0.3}, {"big": 0.8 * ("latency_max_ms" in ceiling)})
     result = optimizer.optimize(project(tmp_path, server, 120, "tiny", ceiling), workers=0)
     assert result.patch == {"model.name": "mid"}
     assert outcomes(result)["model.name = big"]["outcome"] == "over_ceiling"
@@ -121,9 +109,7 @@ def test_the_gate_rejects_a_lead_that_is_over_the_ceiling_only_on_validation(ser
 
     def respond(request):
         dear = request.model == "mid" and any(event.name == "gate_started" for event in events)
-        return Say(
-            topic_of(request.input) if request.model == "mid" else "other", usage=(100 + 900 * dear, 0, 0, 0)
-        )
+        return Say(topic_of(request.input) if request.model == "mid" else "other", usage=(100 + 900 * dear, 0, 0, 0))
 
     server.handler = respond
     path = project(tmp_path, server, 120, "tiny", {"cost_max": 0.0005})

@@ -23,9 +23,7 @@ def echoing(request):
 
 
 def files_holding(text):
-    return [
-        path for path in Path("results").rglob("*") if path.is_file() and text.encode() in path.read_bytes()
-    ]
+    return [path for path in Path("results").rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
 
 
 def test_a_written_out_key_that_the_server_echoes_reaches_nothing(server):
@@ -36,9 +34,7 @@ def test_a_written_out_key_that_the_server_echoes_reaches_nothing(server):
     assert key not in done.stdout + done.stderr and not files_holding(key)
     assert not any(key in request.key for request in server.requests)
     assert any("[secret]" in request.input for request in server.of_role("critic"))
-    assert [path.name for path in files_holding("${ANTHROPIC_API_KEY}") if path.stem == "best"] == [
-        "best.yaml"
-    ]
+    assert [path.name for path in files_holding("${ANTHROPIC_API_KEY}") if path.stem == "best"] == ["best.yaml"]
 
 
 def test_a_key_from_dotenv_reaches_nothing_and_the_inputs_stay_as_they_were(server):
@@ -57,14 +53,11 @@ def test_no_part_of_a_key_is_left_where_a_long_error_is_cut(server, padding):
     server.handler = lambda request: Fail(401, "." * padding + f"Incorrect key {KEY} " * 10)
     with pytest.raises(EvaltuneError) as refusal:
         optimize(server.url, 24)
-    assert (
-        "[secret]" in str(refusal.value) and "sk-" not in str(refusal.value) and not files_holding("sk-ant")
-    )
+    assert "[secret]" in str(refusal.value) and "sk-" not in str(refusal.value) and not files_holding("sk-ant")
 
 
 @pytest.mark.parametrize(
-    "line",
-    [f"api_key: [{KEY}", f'api_key: "{KEY}', f"api_key: {KEY}: x", f"api_key: [{KEY}]", f"api_keys: {KEY}"],
+    "line", [f"api_key: [{KEY}", f'api_key: "{KEY}', f"api_key: {KEY}: x", f"api_key: [{KEY}]", f"api_keys: {KEY}"]
 )
 def test_a_mistake_on_the_keys_line_does_not_show_the_key(server, line):
     path = project(server.url)

@@ -120,9 +120,7 @@ def test_canary_waits_promotes_or_rolls_back_once(server, tmp_path):
     path, run = tuned(tmp_path, server)
     # Added after the run. Without a shell, the last word stays one argument.
     rollback = [sys.executable, "-c", "import sys; open('undone', 'a').write(sys.argv[1])", "a; $(b)"]
-    path.write_text(
-        path.read_text() + yaml.safe_dump({"canary": {"log": "live.jsonl", "rollback": rollback}})
-    )
+    path.write_text(path.read_text() + yaml.safe_dump({"canary": {"log": "live.jsonl", "rollback": rollback}}))
     log, calls = tmp_path / "live.jsonl", len(server.requests)
     for rows, verdict in (([], "wait"), (traffic(10, 0.5, 0.9), "wait"), (traffic(600, 0.5, 0.9), "promote")):
         write_log(log, rows)
@@ -148,9 +146,7 @@ def test_a_failed_rollback_is_reported_and_tried_again(server, tmp_path):
 
 
 def test_canary_reads_a_table_with_its_own_column_names(server, tmp_path):
-    _, run = tuned(
-        tmp_path, server, canary={"columns": {"cohort": "arm", "output": "reply", "group": "user"}}
-    )
+    _, run = tuned(tmp_path, server, canary={"columns": {"cohort": "arm", "output": "reply", "group": "user"}})
     rows = traffic(400, 0.5, 0.9)
     with (tmp_path / "live.csv").open("w", newline="", encoding="utf-8-sig") as file:
         table = [[r["cohort"].title(), r["input"], r["output"], "billing", r["time"] % 5] for r in rows]
@@ -184,13 +180,8 @@ def test_a_drifting_judge_favours_no_cohort_and_no_row_is_paid_twice(server, tmp
         return {"first": verdict, "second": verdict} if "first" in request.schema["properties"] else verdict
 
     server.handler = respond
-    file = agent(
-        server.url, metrics=[{"type": "geval", "name": "apt", "criteria": "Is it apt?"}], max_cycles=1
-    )
-    file["evaluations"] |= {
-        "model": file["model"] | {"name": "claude-sonnet-4-5"},
-        "calibration": {"enabled": False},
-    }
+    file = agent(server.url, metrics=[{"type": "geval", "name": "apt", "criteria": "Is it apt?"}], max_cycles=1)
+    file["evaluations"] |= {"model": file["model"] | {"name": "claude-sonnet-4-5"}, "calibration": {"enabled": False}}
     run = optimizer.optimize(write_project(tmp_path, file, 12), workers=0).folder
     server.requests.clear()
     # The control's rows come first, so a judge that has grown stern since would sink the canary.

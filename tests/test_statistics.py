@@ -128,8 +128,7 @@ def test_splits_are_stratified_and_an_edit_hardly_moves_them():
 )
 def test_when_nothing_helps_few_runs_ship(rules, size, settings):
     findings = [
-        evaltune.optimize(World(rules, size, seed), budget={"max_calls": 300}, **settings).finding
-        for seed in range(80)
+        evaltune.optimize(World(rules, size, seed), budget={"max_calls": 300}, **settings).finding for seed in range(80)
     ]
 
     assert sum(bool(finding.looks) for finding in findings) > 40
@@ -142,7 +141,5 @@ def test_the_raw_rule_ships_noise_in_the_same_world():
 
 
 def test_a_search_that_only_luck_moves_does_not_burn_a_huge_budget():
-    calls = [
-        evaltune.optimize(World(BARREN, 60, seed), budget={"max_calls": 10**6}).calls for seed in range(5)
-    ]
+    calls = [evaltune.optimize(World(BARREN, 60, seed), budget={"max_calls": 10**6}).calls for seed in range(5)]
     assert max(calls) < 10_000

@@ -22,16 +22,12 @@ HAIKU, SONNET = "claude-haiku-4-5", "claude-sonnet-4-5"
 
 def write_sweep(folder, server, matrix, budget=None, cases=120, **search):
     write_project(folder, agent(server.url, **search), cases)
-    (folder / "sweep.yaml").write_text(
-        yaml.safe_dump({"agents": ["agent.yaml"], "matrix": matrix, "budget": budget})
-    )
+    (folder / "sweep.yaml").write_text(yaml.safe_dump({"agents": ["agent.yaml"], "matrix": matrix, "budget": budget}))
     return folder / "sweep.yaml"
 
 
 def test_a_sweep_ends_in_a_table_a_csv_and_a_plot(server, tmp_path):
-    server.handler = lambda request: (
-        "other" if request.model == SONNET and request.role == "agent" else router(request)
-    )
+    server.handler = lambda request: "other" if request.model == SONNET and request.role == "agent" else router(request)
     matrix = {"model.name": [HAIKU, SONNET], "seed": [1, 2]}
     path, events = write_sweep(tmp_path, server, matrix, {"max_calls": 2000}), []
     result = optimizer.sweep(path, workers=0, on_event=events.append)
@@ -41,9 +37,7 @@ def test_a_sweep_ends_in_a_table_a_csv_and_a_plot(server, tmp_path):
     assert {pick["winner"], *pick["tied"]} == {run["run_id"] for run in runs[:2]}
     for run in runs:
         best = yaml.safe_load((result.folder / run["run_id"] / "best.yaml").read_text())
-        assert {"model.name": best["model"]["name"], "seed": best["evaluations"]["optimizer"]["seed"]} == run[
-            "values"
-        ]
+        assert {"model.name": best["model"]["name"], "seed": best["evaluations"]["optimizer"]["seed"]} == run["values"]
         assert "budget" not in best["evaluations"]["optimizer"]
     # One split for all, so that no run's test cases help to pick it.
     assert len({(result.folder / run["run_id"] / "splits.json").read_text() for run in runs}) == 1
@@ -69,9 +63,7 @@ def test_runs_pay_once_for_the_same_request_even_when_fresh(server, tmp_path):
 
 
 def test_money_goes_to_the_run_that_improves(server, tmp_path):
-    server.handler = lambda request: (
-        router(request) if request.model == HAIKU or request.role != "agent" else "other"
-    )
+    server.handler = lambda request: router(request) if request.model == HAIKU or request.role != "agent" else "other"
     matrix = {"model.name": [HAIKU, SONNET, "claude-opus-4-1"]}
     path = write_sweep(tmp_path, server, matrix, {"max_calls": 1000}, 300, axes=TEXT | HEAT)
     first, *rest = optimizer.sweep(path, workers=0).summary["runs"]
@@ -145,9 +137,7 @@ def test_a_raised_cap_starts_a_sweep_that_reuses_answers(server, tmp_path):
 
 def test_values_stay_text_and_a_matrix_alone_is_enough(server, tmp_path):
     texts = ["=1+1", "<script>Rule for billing</script>"]
-    result = optimizer.sweep(
-        write_sweep(tmp_path, server, {"instructions.inline": texts}, axes={}), workers=0
-    )
+    result = optimizer.sweep(write_sweep(tmp_path, server, {"instructions.inline": texts}, axes={}), workers=0)
     assert '"\'=1+1"' in (result.folder / "sweep.csv").read_text()
     assert not ElementTree.parse(result.folder / "sweep.svg").findall(".//{*}script")
     assert result.winners[0].name == result.summary["runs"][1]["run_id"]

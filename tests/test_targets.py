@@ -277,13 +277,7 @@ class TestFieldsThatAreNeverRead:
             optimize(project(code, cases=40, search=SHORT, params={"level": 1, "other": "x"}))
         assert (
             optimize(
-                project(
-                    code,
-                    cases=40,
-                    search=SHORT,
-                    params={"level": 1, "other": "x"},
-                    target={"check_reads": False},
-                )
+                project(code, cases=40, search=SHORT, params={"level": 1, "other": "x"}, target={"check_reads": False})
             ).verdict
             == "unchanged"
         )
@@ -343,14 +337,7 @@ class TestMoney:
         [
             ({"usd": 0.25}, 0.25),
             ({"input_tokens": 100, "output_tokens": 10, "cache_read_input_tokens": 50}, 0.125),
-            (
-                {
-                    "prompt_tokens": 150,
-                    "completion_tokens": 10,
-                    "prompt_tokens_details": {"cached_tokens": 50},
-                },
-                0.125,
-            ),
+            ({"prompt_tokens": 150, "completion_tokens": 10, "prompt_tokens_details": {"cached_tokens": 50}}, 0.125),
             (None, 0),
         ],
     )
@@ -416,19 +403,14 @@ class TestHttp:
 
     def test_an_endpoint_keeps_its_own_shape_and_the_input_stays_text(self, server):
         server.handler = lambda request: request.input
-        messages = [
-            {"role": "system", "content": "{{instructions}}!"},
-            {"role": "user", "content": "{{input}}"},
-        ]
+        messages = [{"role": "system", "content": "{{instructions}}!"}, {"role": "user", "content": "{{input}}"}]
         http = {
             "url": f"{server.url}/v1/chat/completions",
             "body": {"model": "m", "n": "{{params.level}}", "messages": messages},
             "response_path": "choices[0].message.content",
         }
         text = '"}, {{instructions}} \\ é'
-        assert (
-            evaluate(project(target={"http": http}, cases=[{"input": text, "ground_truth": text}])).loss == 0
-        )
+        assert evaluate(project(target={"http": http}, cases=[{"input": text, "ground_truth": text}])).loss == 0
         assert (server.requests[0].system, server.requests[0].body["n"]) == ("Be right.!", 1)
 
     def test_a_wrong_path_stops_the_run(self, server):
@@ -455,9 +437,7 @@ class TestCommand:
         assert result.usd >= 0.5 and not Path("made").exists()
 
     def test_it_is_tuned_and_an_edit_starts_a_new_run(self):
-        script = (
-            """read -r line; echo x >> "$1"; case "$line" in *'"level":2'*) echo yes;; *) echo no;; esac"""
-        )
+        script = """read -r line; echo x >> "$1"; case "$line" in *'"level":2'*) echo yes;; *) echo no;; esac"""
         write({"agent.sh": script})
         search = {"candidates": [{"params.level": 2}]}
         path = project(target={"command": "sh agent.sh calls.log"}, cases=40, search=search)
@@ -499,17 +479,13 @@ class TestDeploy:
         assert 4 < len(hosted.deployed) < result.summary["calls"] / 8
 
     def test_after_ctrl_c(self, hosted):
-        hosted.on_deploy = lambda level: (
-            os.killpg(run.pid, signal.SIGINT) if len(hosted.deployed) == 2 else None
-        )
+        hosted.on_deploy = lambda level: os.killpg(run.pid, signal.SIGINT) if len(hosted.deployed) == 2 else None
         run = start("run", hosted.path, "--workers", 0)
         assert run.wait(60) == 130
         assert max(hosted.deployed) > 1 and hosted.deployed[-1] == 1
 
     def test_after_a_hook_that_fails(self, hosted):
-        hosted.on_deploy = lambda level: (
-            web.Response(status=403) if level > 1 and len(hosted.deployed) > 2 else None
-        )
+        hosted.on_deploy = lambda level: web.Response(status=403) if level > 1 and len(hosted.deployed) > 2 else None
         with pytest.raises(RunStoppedError, match="deploy hook"):
             optimize(hosted.path)
         assert max(hosted.deployed) > 1 and hosted.deployed[-1] == 1

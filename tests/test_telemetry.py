@@ -113,8 +113,7 @@ def test_a_run_on_two_actors_sends_the_whole_tree(server, project):
 
     calls = collector.spans("chat claude-haiku-4-5")
     drivers, actors = (
-        {span.resource["service.instance.id"] for span in group}
-        for group in (collector.spans("evaltune.trial"), calls)
+        {span.resource["service.instance.id"] for span in group} for group in (collector.spans("evaltune.trial"), calls)
     )
     assert (len(drivers), len(actors), drivers & actors) == (1, 2, set())
     assert len(calls) == len(server.answered)
@@ -183,18 +182,7 @@ def test_nothing_that_is_sent_holds_text_or_keys(server, project, tmp_path):
     )
     assert last["evaltune.change"].startswith("instructions.inline: +3 -0 words, ")
     labels = {key for _, _, point in collector.points() for key in plain(point.attributes)}
-    assert labels <= {
-        "run_id",
-        "agent",
-        "role",
-        "model",
-        "phase",
-        "bucket",
-        "result",
-        "outcome",
-        "slot",
-        "split",
-    }
+    assert labels <= {"run_id", "agent", "role", "model", "phase", "bucket", "result", "outcome", "slot", "split"}
 
 
 def test_a_large_run_samples_and_links_its_rollouts_and_keeps_its_trials(project, collector, monkeypatch):

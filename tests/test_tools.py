@@ -43,13 +43,7 @@ async def ticket():
 
 
 def function(name, **more):
-    return {
-        "type": "function",
-        "name": name,
-        "description": "Maths.",
-        "file": "fns.py",
-        "function": name,
-    } | more
+    return {"type": "function", "name": name, "description": "Maths.", "file": "fns.py", "function": name} | more
 
 
 def shop(**more):
@@ -84,12 +78,7 @@ def test_the_model_gets_results_and_a_history_that_only_grows(tmp_path, server, 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_mistakes_go_back_to_the_model(tmp_path, server, provider):
-    mistakes = (
-        ("ad", {}),
-        ("add", {"a": "one", "b": 2}),
-        ("divide", {"a": 1, "b": 0}),
-        ("add", {"a": 1, "b": 1}),
-    )
+    mistakes = (("ad", {}), ("add", {"a": "one", "b": 2}), ("divide", {"a": 1, "b": 0}), ("add", {"a": 1, "b": 1}))
     server.handler = lambda request: "done" if results(request) else Say(tools=mistakes)
     tools = [function("add"), function("divide")]
     assert evaluate(write_agent(tmp_path, server.url, tools, expecting("done"), provider=provider)).loss == 0
@@ -111,9 +100,7 @@ def test_cases_do_not_share_a_tools_result(tmp_path, server):
 def test_running_out_of_turns_fails_the_case(tmp_path, server, provider, block):
     server.handler = lambda _: Say(tools=(("add", {"a": 1, "b": 1}),))
     top = {block: {"max_turns": 3}}
-    result = evaluate(
-        write_agent(tmp_path, server.url, [function("add")], expecting("2"), provider=provider, **top)
-    )
+    result = evaluate(write_agent(tmp_path, server.url, [function("add")], expecting("2"), provider=provider, **top))
     assert (result.loss, result.calls, list(result.failures)) == (1, 3, ["max_turns"])
     # The model would never see the last result, so that tool is not run.
     assert len((tmp_path / "calls.log").read_text().splitlines()) == 2
@@ -152,9 +139,7 @@ def test_a_description_is_a_textual_axis(tmp_path, server):
     server.handler = handler
     cases = [{"input": str(number), "ground_truth": str(number + 1)} for number in range(40)]
     search = {"axes": {"textual": [{"path": "tools[name=add].description"}]}, "max_cycles": 1}
-    run = optimizer.optimize(
-        write_agent(tmp_path, server.url, [function("add")], cases, search=search), workers=0
-    )
+    run = optimizer.optimize(write_agent(tmp_path, server.url, [function("add")], cases, search=search), workers=0)
     assert run.verdict == "improved"
     assert "Adds two numbers." in run.best.read_text()
 
@@ -173,9 +158,7 @@ def test_turns_share_a_conversation_and_each_has_its_own_tools_and_metrics(tmp_p
         {"input": "again?", "ground_truth": "3", "expected_tools": ["add"], "evaluations": own},
     ]
     metrics = [{"type": "standard", "metric": "equality"}, used]
-    result = evaluate(
-        write_agent(tmp_path, server.url, [function("add")], [{"turns": turns}], metrics=metrics)
-    )
+    result = evaluate(write_agent(tmp_path, server.url, [function("add")], [{"turns": turns}], metrics=metrics))
     assert (result.cases, result.metrics) == (1, {"equality": 1, "contains": 1, "expected_tools": 0.5})
 
 
@@ -217,9 +200,7 @@ def test_response_path_reads_one_field_of_a_checked_answer(tmp_path, server, pro
     server.handler = lambda request: replies[request.input]
     cases = [{"input": text, "ground_truth": "a"} for text in replies]
     metrics = [{"type": "standard", "metric": "equality", "response_path": "items[0].label"}]
-    path = write_agent(
-        tmp_path, server.url, [], cases, provider=provider, metrics=metrics, response_format=schema
-    )
+    path = write_agent(tmp_path, server.url, [], cases, provider=provider, metrics=metrics, response_format=schema)
     result = evaluate(path)
     assert (result.metrics["equality"], result.failures["unparseable"]["cases"]) == (pytest.approx(1 / 3), 2)
     assert server.requests[0].schema["required"] == ["items"]
@@ -228,18 +209,12 @@ def test_response_path_reads_one_field_of_a_checked_answer(tmp_path, server, pro
 @pytest.mark.parametrize("provider", PROVIDERS)
 @pytest.mark.parametrize(
     ("schema", "output", "value"),
-    [
-        ({"enum": ["yes", "no"]}, "yes", "yes"),
-        ({"type": "integer"}, "42", 42),
-        ({"type": "string"}, "42", "42"),
-    ],
+    [({"enum": ["yes", "no"]}, "yes", "yes"), ({"type": "integer"}, "42", 42), ({"type": "string"}, "42", "42")],
 )
 def test_demos_obey_the_schema_that_the_model_is_held_to(tmp_path, server, provider, schema, output, value):
     server.handler = lambda request: request.turns[1]
     top = {"response_format": schema, "demos": [{"input": "example", "output": output}]}
-    assert (
-        evaluate(write_agent(tmp_path, server.url, [], expecting(output), provider=provider, **top)).loss == 0
-    )
+    assert evaluate(write_agent(tmp_path, server.url, [], expecting(output), provider=provider, **top)).loss == 0
     assert json.loads(server.requests[0].turns[1]) == {"answer": value}
     assert server.requests[0].schema["required"] == ["answer"]
 
@@ -278,9 +253,7 @@ def test_an_mcp_server_over_stdio(tmp_path, server, monkeypatch):
     monkeypatch.setenv("OTHER_TOKEN", "none of its business")
     steps = [("price", {"item": "tea"}), ("price", {"item": "unicorn"})]
     server.handler = calling(*steps, *(("setting", {"name": name}) for name in ("TOKEN", "OTHER_TOKEN")))
-    cases = [
-        {"input": f"case {n}", "expected_tools": ["price", "shop", "mcp__shop__setting"]} for n in range(5)
-    ]
+    cases = [{"input": f"case {n}", "expected_tools": ["price", "shop", "mcp__shop__setting"]} for n in range(5)]
     metrics = [{"type": "standard", "metric": "expected_tools"}]
     tool = shop(env={"TOKEN": "${SHOP_TOKEN}"})
     top = {"openai": {"disallowed_tools": ["freeze"]}}
@@ -297,9 +270,7 @@ def test_an_mcp_server_over_stdio(tmp_path, server, monkeypatch):
 
 def test_a_call_that_kills_the_server_fails_only_its_case(tmp_path, server):
     server.handler = lambda request: calling(("price", {"item": request.turns[0]}))(request)
-    cases = [
-        {"input": item, "ground_truth": f"{item} costs {len(item)}"} for item in ("poison", "tea", "milk")
-    ]
+    cases = [{"input": item, "ground_truth": f"{item} costs {len(item)}"} for item in ("poison", "tea", "milk")]
     result = evaluate(write_agent(tmp_path, server.url, [shop()], cases))
     assert (result.failed, list(result.failures), result.loss) == (1, ["crash"], pytest.approx(1 / 3))
 
@@ -352,9 +323,7 @@ def test_an_mcp_server_over_http_gets_its_headers_and_its_outages_are_never_scor
 
     model = ModelServer(calling(("price", {"item": "tea"})), routes=[web.post("/mcp", gateway)])
     with listening_shop("http") as upstream, model as server:
-        tool = shop(
-            transport="http", url=f"{server.url}/mcp", headers={"Authorization": "Bearer ${SHOP_TOKEN}"}
-        )
+        tool = shop(transport="http", url=f"{server.url}/mcp", headers={"Authorization": "Bearer ${SHOP_TOKEN}"})
         path = write_agent(tmp_path, server.url, [tool], expecting("tea costs 3"))
         monkeypatch.setenv("SHOP_TOKEN", "wrong")
         with pytest.raises(InputError, match="HTTP 401"):

@@ -61,10 +61,7 @@ def test_free_form_blocks_keep_their_types():
 
 
 def test_variables_parse_in_flow_collections():
-    assert parse("{api_key: ${X}, urls: [${A}/v1, '${B}']}") == {
-        "api_key": "${X}",
-        "urls": ["${A}/v1", "${B}"],
-    }
+    assert parse("{api_key: ${X}, urls: [${A}/v1, '${B}']}") == {"api_key": "${X}", "urls": ["${A}/v1", "${B}"]}
 
 
 def test_merges_follow_their_precedence_and_share_nothing():
@@ -123,12 +120,7 @@ def test_bad_yaml_names_the_line_and_the_cause(text, message):
         ("s: | # c\n  old\n\nz: 1\n", ("s",), "new", "s: |- # c\n  new\n\nz: 1\n"),
         ("s: |\n    old\n", ("s",), "a\nb\n", "s: |\n    a\n    b\n"),
         ("\ufeffs: a # c\r\nz: 1\r\n", ("s",), "${X}\nb\n", "\ufeffs: | # c\r\n  ${X}\r\n  b\r\nz: 1\r\n"),
-        (
-            "demos: [] # c\n",
-            ("demos",),
-            [{"input": "a", "output": "7"}],
-            'demos: # c\n  - input: a\n    output: "7"\n',
-        ),
+        ("demos: [] # c\n", ("demos",), [{"input": "a", "output": "7"}], 'demos: # c\n  - input: a\n    output: "7"\n'),
         ("m: &m\n  t: 1\ne: *m\n", ("m", "t"), 2, "m: &m\n  t: 2\ne: {t: 1}\n"),
         ("m: &m {t: 1}\ne: *m\n", ("e", "t"), 2, "m: &m {t: 1}\ne: {t: 2}\n"),
         ("m: &m {t: 1}\ne:\n  <<: *m\n", ("e", "t"), 2, "m: &m {t: 1}\ne:\n  <<: *m\n  t: 2\n"),
@@ -183,26 +175,7 @@ last: |
   the end
 """
 PIECES = [
-    *[
-        "word",
-        "é😀",
-        " ",
-        "  ",
-        "\n",
-        "\n",
-        "\n\n",
-        "\t",
-        "#",
-        " #",
-        ": ",
-        "- ",
-        "'",
-        '"',
-        "\\",
-        "{",
-        "]",
-        ",",
-    ],
+    *["word", "é😀", " ", "  ", "\n", "\n", "\n\n", "\t", "#", " #", ": ", "- ", "'", '"', "\\", "{", "]", ","],
     *["no", "1e3", "007", "12:30", "null", "~", "---", "|", "*a", "&a", "<<", "${X}", "2024-01-02", "?", "="],
     *["\r", "\x00", "\x1b", "\x85", "\u2028", "\ufeff", "\xa0"],
 ]
@@ -216,9 +189,7 @@ def random_value(rng, depth=0):
         return rng.choice([0, -7, 0.25, 1e-9, 1e22, True, False, None])
     if kind == 6:
         return [random_value(rng, depth + 1) for _ in range(rng.randrange(3))]
-    return {
-        key: random_value(rng, depth + 1) for key in rng.sample(["a", "b c", "on", "1"], rng.randrange(3))
-    }
+    return {key: random_value(rng, depth + 1) for key in rng.sample(["a", "b c", "on", "1"], rng.randrange(3))}
 
 
 def random_change(rng, data):

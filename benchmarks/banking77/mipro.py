@@ -40,9 +40,7 @@ PROPOSER_MAX_TOKENS = 200
 # What the server may answer, by the model name that DSPy asks for.
 GRAMMARS = {
     "task": label_grammar(INTENTS),
-    "marked-task": label_grammar(
-        f"[[ ## intent ## ]]\n{intent}\n\n[[ ## completed ## ]]" for intent in INTENTS
-    ),
+    "marked-task": label_grammar(f"[[ ## intent ## ]]\n{intent}\n\n[[ ## completed ## ]]" for intent in INTENTS),
 }
 
 

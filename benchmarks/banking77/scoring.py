@@ -14,16 +14,11 @@ Demos = Sequence[Mapping[str, str]]
 def chat_turns(instructions: str, demos: Demos, text: str) -> list[dict[str, str]]:
     turns = [{"role": "system", "content": instructions}]
     for demo in demos:
-        turns += [
-            {"role": "user", "content": demo["input"]},
-            {"role": "assistant", "content": demo["output"]},
-        ]
+        turns += [{"role": "user", "content": demo["input"]}, {"role": "assistant", "content": demo["output"]}]
     return [*turns, {"role": "user", "content": text}]
 
 
-def accuracy_on_test(
-    server: LocalServer, suite: Path, *, instructions: str, demos: Demos, temperature: float
-) -> float:
+def accuracy_on_test(server: LocalServer, suite: Path, *, instructions: str, demos: Demos, temperature: float) -> float:
     """The share of the suite's whole test file answered right. Each demo is `{input, output}`."""
     cases = read_cases(suite, "test")
     right = 0

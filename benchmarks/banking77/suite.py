@@ -30,8 +30,7 @@ INTENTS = [
     "transaction_charged_twice",
 ]
 FIRST_DRAFT = (
-    f"Classify the bank customer's message as one of these intents: {', '.join(INTENTS)}. "
-    "Reply with the intent only."
+    f"Classify the bank customer's message as one of these intents: {', '.join(INTENTS)}. Reply with the intent only."
 )
 TEMPERATURE = 0.0
 MAX_TOKENS = 16
@@ -88,10 +87,7 @@ def first_draft_agent(seed: int) -> dict[str, object]:
             "metrics": [{"type": "standard", "metric": "equality"}],
             "optimizer": {
                 "loss": {"equality": 1.0},
-                "axes": {
-                    "textual": [{"path": "instructions.inline", "max_chars": 1500}],
-                    "demos": {"max": MAX_DEMOS},
-                },
+                "axes": {"textual": [{"path": "instructions.inline", "max_chars": 1500}], "demos": {"max": MAX_DEMOS}},
                 "split": {split: f"{split}.jsonl" for split in CASES_PER_INTENT},
                 "seed": seed,
                 "budget": {"max_calls": 600},

@@ -34,13 +34,7 @@ def tune(data, out, seed):
     test = {key: summary["test"][key] for key in ("cases", "gain", "low", "high")}
     print(
         json.dumps(
-            {
-                "seed": seed,
-                "verdict": summary["verdict"],
-                "calls": summary["calls"],
-                "accuracy": accuracy,
-                "test": test,
-            }
+            {"seed": seed, "verdict": summary["verdict"], "calls": summary["calls"], "accuracy": accuracy, "test": test}
         ),
         flush=True,
     )

@@ -98,9 +98,7 @@ class SimulatedCalls:
         if not self._f1:
             return Scored(case, (Answer("an answer"),), {"score": score}, bill=ONE_CALL)
         label = case.label if score else f"L{(int(case.label[1]) + 1 + call % (LABELS - 1)) % LABELS}"
-        return Scored(
-            case, (Answer(label),), {"score": score}, labels={"score": ((case.label, label),)}, bill=ONE_CALL
-        )
+        return Scored(case, (Answer(label),), {"score": score}, labels={"score": ((case.label, label),)}, bill=ONE_CALL)
 
     def _pay(self, role, calls):
         self.by_role[role] = self.by_role.get(role, 0) + calls
@@ -175,6 +173,4 @@ def optimize(world: World, *, f1=False, listeners=(), **settings) -> Outcome:
     finding = asyncio.run(Search(context, proposers).run())
     ledger.close()
     gains = (world.gain(dict(candidate.patch)) for candidate in (finding.best, finding.lead.candidate))
-    return Outcome(
-        finding, *gains, sum(calls.by_role.values()), calls.by_role["test"], calls.by_role["proposer"]
-    )
+    return Outcome(finding, *gains, sum(calls.by_role.values()), calls.by_role["test"], calls.by_role["proposer"])

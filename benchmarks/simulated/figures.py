@@ -37,6 +37,4 @@ class Seeds:
     def __call__(self, count, function, *arguments, first=0):
         """An array with one row for each seed."""
         seeds = range(first, first + count)
-        return np.array(
-            list(self._pool.map(partial(function, *arguments), seeds, chunksize=max(1, count // 48)))
-        )
+        return np.array(list(self._pool.map(partial(function, *arguments), seeds, chunksize=max(1, count // 48))))

@@ -28,9 +28,7 @@ class _Adapter:
         score = self.world.scorer(candidate)
         scores = [score(case, self.calls + offset) for offset, case in enumerate(batch)]
         self.calls += len(batch)
-        return gepa.EvaluationBatch(
-            scores, scores, list(zip(batch, scores, strict=True)) if capture_traces else None
-        )
+        return gepa.EvaluationBatch(scores, scores, list(zip(batch, scores, strict=True)) if capture_traces else None)
 
     def make_reflective_dataset(self, candidate, eval_batch, components_to_update):
         worst_first = sorted(eval_batch.trajectories, key=lambda seen: seen[1])

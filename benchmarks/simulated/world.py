@@ -116,9 +116,7 @@ class World:
 
     def quality(self, values):
         skills = self.drafts[values[TEXT]].skills
-        return self._knobs(values) * sum(
-            share * skill for share, skill in zip(self.shares, skills, strict=True)
-        )
+        return self._knobs(values) * sum(share * skill for share, skill in zip(self.shares, skills, strict=True))
 
     def gain(self, patch):
         return self.quality(self.original | patch) - self.quality(self.original)
@@ -139,9 +137,7 @@ class World:
                 is_fresh = source > 1 - (1 - rules.sticky) * rules.fresh
                 luck = self._uniform(who, case, call if is_fresh else -3)
             skill = factor * draft.skills[self._kinds[case]]
-            return (
-                skill + (1 - 2 * luck) * min(skill, 1 - skill, 0.45) if rules.graded else float(luck < skill)
-            )
+            return skill + (1 - 2 * luck) * min(skill, 1 - skill, 0.45) if rules.graded else float(luck < skill)
 
         return score
 
@@ -169,17 +165,13 @@ class World:
             coverage = sum(missing[kind] for kind in seen) / sum(missing)
             share = rules.lifts * (0.4 + 0.6 * coverage) * chance.uniform(0.3, 1.7) * bool(seen)
             return [(kind, share) for kind in range(rules.kinds)]
-        noticed = [
-            kind for kind, count in seen.most_common() if chance.random() > (1 - rules.notice) ** count
-        ]
+        noticed = [kind for kind, count in seen.most_common() if chance.random() > (1 - rules.notice) ** count]
         return [(kind, rules.mends) for kind in noticed[: rules.most_mended]]
 
     def _knobs(self, values):
         if not self.rules.knobs:
             return 1.0
-        misses = [
-            (values[KNOB.format(i)] - best) ** 2 / (0.9 - best) ** 2 for i, best in enumerate(self.optimum)
-        ]
+        misses = [(values[KNOB.format(i)] - best) ** 2 / (0.9 - best) ** 2 for i, best in enumerate(self.optimum)]
         return 1 - self.rules.knob_cost * sum(misses) / len(misses)
 
     def _root(self, case):
@@ -200,10 +192,7 @@ def case_number(text):
 def respond_as_proposer(world, system, request):
     """The Critic passes on which failures it saw, and the Applier rewrites from them."""
     if '"gradient"' in system:
-        return {
-            "gradient": "saw " + " ".join(re.findall(r"^input: (<\d+>)", request, re.MULTILINE)),
-            "done": False,
-        }
+        return {"gradient": "saw " + " ".join(re.findall(r"^input: (<\d+>)", request, re.MULTILINE)), "done": False}
     text = re.search(r"draft \d+", request)[0]
     shown = [case_number(found) for found in re.findall(r"<\d+>", request)]
     return {"new_text": world.rewrite(text, shown), "summary": "rewritten"}

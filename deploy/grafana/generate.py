@@ -54,10 +54,7 @@ class Queries:
 def traffic(q: Queries) -> list[Any]:
     failures = 'result!~"ok|throttled"'
     throttled = q.rate("attempts_total", "model", 'result="throttled"')
-    times = {
-        f"p{100 * share:.0f} {{{{model}}}}": q.quantile(share, "call_duration", "model")
-        for share in (0.5, 0.95)
-    }
+    times = {f"p{100 * share:.0f} {{{{model}}}}": q.quantile(share, "call_duration", "model") for share in (0.5, 0.95)}
     return [
         graph("Calls a second", {"{{role}}": q.rate("calls_total", "role")}, span=8),
         graph("Throttled a second", {"{{model}}": throttled}, span=8),
@@ -94,9 +91,7 @@ def run() -> Dashboard:
         bars("Tokens by bucket", "{{bucket}}", q.total("tokens", "bucket")),
         bars("Mean time of a trial", "{{phase}}", f"{seconds} / {trials}", "s"),
         *traffic(q),
-        spans(
-            "Trial spans", f'{{name = "evaltune.trial" && span.evaltune.run_id = "$run"}} | select({shown})'
-        ),
+        spans("Trial spans", f'{{name = "evaltune.trial" && span.evaltune.run_id = "$run"}} | select({shown})'),
     ]
     return _with(board("run", "one run", source("traces", "tempo"), choice("run", "run_id")), panels)
 
@@ -115,14 +110,10 @@ def fleet() -> Dashboard:
         graph("Dollars an hour", {"{{model}}": f"3600 * {q.rate('spend_total', 'model')}"}, USD),
         graph("Tokens a second", {"{{bucket}}": q.rate("tokens_total", "bucket")}),
         linked_to_run(
-            bars(
-                "Dearest runs", "{{agent}} {{run_id}}", f"topk(10, {q.total('spend', 'agent, run_id')})", USD
-            )
+            bars("Dearest runs", "{{agent}} {{run_id}}", f"topk(10, {q.total('spend', 'agent, run_id')})", USD)
         ),
         bars("Spend by model and role", "{{model}} {{role}}", q.total("spend", "model, role"), USD),
-        bars(
-            "Nearest to a cap", "{{run_id}} {{cap}}", f"topk(10, {q.budget('run_id, cap')})", "percentunit"
-        ).max(1),
+        bars("Nearest to a cap", "{{run_id}} {{cap}}", f"topk(10, {q.budget('run_id, cap')})", "percentunit").max(1),
         *traffic(q),
     ]
     variables = choice("agent", "agent", many=True), choice("run", "run_id", 'agent=~"$agent"', many=True)

@@ -2,16 +2,7 @@
 
 from typing import Any
 
-from grafana_foundation_sdk.builders import (
-    bargauge,
-    common,
-    dashboard,
-    prometheus,
-    stat,
-    table,
-    tempo,
-    timeseries,
-)
+from grafana_foundation_sdk.builders import bargauge, common, dashboard, prometheus, stat, table, tempo, timeseries
 from grafana_foundation_sdk.models import common as style
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.tempo import SearchTableType
@@ -79,9 +70,7 @@ def bars(title: str, legend: str, query: str, unit: str = "locale", *, span: int
 
 
 def spans(title: str, traceql: str) -> table.Panel:
-    query = (
-        tempo.Dataquery().ref_id("A").query_type("traceql").query(traceql).table_type(SearchTableType.SPANS)
-    )
+    query = tempo.Dataquery().ref_id("A").query_type("traceql").query(traceql).table_type(SearchTableType.SPANS)
     panel = table.Panel().title(title).datasource(TRACES).with_target(query.limit(20).spss(100))
     return panel.span(24).height(10)
 

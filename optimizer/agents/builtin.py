@@ -86,9 +86,7 @@ class BuiltInAgent:
                     for number, request in enumerate(completion.tool_requests)
                 ]
                 messages.append(Message("user", tool_results=tuple(results)))
-        return "", Failure(
-            "max_turns", f"still calling tools after {self._max_turns} model calls (max_turns)"
-        )
+        return "", Failure("max_turns", f"still calling tools after {self._max_turns} model calls (max_turns)")
 
     async def _with_passages(self, question: str, conversation: _Conversation) -> str:
         """For a model that cannot call tools, each source is searched with the question itself."""

@@ -65,9 +65,7 @@ def first_problem(schema: Mapping[str, Any], value: Any) -> str | None:
 
     # The empty registry keeps a `$ref` from being fetched.
     if error := next(_dialect(schema)(schema, registry=Registry()).iter_errors(value), None):
-        return f"{error.json_path.removeprefix('$.')}: {error.message}".removeprefix("$: ")[
-            :_MAX_PROBLEM_CHARS
-        ]
+        return f"{error.json_path.removeprefix('$.')}: {error.message}".removeprefix("$: ")[:_MAX_PROBLEM_CHARS]
     return None
 
 
@@ -87,8 +85,6 @@ def _check_references(part: Any, schema: Mapping[str, Any], where: str) -> None:
         try:
             Registry().resolver_with_root(DRAFT202012.create_resource(schema)).lookup(reference)
         except Unresolvable:
-            raise InputError(
-                f"{where}: the $ref '{reference}' is not in this schema. Write it inline."
-            ) from None
+            raise InputError(f"{where}: the $ref '{reference}' is not in this schema. Write it inline.") from None
     for child in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
         _check_references(child, schema, where)

@@ -22,9 +22,7 @@ Flags = Any
 def shared(
     workers: Annotated[int | None, Option(min=0, help="Ray actors. 0 runs without Ray.")] = None,
     address: Annotated[str | None, Option(help="Join this Ray cluster instead of starting one.")] = None,
-    output_dir: Annotated[Path, Option("-o", "--output-dir", help="Where runs are kept.")] = Path(
-        "results/optimizer"
-    ),
+    output_dir: Annotated[Path, Option("-o", "--output-dir", help="Where runs are kept.")] = Path("results/optimizer"),
     seed: Annotated[int | None, Option(help="Seeds the splits and the search.")] = None,
     max_usd: Annotated[float | None, Option(help="Never spend more dollars than this.")] = None,
     max_calls: Annotated[int | None, Option(help="Never make more billed calls than this.")] = None,

@@ -21,9 +21,7 @@ commands = typer.Typer()
 def plan(
     flags: Flags,
     agent: Agent = Path("agent.yaml"),
-    pilot: Annotated[
-        bool, typer.Option("--pilot", help="Measure on a few cases, which costs a little.")
-    ] = False,
+    pilot: Annotated[bool, typer.Option("--pilot", help="Measure on a few cases, which costs a little.")] = False,
     json: Json = False,
 ) -> None:
     """Check an agent, and estimate what a run would cost and could prove."""

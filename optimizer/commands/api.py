@@ -53,9 +53,7 @@ def _prepare(
     agents: Sequence[Any], keywords: Mapping[str, Any], proposer: Mapping[str, Any] | None = None
 ) -> tuple[list[AgentFile], Options]:
     if unknown := keywords.keys() - Arguments.__annotations__:
-        raise InputError(
-            f"There is no option '{min(unknown)}'. {suggest(min(unknown), Arguments.__annotations__)}"
-        )
+        raise InputError(f"There is no option '{min(unknown)}'. {suggest(min(unknown), Arguments.__annotations__)}")
     given = {key: value for key, value in keywords.items() if key in Description.__annotations__}
     options = Options.of(cast(Keywords, {key: value for key, value in keywords.items() if key not in given}))
     if given and not any(map(is_function, agents)):
@@ -72,19 +70,13 @@ def _prepare(
     return files, options
 
 
-def _source(
-    agent: Any, given: Mapping[str, Any], proposer: Mapping[str, Any] | None, options: Options
-) -> AgentSource:
+def _source(agent: Any, given: Mapping[str, Any], proposer: Mapping[str, Any] | None, options: Options) -> AgentSource:
     if is_function(agent):
         return describe_agent(agent, given, proposer)
     if not isinstance(agent, str | os.PathLike | Mapping | AgentFile):
-        raise InputError(
-            f"An agent is a function, a file's path or a mapping, and not a {type(agent).__name__}."
-        )
+        raise InputError(f"An agent is a function, a file's path or a mapping, and not a {type(agent).__name__}.")
     file = options.agent_file(cast(AgentSource, agent))
-    return (
-        file.with_settings({("evaluations", "optimizer", "proposer"): dict(proposer)}) if proposer else file
-    )
+    return file.with_settings({("evaluations", "optimizer", "proposer"): dict(proposer)}) if proposer else file
 
 
 def _require_sendable(function: Function) -> None:

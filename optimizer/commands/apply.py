@@ -53,9 +53,7 @@ class _Edit:
     new: bytes
 
 
-def apply(
-    run: str | Path, *, candidate: bool = False, approve: Callable[[Change], bool] | None = None
-) -> Change:
+def apply(run: str | Path, *, candidate: bool = False, approve: Callable[[Change], bool] | None = None) -> Change:
     """Writes the run's proven changes, or its unproven `candidate`, into the files that it was given.
 
     `approve` sees the evidence and the diff first, and can say no.
@@ -71,10 +69,7 @@ def apply(
         return Change(evidence + " It is in place already." * bool(patch), "")
     written = folder.read_json(_APPLIED) or {}
     for edit in sources:
-        if content_hash(edit.old) not in (
-            folder.manifest["sources"].get(edit.source),
-            written.get(edit.source),
-        ):
+        if content_hash(edit.old) not in (folder.manifest["sources"].get(edit.source), written.get(edit.source)):
             raise _changed(edit.path)
     change = Change(evidence, _diff(edits, file), [edit.path for edit in edits])
     if approve and not approve(change):
@@ -90,9 +85,7 @@ def apply(
 
 def _patch(folder: RunFolder, summary: Mapping[str, Any], *, candidate: bool) -> Mapping[str, Any]:
     if candidate and not summary["candidate_patch"]:
-        raise InputError(
-            f"{folder.path} has no candidate: its verdict is {summary['verdict']}. Leave out --candidate."
-        )
+        raise InputError(f"{folder.path} has no candidate: its verdict is {summary['verdict']}. Leave out --candidate.")
     if not candidate and summary["candidate_patch"] and not matrix_of(folder):
         raise InputError(
             f"{verdict_sentence(summary)}\nTo use the lead anyway: evaltune apply --candidate {folder.path}"
@@ -158,9 +151,7 @@ def _diff(edits: Sequence[_Edit], file: AgentFile) -> str:
     return "\n".join(
         "".join(char if char.isprintable() or char == "\t" else ascii(char)[1:-1] for char in redact(line))
         for edit in edits
-        for line in difflib.unified_diff(
-            lines(edit.old), lines(edit.new), str(edit.path), str(edit.path), lineterm=""
-        )
+        for line in difflib.unified_diff(lines(edit.old), lines(edit.new), str(edit.path), str(edit.path), lineterm="")
     )
 
 
@@ -173,9 +164,7 @@ def _install(edits: Sequence[_Edit]) -> list[Path]:
         for edit in edits:
             _write_like(edit.path, edit.path, edit.new)
     except OSError as error:
-        raise EvaltuneError(
-            f"Cannot write {edit.path}: {error.strerror}. Mend that, and apply again."
-        ) from None
+        raise EvaltuneError(f"Cannot write {edit.path}: {error.strerror}. Mend that, and apply again.") from None
     return backups
 
 

@@ -68,8 +68,6 @@ def _describe(key: str, found: dict[str, Any]) -> Iterator[str]:
         "verdicts": "usable verdicts {:.0%}",
         "agreement": f"agreement {{:.2f}} on {found['labels']} labels",
     }
-    yield "  " + ", ".join(
-        text.format(found[name]) for name, text in figures.items() if found[name] is not None
-    )
+    yield "  " + ", ".join(text.format(found[name]) for name, text in figures.items() if found[name] is not None)
     yield from (f"  Problem: {problem}" for problem in found["problems"])
     yield from (f"  Warning: {warning}" for warning in found["warnings"])

@@ -89,9 +89,7 @@ def canary(run: str | Path, log: str | Path | None = None, **keywords: Unpack[Ke
         project = Project(options.agent_file(folder.path / "best.yaml"))
     settings, command = live.spec.canary, _rollback_command(live)
     if not (log or settings.log):
-        raise InputError(
-            "Name the log of live traffic: evaltune canary RUN LOG, or canary.log in the agent file."
-        )
+        raise InputError("Name the log of live traffic: evaltune canary RUN LOG, or canary.log in the agent file.")
     path = Path(log) if log else live.root / (settings.log or "")
     check = _Check(project, read_traffic(path, settings.columns), path)
     books = RunFolder(folder.path / "canary" / check.name)
@@ -121,14 +119,9 @@ class _Check:
 
     async def run(self, folder: Path, options: Options, margin: float) -> CanaryResult:
         with listeners(self._file, options) as heard, reporting_errors(events := Events(heard)):
-            fleet = Fleet(
-                [self._catalog], workers=options.workers, address=options.address, notify=events.notice
-            )
+            fleet = Fleet([self._catalog], workers=options.workers, address=options.address, notify=events.notice)
             caps = self._search.budget.caps
-            async with (
-                aclosing(fleet),
-                open_dispatcher(fleet, folder, options, caps, events, self.name) as calls,
-            ):
+            async with aclosing(fleet), open_dispatcher(fleet, folder, options, caps, events, self.name) as calls:
                 cap = await self._grade_new_rows(calls)
                 await calls.settled()
                 bill = calls.ledger.total("paid", "open")
@@ -171,17 +164,13 @@ class _Check:
         by_check: dict[int, list[Exchange]] = defaultdict(list)
         for row in (row for row in self._traffic if row.id in self._grades):
             by_check[self._grades[row.id][0]].append(row)
-        pairs = [
-            [self._grades[row.id][1] for row in pair] for rows in by_check.values() for pair in paired(rows)
-        ]
+        pairs = [[self._grades[row.id][1] for row in pair] for rows in by_check.values() for pair in paired(rows)]
         graded = np.array([pair for pair in pairs if None not in pair], dtype=np.float64).reshape(-1, 2)
         low, high = running_interval(graded[:, 1] - graded[:, 0], self._search.acceptance.alpha)
         control, tuned = map(float, graded.mean(axis=0)) if len(graded) else (None, None)
         verdict = verdict_for((low, high), self._search.tolerance, margin)
         counts = len(graded), self._rows, self._rows - len(self._traffic), len(pairs) - len(graded)
-        return CanaryResult(
-            verdict, (tuned or 0) - (control or 0), low, high, control, tuned, *counts, **spending
-        )
+        return CanaryResult(verdict, (tuned or 0) - (control or 0), low, high, control, tuned, *counts, **spending)
 
 
 def verdict_for(interval: tuple[float, float], tolerance: float | None, margin: float) -> Verdict:
@@ -225,6 +214,4 @@ def _roll_back(command: Sequence[str], file: AgentFile, mark: Path) -> str:
     else:
         mark.touch()
         return "The rollback command has run."
-    return (
-        f"The rollback command FAILED ({cause}), so the canary may still be live. The next check tries again."
-    )
+    return f"The rollback command FAILED ({cause}), so the canary may still be live. The next check tries again."

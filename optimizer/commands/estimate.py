@@ -49,9 +49,7 @@ async def least_budget(project: Project, cases: Sequence[Case], answers: int, ex
     return worst._replace(calls=math.ceil(answers * per_answer) + extra_calls + len(dry_run.shared))
 
 
-async def require_budget(
-    project: Project, cases: Sequence[Case], answers: int, job: str, extra_calls: int = 0
-) -> None:
+async def require_budget(project: Project, cases: Sequence[Case], answers: int, job: str, extra_calls: int = 0) -> None:
     """Refuses caps that are sure to be too low for `answers` scored answers, with the least that would do."""
     if not (caps := project.search.budget.caps):
         return

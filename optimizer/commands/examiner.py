@@ -142,9 +142,7 @@ class Examiner:
             [p.metric.grade(p.attempt, self.caller(p.attempt, (p.number, "drift", check))) for p in anchors]
         )
         pairs = zip(anchors, grades, strict=True)
-        moves = [
-            now.score - fmean(then.retest) for then, now in pairs if then.retest and now.score is not None
-        ]
+        moves = [now.score - fmean(then.retest) for then, now in pairs if then.retest and now.score is not None]
         return fmean(moves) if moves else None
 
     def caller(self, attempt: Attempt, name: object) -> Tab:
@@ -181,9 +179,7 @@ class Examiner:
         if failures[0] and all(failure and failure.kind == "rejected" for failure in failures):
             # Asked again next time, when the cause may be gone.
             self._dispatcher.ledger.forget_failures()
-            raise InputError(
-                f"Every request of the original agent was rejected. Check `model`. {failures[0].message}"
-            )
+            raise InputError(f"Every request of the original agent was rejected. Check `model`. {failures[0].message}")
 
 
 def _sizes(metric: JudgedMetric[Any]) -> tuple[int, int]:
@@ -206,9 +202,7 @@ def _label_sources(project: Project, keys: list[str]) -> dict[str, Any]:
             raise InputError(f"{where}: say which metric these score, as in `labels: {{{keys[0]}: FILE}}`.")
         return {keys[0]: labels}
     if unknown := labels.keys() - set(keys):
-        raise InputError(
-            f"{where}: no judged metric is called '{min(unknown)}'. {suggest(min(unknown), keys)}"
-        )
+        raise InputError(f"{where}: no judged metric is called '{min(unknown)}'. {suggest(min(unknown), keys)}")
     return labels
 
 

@@ -109,11 +109,7 @@ def _metrics(metrics: Any) -> list[Any]:
             name = f"metric_{len(blocks) + 1}" if name == "<lambda>" else name
             metric = {"type": "code", "name": name, "grader": metric}
         elif isinstance(metric, str):
-            metric = (
-                {"type": "code", "grader": metric}
-                if ":" in metric
-                else {"type": "standard", "metric": metric}
-            )
+            metric = {"type": "code", "grader": metric} if ":" in metric else {"type": "standard", "metric": metric}
         blocks.append(metric)
     return blocks
 
@@ -136,9 +132,7 @@ def _axes(axes: Any) -> Any:
             kind = "categorical" if isinstance(span, list) else "int" if whole else "float"
             block.setdefault("numeric", []).append({"path": path, "type": kind, "range": span})
         else:
-            raise InputError(
-                f"axes: {path}: give (low, high), a list of choices, or `str` for a text to rewrite."
-            )
+            raise InputError(f"axes: {path}: give (low, high), a list of choices, or `str` for a text to rewrite.")
     return block
 
 

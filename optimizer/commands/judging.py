@@ -65,9 +65,7 @@ class Judging:
             probes = self._findings[subject.key].probes
             self._anchors[subject.key] = [probe for probe in probes if probe.retest][: subject.anchors]
         self._check_price = examiner.judge_call_price.times(sum(map(_anchor_calls, planned)))
-        self._dispatcher.budget.held = Spend(
-            *(a * b for a, b in zip(self._check_price, _HOLD_MARGIN, strict=True))
-        )
+        self._dispatcher.budget.held = Spend(*(a * b for a, b in zip(self._check_price, _HOLD_MARGIN, strict=True)))
         self._dispatcher.events.emit("calibrated", judges=self.as_json(), min_delta=min_delta)
         for key, findings in self._findings.items():
             for warning in findings.warnings:
@@ -157,11 +155,7 @@ def min_delta_floor(project: Project, findings: Mapping[str, Findings], cases: i
 
 
 def rejection(judges: Mapping[str, Mapping[str, Any]]) -> str:
-    lines = [
-        f"  {key} ({found['judge']}): {problem}"
-        for key, found in judges.items()
-        for problem in found["problems"]
-    ]
+    lines = [f"  {key} ({found['judge']}): {problem}" for key, found in judges.items() for problem in found["problems"]]
     return "\n".join(["A judge failed calibration, so the search was not started.", *lines, REMEDY])
 
 

@@ -47,17 +47,12 @@ class Evaluation(Paid):
     ungraded: int
 
     def __str__(self) -> str:
-        lines = [
-            f"Loss {self.loss:.3f} (95% interval {self.low:.3f} to {self.high:.3f}) on {self.cases:,} cases."
-        ]
+        lines = [f"Loss {self.loss:.3f} (95% interval {self.low:.3f} to {self.high:.3f}) on {self.cases:,} cases."]
         lines += [f"  {name}: {value:.3f}" for name, value in self.metrics.items()]
         lines += [
-            f"{of['cases']:,} failed and score 0 ({kind}): {of['example']!r}"
-            for kind, of in self.failures.items()
+            f"{of['cases']:,} failed and score 0 ({kind}): {of['example']!r}" for kind, of in self.failures.items()
         ]
-        lines += [f"The judge failed on {self.ungraded:,}, which its metric leaves out."] * bool(
-            self.ungraded
-        )
+        lines += [f"The judge failed on {self.ungraded:,}, which its metric leaves out."] * bool(self.ungraded)
         return "\n".join([*lines, cost_sentence(vars(self))])
 
 
@@ -75,17 +70,14 @@ class Comparison(Paid):
 
     def __str__(self) -> str:
         lines = [
-            f"Verdict: {self.verdict}. B's gain over A is {gain_with_interval(vars(self))} "
-            f"on {self.cases:,} cases."
+            f"Verdict: {self.verdict}. B's gain over A is {gain_with_interval(vars(self))} on {self.cases:,} cases."
         ]
         lines += [
             f"  {name}: {value:.3f} to {self.b['metrics'][name]:.3f}"
             for name, value in self.a["metrics"].items()
             if name in self.b["metrics"]
         ]
-        lines += [
-            f"Red guard {g['name']}: {g['before']:.4g} to {g['after']:.4g}" for g in self.guards if g["red"]
-        ]
+        lines += [f"Red guard {g['name']}: {g['before']:.4g} to {g['after']:.4g}" for g in self.guards if g["red"]]
         return "\n".join([*lines, cost_sentence(vars(self))])
 
 
@@ -109,8 +101,7 @@ async def evaluate(file: AgentFile, options: Options) -> Evaluation:
         metrics=loss.metrics(scores),
         failed=len(failures),
         failures={
-            kind: {"cases": n, "example": examples[kind]}
-            for kind, n in Counter(f.kind for f in failures).items()
+            kind: {"cases": n, "example": examples[kind]} for kind, n in Counter(f.kind for f in failures).items()
         },
         ungraded=sum(bool(scored.ungraded) for scored in scores),
     )

@@ -69,9 +69,7 @@ class Options:
             raise InputError("workers must be 0 (no Ray) or more.")
         if given.get("workers") == 0 and "address" in given:
             raise InputError("An address means Ray, and 0 workers means no Ray. Give one of the two.")
-        settings = {
-            (*SEARCH, *location): given.pop(name) for name, location in SETTINGS.items() if name in given
-        }
+        settings = {(*SEARCH, *location): given.pop(name) for name, location in SETTINGS.items() if name in given}
         return cls(settings, **given)
 
     @property

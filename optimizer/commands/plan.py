@@ -70,18 +70,13 @@ class Plan:
                 f"{pilot['high']:.2f}), which is all that can be gained."
             )
             if pilot["noise"] is not None:
-                lines.append(
-                    f"  Asked again, a case's score moves by {pilot['noise']:.2f} (standard deviation)."
-                )
+                lines.append(f"  Asked again, a case's score moves by {pilot['noise']:.2f} (standard deviation).")
             lines.append(
-                f"  It took {pilot['calls']:,} calls and {dollars(pilot['usd'])}. "
-                "The run reuses its first answers."
+                f"  It took {pilot['calls']:,} calls and {dollars(pilot['usd'])}. The run reuses its first answers."
             )
         lines += ["", *self._table(), "", f"That is about {self.trials:,} trials. {self._provable()}"]
         if not self.pilot:
-            lines.append(
-                "Answer lengths, speed and headroom are guessed. --pilot measures them on a few cases."
-            )
+            lines.append("Answer lengths, speed and headroom are guessed. --pilot measures them on a few cases.")
         if self.unpriced:
             lines.append(f"The dollars leave out {', '.join(self.unpriced)}, for which no price is known.")
         for key, cap in (self.suggested_cap or {}).items():
@@ -102,11 +97,7 @@ class Plan:
             return "The raw rule proves nothing."
         if self.smallest_provable is None:
             return f"{self.gate_cases:,} validation cases can prove no {what}."
-        size = (
-            f"{100 * self.smallest_provable:.1f} points"
-            if what == "gain"
-            else f"{self.smallest_provable:.3f}"
-        )
+        size = f"{100 * self.smallest_provable:.1f} points" if what == "gain" else f"{self.smallest_provable:.3f}"
         return f"The smallest {what} that {self.gate_cases:,} validation cases can prove is about {size}."
 
 
@@ -121,11 +112,7 @@ async def _plan(run: Run, *, pilot: bool) -> Plan:
     await run.require_budget()
     price = await CasePrice.guess(project, run.splits.train)
     answer = "x" * int(CHARS_PER_TOKEN * price.output_tokens / price.agent.calls + 1)
-    outlook, variance, report = (
-        Outlook(price, _GUESSED_QUALITY, _GUESSED_NOISE, answer),
-        TYPICAL_VARIANCE,
-        None,
-    )
+    outlook, variance, report = (Outlook(price, _GUESSED_QUALITY, _GUESSED_NOISE, answer), TYPICAL_VARIANCE, None)
     if pilot:
         outlook, variance, report = await _fly_pilot(run, outlook)
     rehearsals: list[Rehearsed] = []
@@ -139,9 +126,7 @@ async def _plan(run: Run, *, pilot: bool) -> Plan:
     smallest = smallest_provable_gain(clusters, spec.acceptance.alpha, variance)
     warnings = list(run.warnings(gate, variance))
     if report and smallest and spec.goal == "quality" and report["loss"] < smallest:
-        warnings.append(
-            "The pilot leaves less to gain than can be proved. Add harder cases, or try `goal: cost`."
-        )
+        warnings.append("The pilot leaves less to gain than can be proved. Add harder cases, or try `goal: cost`.")
     return Plan(
         agent=project.spec.name,
         goal=spec.goal,
@@ -171,15 +156,11 @@ async def _fly_pilot(run: Run, guessed: Outlook) -> _Pilot:
     async with one_off("pilot", [project], run.options, run.fingerprint) as dispatcher:
         runner = Runner(project.agent_for, project.scorecard, dispatcher, repeats)
         first = await runner.score(ORIGINAL, cases, Scope("baseline"))
-        failures = [
-            scored.failure for scored in first if scored.failure and scored.failure.kind == "rejected"
-        ]
+        failures = [scored.failure for scored in first if scored.failure and scored.failure.kind == "rejected"]
         if len(failures) == len(first):
             dispatcher.ledger.forget_failures()
             raise InputError(f"Every request of the agent was rejected. Check `model`. {failures[0].message}")
-        again = await runner.score(
-            ORIGINAL, cases[: int(share * _PILOT_REPEATS)], Scope("pilot", salt="again")
-        )
+        again = await runner.score(ORIGINAL, cases[: int(share * _PILOT_REPEATS)], Scope("pilot", salt="again"))
         paid = dispatcher.ledger.total("paid", "open")
     qualities = [[loss.quality(scored) for scored in side] for side in (first, again)]
     moves = [(a - b) ** 2 for a, b in zip(*qualities, strict=False) if a is not None and b is not None]
@@ -190,9 +171,7 @@ async def _fly_pilot(run: Run, guessed: Outlook) -> _Pilot:
     report = {"cases": len(first), "loss": loss.of(first), "low": low, "high": high}
     report |= {"noise": math.sqrt(noise / 2) if moves else None, "calls": paid.calls, "usd": paid.usd}  # type: ignore[dict-item]
     price = guessed.price.measured([*first, *again], repeats)
-    outlook = replace(
-        guessed, price=price, quality=1 - estimate.mean, noise=noise, answer=_typical_answer(first)
-    )
+    outlook = replace(guessed, price=price, quality=1 - estimate.mean, noise=noise, answer=_typical_answer(first))
     return _Pilot(outlook, max(_LEAST_VARIANCE, noise + _CHANGE_VARIANCE_SHARE * spread), report)
 
 

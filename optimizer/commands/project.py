@@ -57,13 +57,7 @@ class Project:
     def agent_parts(self) -> dict[str, str]:
         agent = self.spec.model_dump(mode="json", exclude=_NOT_IN_AGENT, fallback=function_name)
         servers, code = (
-            sorted(
-                {
-                    digest(service.identity)
-                    for service in self.catalog.services
-                    if service.portable is portable
-                }
-            )
+            sorted({digest(service.identity) for service in self.catalog.services if service.portable is portable})
             for portable in (True, False)
         )
         return {
@@ -86,8 +80,7 @@ class Project:
         if model is None or model.provider != "anthropic":
             cause = f"provider '{model.provider}' has none here" if model else "a `target` has none"
             raise InputError(
-                f"{self.file.source}: execution.batch: this uses Anthropic's Message Batches, and {cause}. "
-                "Remove it."
+                f"{self.file.source}: execution.batch: this uses Anthropic's Message Batches, and {cause}. Remove it."
             )
         if self.search.goal == "latency" or self.search.budget.latency_max_ms:
             raise InputError(

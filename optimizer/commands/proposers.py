@@ -49,12 +49,7 @@ def proposer_model(project: Project) -> Model | None:
 
 class Proposers:
     def __init__(self, project: Project, folder: Path, dispatcher: Dispatcher, resources: ExitStack) -> None:
-        self._project, self._folder, self._dispatcher, self._resources = (
-            project,
-            folder,
-            dispatcher,
-            resources,
-        )
+        self._project, self._folder, self._dispatcher, self._resources = (project, folder, dispatcher, resources)
         self._model = proposer_model(project)
         self._storage: StudyStorage | None = None
 
@@ -69,14 +64,10 @@ class Proposers:
         found: list[Proposer] = [ListedProposer(spec.candidates)] if spec.candidates else []
         if spec.axes.numeric:
             name = f"{project.spec.name}/{self._folder.name}"
-            found.append(
-                NumericProposer(spec.axes.numeric, self._open_storage(), context.ledger, name, spec.seed)
-            )
+            found.append(NumericProposer(spec.axes.numeric, self._open_storage(), context.ledger, name, spec.seed))
         if self._model:
             small = self._model.spec.provider == "local"
-            found.append(
-                TextualProposer(context, self._complete, _SMALL_BRIEFING_CHARS if small else BRIEFING_CHARS)
-            )
+            found.append(TextualProposer(context, self._complete, _SMALL_BRIEFING_CHARS if small else BRIEFING_CHARS))
         if spec.axes.demos:
             show_truth = project.scorecard.truth_is_an_answer
             train, most = context.splits.train, spec.axes.demos.max
@@ -102,9 +93,7 @@ class Proposers:
         url = file.spec.execution.storage or file.environment.get("EVALTUNE_STORAGE")
         url = url and expand_text(url, file.environment, f"{file.source}: execution.storage")
         if url and "://" not in url:
-            raise InputError(
-                f"{file.source}: execution.storage must be a URL, such as postgresql://HOST/DATABASE."
-            )
+            raise InputError(f"{file.source}: execution.storage must be a URL, such as postgresql://HOST/DATABASE.")
         self._storage = StudyStorage(url or self._folder / _JOURNAL)
         self._resources.callback(self._storage.close)
         return self._storage
@@ -113,13 +102,9 @@ class Proposers:
         assert self._model
         spec, written = self._model.spec, self._project.search.proposer
         if not (written and "max_tokens" in written.model_fields_set):
-            tokens = int(chars / _CHARS_PER_TOKEN) + _THINKING_TOKENS * (
-                not spec.takes_sampling or bool(spec.effort)
-            )
+            tokens = int(chars / _CHARS_PER_TOKEN) + _THINKING_TOKENS * (not spec.takes_sampling or bool(spec.effort))
             spec = spec.model_copy(
-                update={
-                    "max_tokens": min(tokens, _SMALL_ANSWER_TOKENS) if spec.provider == "local" else tokens
-                }
+                update={"max_tokens": min(tokens, _SMALL_ANSWER_TOKENS) if spec.provider == "local" else tokens}
             )
         tab = Tab(self._dispatcher, Scope("textual", salt=self._project.search.seed))
         return await Model(spec, self._model.api).complete(tab, prompt, "proposer", variant)

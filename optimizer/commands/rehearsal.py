@@ -72,9 +72,7 @@ async def rehearse(run: Run, outlook: Outlook, seed: int) -> Rehearsed:
     budget, loss = Budget(spec.budget.caps), Loss({_QUALITY: 1.0})
     world = _World(run, outlook, budget, random.Random(seed))
     judges = outlook.price.judges
-    budget.charge(
-        outlook.price.once.plus(judges, calibration_calls(project, run.splits) / (judges.calls or 1))
-    )
+    budget.charge(outlook.price.once.plus(judges, calibration_calls(project, run.splits) / (judges.calls or 1)))
 
     async def nothing(_: Any) -> None:
         pass
@@ -128,9 +126,7 @@ class _World:
         await self._meet(candidate, max(self._qualities.values()))
         return self._answer(candidate, cases, scope, self._outlook.price.judges)
 
-    async def duel(
-        self, before: Candidate, after: Candidate, cases: Sequence[Case], scope: Scope
-    ) -> list[Pair]:
+    async def duel(self, before: Candidate, after: Candidate, cases: Sequence[Case], scope: Scope) -> list[Pair]:
         await self._meet(after, self._qualities[before])
         once = self._outlook.price.judges
         judges = Spend(once.calls, once.tokens * _PAIR_OVER_SINGLE, once.usd * _PAIR_OVER_SINGLE)
@@ -159,13 +155,9 @@ class _World:
             change = self.chance.gauss(self._changes.mean, self._changes.spread)
             change *= min(1.0, (1 - parent) / _AMPLE_HEADROOM) if change > 0 else 1
             self._qualities[candidate] = min(1.0, max(0.0, parent + change))
-            self._prices[candidate] = await self._outlook.price.of(
-                self._project, candidate, self._typical_case
-            )
+            self._prices[candidate] = await self._outlook.price.of(self._project, candidate, self._typical_case)
 
-    def _answer(
-        self, candidate: Candidate, cases: Sequence[Case], scope: Scope, judges: Spend
-    ) -> list[Scored]:
+    def _answer(self, candidate: Candidate, cases: Sequence[Case], scope: Scope, judges: Spend) -> list[Scored]:
         own, seconds = self._prices[candidate], self._outlook.price.seconds
         each = own.plus(judges).times(self._repeats)
         # Only planning reads a bill, and it needs no whole numbers.
@@ -177,9 +169,7 @@ class _World:
             afresh = self.chance.random() < self._churn
             right = (self.chance.random() if afresh else difficulty) < self._qualities[candidate]
             answers = (Answer(self._outlook.answer),) * len(case.turns)
-            self.scores[key] = Scored(
-                case, answers, {_QUALITY: float(right)}, usd=own.usd, seconds=seconds, bill=bill
-            )
+            self.scores[key] = Scored(case, answers, {_QUALITY: float(right)}, usd=own.usd, seconds=seconds, bill=bill)
         waves = math.ceil(len(new) * self._repeats / self._project.spec.execution.parallel_test_cases)
         self._charge(each.times(len(new)), waves * seconds * (1 + bool(judges.calls)))
         return [self.scores[key] for key in keys]

@@ -19,6 +19,4 @@ def build_report(run: str | Path) -> Path:
     except orjson.JSONDecodeError as error:
         raise InputError(f"A file in {run} is damaged ({error}). Restore it, or run with --fresh.") from None
     except OSError as error:
-        raise InputError(
-            f"{error.filename or run}: {error.strerror}. Report on a copy of the folder."
-        ) from None
+        raise InputError(f"{error.filename or run}: {error.strerror}. Report on a copy of the folder.") from None

@@ -75,9 +75,7 @@ class RunResult:
     def __str__(self) -> str:
         lines = [verdict_sentence(self.summary), *remarks(self.summary), cost_sentence(self.summary)]
         if self.verdict == "unproven":
-            lines.append(
-                f"The lead is in candidate.yaml. To use it anyway: evaltune apply --candidate {self.folder}"
-            )
+            lines.append(f"The lead is in candidate.yaml. To use it anyway: evaltune apply --candidate {self.folder}")
         return "\n".join([*lines, f"Stopped by {self.summary['stop_reason']}. Files: {self.folder}"])
 
 
@@ -114,10 +112,7 @@ class Run:
         return await least_budget(self.project, self.splits.train, answers, self._extra_calls)
 
     async def require_budget(self) -> None:
-        answers, job = (
-            least_answers(self.splits, self.project.search),
-            "a baseline, one trial and its verdict",
-        )
+        answers, job = (least_answers(self.splits, self.project.search), "a baseline, one trial and its verdict")
         await require_budget(self.project, self.splits.train, answers, job, self._extra_calls)
 
     @property
@@ -127,11 +122,7 @@ class Run:
     async def execute(self, seat: Seat | None = None) -> RunResult:
         """Starts, resumes, or reads back. With a `seat`, it may raise `PausedError`."""
         options, caps = self.options, self.project.search.budget.caps
-        folder = (
-            seat.folder
-            if seat
-            else choose_folder(options.output, self.fingerprint, caps, fresh=options.fresh)
-        )
+        folder = seat.folder if seat else choose_folder(options.output, self.fingerprint, caps, fresh=options.fresh)
         resumed = bool(folder.manifest)
         if not resumed:
             await self.require_budget()
@@ -150,15 +141,9 @@ class Run:
 
     async def _work(self, folder: RunFolder, events: Events, seat: Seat | None, *, resumed: bool) -> None:
         project, options = self.project, self.options
-        previous = next(
-            (run for run in runs_in(options.output) if run.manifest["agent"] == project.spec.name), None
-        )
+        previous = next((run for run in runs_in(options.output) if run.manifest["agent"] == project.spec.name), None)
         async with AsyncExitStack() as stack:
-            fleet = (
-                seat.fleet
-                if seat
-                else await stack.enter_async_context(open_fleet([project], options, events))
-            )
+            fleet = seat.fleet if seat else await stack.enter_async_context(open_fleet([project], options, events))
             if not resumed:
                 for warning in self.warnings(await self._likely_gate_cases()):
                     events.notice(warning, warning=True)
@@ -169,9 +154,7 @@ class Run:
             caps = project.search.budget.caps
             opening = open_dispatcher(fleet, folder.path, options, caps, events, self.fingerprint, seat)
             dispatcher = await stack.enter_async_context(opening)
-            self._announce_start(
-                folder, dispatcher, None if resumed or seat else previous, seat, resumed=resumed
-            )
+            self._announce_start(folder, dispatcher, None if resumed or seat else previous, seat, resumed=resumed)
             try:
                 await self._search(folder, dispatcher, stack.enter_context(ExitStack()))
             except PausedError:
@@ -213,13 +196,7 @@ class Run:
         )
 
     def _announce_start(
-        self,
-        folder: RunFolder,
-        dispatcher: Dispatcher,
-        previous: RunFolder | None,
-        seat: Seat | None,
-        *,
-        resumed: bool,
+        self, folder: RunFolder, dispatcher: Dispatcher, previous: RunFolder | None, seat: Seat | None, *, resumed: bool
     ) -> None:
         events, spec, paid = dispatcher.events, self.project.search, dispatcher.budget.paid
         events.emit(
@@ -241,23 +218,15 @@ class Run:
             **history(dispatcher.ledger),
         )
         if previous:
-            changed = [
-                name for name, part in self.parts.items() if previous.manifest["parts"].get(name) != part
-            ]
+            changed = [name for name, part in self.parts.items() if previous.manifest["parts"].get(name) != part]
             cause = (
-                f"changed: {', '.join(changed)}"
-                if changed
-                else "--fresh"
-                if self.options.fresh
-                else "a cap was raised"
+                f"changed: {', '.join(changed)}" if changed else "--fresh" if self.options.fresh else "a cap was raised"
             )
             events.notice(f"This is a new run beside {previous.run_id} ({cause}).")
 
     async def _likely_gate_cases(self) -> int:
         spec, price = self.project.search, await CasePrice.guess(self.project, self.splits.train)
-        room = Budget(spec.budget.caps).caps.holds(
-            price.agent.plus(price.judges).times(spec.acceptance.repeats)
-        )
+        room = Budget(spec.budget.caps).caps.holds(price.agent.plus(price.judges).times(spec.acceptance.repeats))
         return held_out_samples(room, self.splits, spec).gate
 
     def warnings(self, gate_cases: int, variance: float = TYPICAL_VARIANCE) -> Iterator[str]:

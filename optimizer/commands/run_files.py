@@ -40,9 +40,7 @@ class RunFiles:
         (folder.path / "report.md").unlink(missing_ok=True)
         names = {"format": FORMAT, "run_id": folder.run_id, "agent": self.project.spec.name}
         # Written last: it is what makes a run final.
-        folder.write_json(
-            SUMMARY, names | summary | more | {"unpriced": sorted(self.project.catalog.unpriced)}
-        )
+        folder.write_json(SUMMARY, names | summary | more | {"unpriced": sorted(self.project.catalog.unpriced)})
 
     def follow_edits(self, summary: Mapping[str, Any]) -> None:
         """After an edit that changes no result, such as a comment, a finished run's agents get it too."""

@@ -62,9 +62,7 @@ def read_traffic(path: Path, columns: Mapping[str, str]) -> list[Exchange]:
                 "Write control for the original agent, and canary for the tuned one."
             )
         if len(case.turns) > 1:
-            raise InputError(
-                f"{source}, {place}: a row has one input and one output. Log each turn by itself."
-            )
+            raise InputError(f"{source}, {place}: a row has one input and one output. Log each turn by itself.")
         if case.group is None or (canary, case.group) not in groups:
             groups.add((canary, case.group))
             answer = _answer(fields, case)

@@ -24,9 +24,7 @@ _CASES_FOR_OTHER_SETTINGS = 4
 _RACE_SALT = (None, 0)
 
 
-async def require_reads(
-    project: Project, space: Space, train: Sequence[Case], dispatcher: Dispatcher
-) -> None:
+async def require_reads(project: Project, space: Space, train: Sequence[Case], dispatcher: Dispatcher) -> None:
     """Asks only until every tuned field has been read. Replies record what they read, so a resume agrees."""
     target, agent = project.spec.target, project.agent_for(ORIGINAL)
     if not (target and isinstance(agent, TargetAgent) and target.check_reads) or target.deploy:
@@ -71,9 +69,7 @@ class _Probe:
         self.answered += not reply.failure
         for read in reply.value.get("read", ()):
             # Reading a block reads what is in it, and reading part of a tuned block uses that block.
-            self.unread = {
-                path: at for path, at in self.unread.items() if list(at[: len(read)]) != read[: len(at)]
-            }
+            self.unread = {path: at for path, at in self.unread.items() if list(at[: len(read)]) != read[: len(at)]}
         return reply
 
 

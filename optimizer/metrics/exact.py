@@ -51,9 +51,7 @@ class MacroF1(Equality):
 
 class Contains(ExactMetric):
     async def grade(self, attempt: Attempt, caller: Caller) -> Grade:
-        return Grade(
-            float(self.normalized(self.expected(attempt.turn)) in self.normalized(attempt.answer.text))
-        )
+        return Grade(float(self.normalized(self.expected(attempt.turn)) in self.normalized(attempt.answer.text)))
 
 
 class Regex(ExactMetric):

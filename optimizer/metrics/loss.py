@@ -52,8 +52,7 @@ class Loss:
         Unlike a contrast, this holds for pairs that are no fair sample. Macro-F1 is linearized at `context`.
         """
         changes = [
-            {key: value - pair.before.metrics[key] for key, value in pair.after.metrics.items()}
-            for pair in pairs
+            {key: value - pair.before.metrics[key] for key, value in pair.after.metrics.items()} for pair in pairs
         ]
         for key in self.f1_metrics & self.weights.keys():
             scores = [*(pair.before for pair in pairs), *(pair.after for pair in pairs), *context]
@@ -92,9 +91,7 @@ class _Sample:
             else:
                 # A metric that only some cases have keeps its whole weight.
                 values = np.array([scored.metrics.get(key, np.nan) for scored in scores])
-                self.additive += (
-                    share * np.bincount(units, np.nan_to_num(values)) / np.isfinite(values).mean()
-                )
+                self.additive += share * np.bincount(units, np.nan_to_num(values)) / np.isfinite(values).mean()
 
     @property
     def shares(self) -> Values:
@@ -151,9 +148,7 @@ class Contrast:
         gains = additive.sum() - 2 * (swaps @ additive)
         for (share, before), (_, after) in zip(self.before.tables, self.after.tables, strict=True):
             moved = np.tensordot(swaps, after - before, axes=1)
-            gains += share * (
-                macro_f1.macro_f1(after.sum(0) - moved) - macro_f1.macro_f1(before.sum(0) + moved)
-            )
+            gains += share * (macro_f1.macro_f1(after.sum(0) - moved) - macro_f1.macro_f1(before.sum(0) + moved))
         return np.asarray(gains)
 
 
@@ -163,9 +158,7 @@ def p_increase(pairs: Sequence[Pair], measure: Callable[[Scored], float]) -> flo
     if not differences.any():
         return 1.0
     # Dollars and seconds can be far smaller than what the test takes for a tie.
-    sums = np.bincount(
-        cluster_numbers([pair.after for pair in pairs]), differences / np.abs(differences).max()
-    )
+    sums = np.bincount(cluster_numbers([pair.after for pair in pairs]), differences / np.abs(differences).max())
     return p_positive(sums.astype(np.float64))
 
 

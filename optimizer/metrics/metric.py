@@ -68,8 +68,6 @@ class Metric:
     async def grade(self, attempt: Attempt, caller: Caller) -> Grade:
         raise NotImplementedError
 
-    async def grade_pair(
-        self, first: Attempt, second: Attempt, caller: Caller, order: Order
-    ) -> tuple[Grade, Grade]:
+    async def grade_pair(self, first: Attempt, second: Attempt, caller: Caller, order: Order) -> tuple[Grade, Grade]:
         """Two candidates' answers to one turn, graded so that their difference can be trusted."""
         return await self.grade(first, caller), await self.grade(second, caller)

@@ -20,9 +20,7 @@ class ResponsePath:
         if not re.fullmatch(r"([^.\[\]]+|\[\d+\])(\.[^.\[\]]+|\[\d+\])*", path):
             raise InputError(f"{source}: response_path '{path}' is not a path. Write it like items[0].label.")
         self._path = path
-        self._steps = tuple(
-            int(index) if index else key for index, key in re.findall(r"\[(\d+)\]|([^.\[\]]+)", path)
-        )
+        self._steps = tuple(int(index) if index else key for index, key in re.findall(r"\[(\d+)\]|([^.\[\]]+)", path))
 
     def of_answer(self, answer: Answer) -> Answer:
         if answer.failure:

@@ -44,9 +44,7 @@ class Entry:
         if not (failure := attempt.answer.failure):
             return await self.metric.grade(attempt, caller)
         label = self.metric.label(attempt.turn)
-        return Grade(
-            0.0, failure.message, labels=None if label is None else (label, NO_LABEL), failure=failure
-        )
+        return Grade(0.0, failure.message, labels=None if label is None else (label, NO_LABEL), failure=failure)
 
     async def grade_pair(self, a: Attempt, b: Attempt, caller: Caller, order: Order) -> tuple[Grade, Grade]:
         if a.answer.failure or b.answer.failure:
@@ -85,9 +83,7 @@ class Scorecard:
     def truth_is_an_answer(self) -> bool:
         """Whether a ground truth could stand as the agent's whole answer, as in a demo."""
         schema = self._catalog.file.spec.response_format
-        partial = (
-            isinstance(schema, dict) and is_object(schema) and any(entry.path for entry in self._default)
-        )
+        partial = isinstance(schema, dict) and is_object(schema) and any(entry.path for entry in self._default)
         return not partial and any(metric.truth_is_an_answer for metric in self.metrics.values())
 
     def plan(self, case: Case) -> Iterator[tuple[int, Entry]]:
@@ -107,10 +103,7 @@ class Scorecard:
     ) -> Pair:
         plan = list(self.plan(case))
         grades = await self._all(
-            [
-                e.grade_pair(e.attempt(case, i, before), e.attempt(case, i, after), caller, order)
-                for i, e in plan
-            ]
+            [e.grade_pair(e.attempt(case, i, before), e.attempt(case, i, after), caller, order) for i, e in plan]
         )
         return Pair(
             _summed(case, before, plan, [pair[0] for pair in grades]),
@@ -133,9 +126,7 @@ class Scorecard:
         entries: dict[str, Entry] = {}
         for spec in (spec for spec in specs if spec.enabled):
             if spec.key in entries:
-                raise InputError(
-                    f"{self._source}: {where}: two metrics are called '{spec.key}'. Give one a `name`."
-                )
+                raise InputError(f"{self._source}: {where}: two metrics are called '{spec.key}'. Give one a `name`.")
             path = ResponsePath(spec.response_path, self._source) if spec.response_path else None
             entries[spec.key] = Entry(spec.key, build_metric(spec, self._catalog), path)
         return list(entries.values())
@@ -160,9 +151,7 @@ class Scorecard:
                 )
 
 
-def _summed(
-    case: Case, answers: tuple[Answer, ...], plan: list[tuple[int, Entry]], grades: list[Grade]
-) -> Scored:
+def _summed(case: Case, answers: tuple[Answer, ...], plan: list[tuple[int, Entry]], grades: list[Grade]) -> Scored:
     graded = [(entry.key, grade) for (_, entry), grade in zip(plan, grades, strict=True)]
     metrics = means({key: grade.score} for key, grade in graded if grade.score is not None)
     labels: dict[str, tuple[tuple[str, str], ...]] = defaultdict(tuple)

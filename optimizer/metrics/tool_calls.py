@@ -27,9 +27,7 @@ class ExpectedTools(Metric):
                     if _rule(wanted) == "regex":
                         re.compile(str(wanted["regex"]))
                 except re.error as error:
-                    return (
-                        f"expects {tool.name} with a `regex` for '{name}' that is not one ({error}). Fix it"
-                    )
+                    return f"expects {tool.name} with a `regex` for '{name}' that is not one ({error}). Fix it"
         return None
 
     async def grade(self, attempt: Attempt, caller: Caller) -> Grade:
@@ -39,13 +37,9 @@ class ExpectedTools(Metric):
 
 
 def _miss(tool: ExpectedTool, uses: tuple[ToolUse, ...]) -> str | None:
-    named = [
-        use for use in uses if tool.name in (f"mcp__{use.server}__{use.name}" if use.server else use.name)
-    ]
+    named = [use for use in uses if tool.name in (f"mcp__{use.server}__{use.name}" if use.server else use.name)]
     wanted = tool.args or {}
-    found = sum(
-        all(key in use.args and _matches(wanted[key], use.args[key]) for key in wanted) for use in named
-    )
+    found = sum(all(key in use.args and _matches(wanted[key], use.args[key]) for key in wanted) for use in named)
     if found >= tool.count:
         return None
     if found:

@@ -71,9 +71,7 @@ class AnthropicApi(ModelApi):
 
     def decode(self, value: Mapping[str, Any]) -> Completion:
         blocks, stop = value["content"], value["stop"]
-        failure = (
-            Failure(_FAILED_STOPS[stop], f"the model stopped: {stop}") if stop in _FAILED_STOPS else None
-        )
+        failure = Failure(_FAILED_STOPS[stop], f"the model stopped: {stop}") if stop in _FAILED_STOPS else None
         return Completion(
             text="".join(block["text"] for block in blocks if block["type"] == "text"),
             tool_requests=tuple(
@@ -117,12 +115,7 @@ def condense(message: Mapping[str, Any]) -> dict[str, Any]:
 
 def _encode_message(message: Message) -> dict[str, Any]:
     results = [
-        {
-            "type": "tool_result",
-            "tool_use_id": result.id,
-            "content": result.content,
-            "is_error": result.is_error,
-        }
+        {"type": "tool_result", "tool_use_id": result.id, "content": result.content, "is_error": result.is_error}
         for result in message.tool_results
     ]
     return {"role": message.role, "content": results or message.native or message.text}

@@ -10,17 +10,7 @@ from typing import Any
 import orjson
 
 from optimizer.errors import InputError
-from optimizer.models.calls import (
-    BATCH_PRICE,
-    BATCHED,
-    UNMETERED,
-    Bill,
-    CallError,
-    Fault,
-    Service,
-    Site,
-    Usage,
-)
+from optimizer.models.calls import BATCH_PRICE, BATCHED, UNMETERED, Bill, CallError, Fault, Service, Site, Usage
 from optimizer.models.chat import Completion, Prompt
 from optimizer.models.http_faults import network_error, status_error
 from optimizer.models.prices import Tariff

@@ -42,9 +42,7 @@ class _Connection(SdkConnection):
         value = await super().send(payload, attempt)
         # Stored, it would pair every later text with the wrong vector.
         if value["count"] != len(payload["input"]):
-            raise CallError(
-                Fault.FATAL, f"it gave {value['count']} vectors for {len(payload['input'])} texts"
-            )
+            raise CallError(Fault.FATAL, f"it gave {value['count']} vectors for {len(payload['input'])} texts")
         return value
 
 
@@ -58,9 +56,7 @@ class Embedder:
         kind = EmbeddingApi
         if spec.provider == "local":
             spec, kind = catalog.located(spec), LocalEmbeddingApi
-        api = kind(
-            catalog.timeout, catalog.tariff(spec), base_url(spec, catalog.file.environment), spec.api_key
-        )
+        api = kind(catalog.timeout, catalog.tariff(spec), base_url(spec, catalog.file.environment), spec.api_key)
         catalog.services.add(api)
         # Other models have one size, and refuse to be told it.
         return cls(api, dimensions if "embedding-3" in spec.name else None)

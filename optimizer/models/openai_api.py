@@ -13,11 +13,7 @@ from optimizer.models.local import label_grammar
 from optimizer.models.schemas import as_object, is_strict, labels_of
 from optimizer.spec.schema.model import ModelSpec
 
-KEY_VARIABLES = {
-    "openai": "OPENAI_API_KEY",
-    "azure_openai": "AZURE_OPENAI_API_KEY",
-    "ollama": "OLLAMA_API_KEY",
-}
+KEY_VARIABLES = {"openai": "OPENAI_API_KEY", "azure_openai": "AZURE_OPENAI_API_KEY", "ollama": "OLLAMA_API_KEY"}
 
 
 @dataclass(frozen=True)

@@ -20,12 +20,7 @@ _SCHEMA_HOLDERS = ("items", "anyOf", "allOf", "oneOf")
 
 def record(**properties: Mapping[str, Any]) -> dict[str, Any]:
     """The schema of an object that has exactly these keys."""
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
 def labels_of(schema: Mapping[str, Any] | None) -> list[str] | None:

@@ -64,8 +64,4 @@ def _folded(pieces: Sequence[Piece]) -> Iterator[Piece]:
         head = text[:_CONTEXT_CHARS] if index else ""
         tail = text[-_CONTEXT_CHARS:] if index < len(pieces) - 1 else ""
         left_out = len(text) - len(head) - len(tail)
-        yield from (
-            Piece("same", head),
-            Piece("gap", f"{left_out:,} unchanged characters"),
-            Piece("same", tail),
-        )
+        yield from (Piece("same", head), Piece("gap", f"{left_out:,} unchanged characters"), Piece("same", tail))

@@ -43,17 +43,11 @@ def knobs(record: Record) -> list[Knob]:
     return sorted(found, key=lambda knob: (-knob.gain, -(knob.explained or 0)))
 
 
-def _effect(
-    points: Sequence[tuple[Any, float]], cycles: Sequence[int], kind: str
-) -> tuple[float | None, bool]:
+def _effect(points: Sequence[tuple[Any, float]], cycles: Sequence[int], kind: str) -> tuple[float | None, bool]:
     """An analysis of variance over the choices, or the thirds of the values tried, tested by shuffling."""
     if len(points) < _FEWEST_TRIALS:
         return None, False
-    values, gains, cycle = (
-        [value for value, _ in points],
-        np.array([gain for _, gain in points]),
-        np.array(cycles),
-    )
+    values, gains, cycle = ([value for value, _ in points], np.array([gain for _, gain in points]), np.array(cycles))
     keys = (
         list(map(repr, values))
         if kind == "categorical"

@@ -99,9 +99,9 @@ def _cost(record: Record) -> Iterator[str]:
     rows = [
         [f"{title}: {_cell(name)}", f"{bill['calls']:,}", dollars(bill["usd"]), dollars(bill["list_usd"])]
         for key, title in COST_GROUPS.items()
-        for name, bill in sorted(
-            record.spending["cost_by"].get(key, {}).items(), key=lambda item: -item[1]["usd"]
-        )[:_MOST_ROWS]
+        for name, bill in sorted(record.spending["cost_by"].get(key, {}).items(), key=lambda item: -item[1]["usd"])[
+            :_MOST_ROWS
+        ]
     ]
     if rows:
         yield "## Cost\n\n" + _table(["", "Calls", "As billed", "Without the cache"], rows)
@@ -119,9 +119,7 @@ def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def _text(text: str) -> str:
     escaped = re.sub(
-        r"[\\`*\[\]<>|~&!#]|(?<![^\W_])_|_(?![^\W_])|\$(?![\d.,]+[\s,.]|[\d.,]+$)",
-        r"\\\g<0>",
-        printable(text),
+        r"[\\`*\[\]<>|~&!#]|(?<![^\W_])_|_(?![^\W_])|\$(?![\d.,]+[\s,.]|[\d.,]+$)", r"\\\g<0>", printable(text)
     )
     # No escape keeps GitHub from making a mention, a reference or a link of these. A word joiner does.
     return re.sub(r"@|#|:(?=//)|www(?=\.)", "\\g<0>\u2060", escaped, flags=re.IGNORECASE)

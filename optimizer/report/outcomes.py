@@ -32,9 +32,7 @@ class Confusion:
 
     @classmethod
     def of(cls, pairs: Sequence[Row]) -> "Confusion":
-        return cls(
-            *(Counter((e, a) for p in pairs for e, a in p[who]["labels"]) for who in ("original", "lead"))
-        )
+        return cls(*(Counter((e, a) for p in pairs for e, a in p[who]["labels"]) for who in ("original", "lead")))
 
     @property
     def expected(self) -> list[str]:

@@ -36,9 +36,7 @@ class RunFolder:
             raise InputError(f"{path} is not a run folder. Give one such as results/optimizer/<run-id>.")
         folder = cls(path)
         if (version := folder.manifest["format"]) > FORMAT:
-            raise InputError(
-                f"{path} has format {version}, and this evaltune reads up to {FORMAT}. Upgrade it."
-            )
+            raise InputError(f"{path} has format {version}, and this evaltune reads up to {FORMAT}. Upgrade it.")
         return folder
 
     @property
@@ -80,13 +78,9 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             held = filelock.FileLock(self.path / ".lock", thread_local=False).acquire(timeout=0)
         except filelock.Timeout:
-            raise EvaltuneError(
-                f"Another process is working in {self.path}. Wait for it, or stop it."
-            ) from None
+            raise EvaltuneError(f"Another process is working in {self.path}. Wait for it, or stop it.") from None
         except OSError as error:
-            raise InputError(
-                f"Cannot write to {self.path}: {error.strerror}. Choose another --output-dir."
-            ) from None
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --output-dir.") from None
         with held:
             for draft in self.path.glob(".*.part"):
                 draft.unlink()
@@ -129,9 +123,7 @@ def choose_folder(output: Path, fingerprint: str, caps: Mapping[str, float], *, 
         return numbered(1)
     latest = RunFolder.open(numbered(max(taken)).path)
     summary = latest.summary
-    raised = summary is not None and any(
-        caps.get(key, float("inf")) > old for key, old in summary["caps"].items()
-    )
+    raised = summary is not None and any(caps.get(key, float("inf")) > old for key, old in summary["caps"].items())
     return numbered(max(taken) + 1) if fresh or raised else latest
 
 

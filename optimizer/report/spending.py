@@ -21,8 +21,7 @@ def spending(ledger: Ledger, finding: Finding) -> dict[str, Any]:
             },
             # What each tool's results cost as input, in the `calls` that read them.
             "tool_result": {
-                name: amounts(bill) | {"estimate": True}
-                for name, bill in ledger.totals_by("tool_result").items()
+                name: amounts(bill) | {"estimate": True} for name, bill in ledger.totals_by("tool_result").items()
             },
         },
     }

@@ -43,10 +43,7 @@ class Status:
             if self._stage == "starting":
                 self._stage = data["scope"].phase
         elif name == "rollout":
-            self._batches[data["scope"].trial_id if self._stage != "sweep" else None] = (
-                data["done"],
-                data["of"],
-            )
+            self._batches[data["scope"].trial_id if self._stage != "sweep" else None] = (data["done"], data["of"])
         elif name in OPENING_EVENTS:
             self._open(data, event.spent or {})
         elif name == "sweep_started":
@@ -108,9 +105,7 @@ class Status:
 
     def _clock(self) -> str:
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
-        return (
-            f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
-        )
+        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
     def _lead(self) -> list[str]:
         return ["loss " + " → ".join(f"{loss:.3f}" for loss in self._losses)] * bool(self._losses)

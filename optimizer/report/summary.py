@@ -28,8 +28,7 @@ def summarize(finding: Finding, context: Context) -> dict[str, Any]:
     lead_loss = lead.loss if lead.scores else None
     held_out = {"validation": validation, "test": test}
     losses = {
-        name: side and {who: side[who]["loss"] for who in ("original", "lead")}
-        for name, side in held_out.items()
+        name: side and {who: side[who]["loss"] for who in ("original", "lead")} for name, side in held_out.items()
     }
     # With nothing to compare, the best agent is the original, and its gain is exactly nothing.
     untested = _NO_TEST if verdict == "unchanged" else {"cases": 0, "gain": None, "low": None, "high": None}
@@ -45,9 +44,7 @@ def summarize(finding: Finding, context: Context) -> dict[str, Any]:
         "losses": {"train": {"original": finding.original_train_loss, "lead": lead_loss}, **losses},
         "validation": validation,
         "test": test or untested,
-        "metric_changes": {
-            split: _metric_changes(pairs, context.loss) for split, pairs in _paired(finding).items()
-        },
+        "metric_changes": {split: _metric_changes(pairs, context.loss) for split, pairs in _paired(finding).items()},
         "saving": finding.test.saving if finding.test and spec.tolerance else None,
         "train_test_gap": test["lead"]["loss"] - lead.loss if test else None,
         "quarantined": [dict(each.lead.candidate.patch) for each in finding.looks if each.quarantined],
@@ -84,9 +81,7 @@ def _paired(finding: Finding) -> dict[str, Sequence[Pair]]:
     if held_out or not finding.best.patch:
         return held_out
     # The raw rule holds nothing out, and scores both on every case.
-    return {
-        "train": [Pair(*sides) for sides in zip(finding.original_scores, finding.lead.scores, strict=True)]
-    }
+    return {"train": [Pair(*sides) for sides in zip(finding.original_scores, finding.lead.scores, strict=True)]}
 
 
 def _metric_changes(pairs: Sequence[Pair], loss: Loss) -> dict[str, dict[str, Any]]:
@@ -124,13 +119,7 @@ def _cases_to_settle(finding: Finding, context: Context) -> int | None:
     contrast = context.loss.contrast(seen)
     # With no held-out gain to go by, the train gain is a hopeful stand-in on a suite too small to tell.
     blind = contrast.gain == 0 and finding.look and not finding.look.quarantined
-    gain = (
-        spec.tolerance + contrast.gain
-        if spec.tolerance
-        else finding.lead.standing
-        if blind
-        else contrast.gain
-    )
+    gain = spec.tolerance + contrast.gain if spec.tolerance else finding.lead.standing if blind else contrast.gain
     if gain <= _TIE:
         return None
     variance = (contrast.variance * contrast.clusters + TYPICAL_VARIANCE * 4) / (contrast.clusters + 4)

@@ -73,16 +73,12 @@ def plot(summary: Mapping[str, Any]) -> bytes:
     return bytes(tostring(svg, encoding="utf-8"))
 
 
-def _point(
-    number: int, row: Mapping[str, Any], picks: Sequence[Mapping[str, Any]], *, priced: bool
-) -> _Point:
+def _point(number: int, row: Mapping[str, Any], picks: Sequence[Mapping[str, Any]], *, priced: bool) -> _Point:
     final = row["final"]
     group = next(index for index, pick in enumerate(picks) if row["run_id"] in pick["runs"])
     quality, low, high = (100 * (1 - final[key]) for key in ("loss", "high", "low"))
     cost = 1000 * final["usd_per_case"] if priced else final["tokens"]
-    return _Point(
-        number, row["label"], cost, quality, low, high, picks[group]["winner"] == row["run_id"], group
-    )
+    return _Point(number, row["label"], cost, quality, low, high, picks[group]["winner"] == row["run_id"], group)
 
 
 def _draw_axes(svg: Element, across: _Axis, up: _Axis, unit: str) -> None:

@@ -79,8 +79,7 @@ def _cells(row: Row) -> list[str]:
     final, test = row["final"], row["test"]
     return [
         row["label"],
-        (row["verdict"] or row["state"])
-        + "*" * (row["verdict"] == "improved" and not row["proven_among_all"]),
+        (row["verdict"] or row["state"]) + "*" * (row["verdict"] == "improved" and not row["proven_among_all"]),
         f"{final['loss']:.3f} ({final['low']:.2f} to {final['high']:.2f})" if final else "",
         f"{points(test['gain'])} ({points(test['low'])} to {points(test['high'])})" if test else "",
         dollars(1000 * final["usd_per_case"]) if final else "",
@@ -92,19 +91,13 @@ def _cells(row: Row) -> list[str]:
 def _pick_lines(pick: Row, rows: Sequence[Row], folder: Path) -> Iterator[str]:
     numbers = {row["run_id"]: number for number, row in enumerate(rows, 1)}
     number, tied = numbers[pick["winner"]], ", ".join(str(numbers[name]) for name in pick["tied"])
-    why = (
-        "the lowest loss" if pick["goal"] == "quality" else f"the lowest {pick['goal']} within the tolerance"
-    )
+    why = "the lowest loss" if pick["goal"] == "quality" else f"the lowest {pick['goal']} within the tolerance"
     yield (
         f"Winner: run {number} ({rows[number - 1]['label']}), with {why} "
         f"of {len(pick['runs'])} run(s) on the same {pick['cases']:,} validation cases."
     )
     if pick["goal"] == "quality" and len(pick["runs"]) > 1:
-        yield (
-            f"  It is not proven better than run(s) {tied}."
-            if tied
-            else "  It is proven better than the rest."
-        )
+        yield (f"  It is not proven better than run(s) {tied}." if tied else "  It is proven better than the rest.")
     yield f"  To use it: evaltune apply {folder / pick['winner']}"
 
 

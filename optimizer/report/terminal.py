@@ -43,9 +43,7 @@ def progress_display(*, live: bool) -> Iterator[Listener]:
         status.update(event)
         if line := describe(event):
             one_row = event.name == "trial"
-            console.print(
-                Text(line, _style(event)), no_wrap=one_row, overflow="ellipsis" if one_row else "fold"
-            )
+            console.print(Text(line, _style(event)), no_wrap=one_row, overflow="ellipsis" if one_row else "fold")
 
     with Live(
         console=console,
@@ -68,9 +66,7 @@ def describe(event: Event) -> str | None:
             line = f"Judges passed calibration; min_delta is {data['min_delta']:.3f}"
         case "calibrated":
             judges = data["judges"] or {}
-            line = "Judges: " + ", ".join(
-                f"{n} {'passed' if j['passed'] else 'failed'}" for n, j in judges.items()
-            )
+            line = "Judges: " + ", ".join(f"{n} {'passed' if j['passed'] else 'failed'}" for n, j in judges.items())
         case "baseline":
             line = f"Baseline: loss {data['loss']:.3f} on {data['cases']:,} cases"
         case "phase_started":
@@ -86,9 +82,7 @@ def describe(event: Event) -> str | None:
 
 
 def _trial_line(trial: Mapping[str, Any]) -> str:
-    values = (
-        f"{path.removeprefix('model.')} {shown_value(value)}" for path, value in trial["params"].items()
-    )
+    values = (f"{path.removeprefix('model.')} {shown_value(value)}" for path, value in trial["params"].items())
     change = (trial["phase"] != "numeric" and trial["edit_summary"]) or ", ".join(values)
     if trial["gain"] is None:
         result = trial["error"] or change

@@ -49,9 +49,7 @@ def _split(
         return changes, None
     original = file.instructions_file.read_bytes()
     text = changes.pop(INSTRUCTIONS, None)
-    return changes, original if text is None else text.replace(
-        "\n", "\r\n" if b"\r\n" in original else "\n"
-    ).encode()
+    return changes, original if text is None else text.replace("\n", "\r\n" if b"\r\n" in original else "\n").encode()
 
 
 def _without_keys(file: AgentFile, replaced: Mapping[Location, Any]) -> dict[Location, Any]:
@@ -64,9 +62,7 @@ def _without_keys(file: AgentFile, replaced: Mapping[Location, Any]) -> dict[Loc
         shortest = SHORTEST_SECRET if any(map(str.isdigit, text)) else _SHORTEST_KEY
         is_key = location[-1] not in ("storage", "connection_string") and len(text) >= shortest
         if (is_key or password_in_url) and not VARIABLE.search(text) and location[0] != "deployment":
-            provider = (
-                value_at(file.written, (*location[:-1], "provider")) if location[-1] == "api_key" else None
-            )
+            provider = value_at(file.written, (*location[:-1], "provider")) if location[-1] == "api_key" else None
             name = "_".join(filter(None, [provider, str(location[-1])])).upper().replace("-", "_")
             changes[location] = f"${{{name}}}"
     return changes

@@ -47,9 +47,7 @@ def points(share: float) -> str:
 
 def shown_value(value: Any) -> str:
     """A knob's value, a text or a list of demos, as people read it."""
-    if isinstance(value, list) and all(
-        isinstance(v, dict) and v.keys() == {"input", "output"} for v in value
-    ):
+    if isinstance(value, list) and all(isinstance(v, dict) and v.keys() == {"input", "output"} for v in value):
         return "\n\n".join(f"{demo['input']}\n→ {demo['output']}" for demo in value)
     if isinstance(value, float):
         return f"{value:.6g}"
@@ -65,17 +63,14 @@ def dollars(usd: float) -> str:
 
 
 def gain_with_interval(result: Mapping[str, Any]) -> str:
-    return (
-        f"{points(result['gain'])} points (95% interval {points(result['low'])} to {points(result['high'])})"
-    )
+    return f"{points(result['gain'])} points (95% interval {points(result['low'])} to {points(result['high'])})"
 
 
 def cost_sentence(result: Mapping[str, Any]) -> str:
     sentence = f"It took {result['calls']:,} calls"
     if unpriced := result.get("unpriced"):
         sentence += (
-            f" and {dollars(result['usd'])}" * bool(result["usd"])
-            + f" (no price is known for {', '.join(unpriced)})"
+            f" and {dollars(result['usd'])}" * bool(result["usd"]) + f" (no price is known for {', '.join(unpriced)})"
         )
     else:
         sentence += f" and {dollars(result['usd'])}"
@@ -86,9 +81,7 @@ def cost_sentence(result: Mapping[str, Any]) -> str:
 
 def verdict_sentence(summary: Mapping[str, Any]) -> str:
     test = summary["test"]
-    tested = (
-        f" On {test['cases']:,} test cases the gain is {gain_with_interval(test)}." if test["cases"] else ""
-    )
+    tested = f" On {test['cases']:,} test cases the gain is {gain_with_interval(test)}." if test["cases"] else ""
     if summary["verdict"] == "unchanged":
         return "Unchanged: nothing that was tried beat the original."
     if summary["rule"] == "raw":
@@ -100,9 +93,7 @@ def verdict_sentence(summary: Mapping[str, Any]) -> str:
     if summary["verdict"] == "unproven":
         return f"Unproven: {_why_unproven(summary)}, so best.yaml is the original.{tested}"
     if summary["goal"] == "quality":
-        return (
-            f"Improved: the gain was proven on {summary['validation']['cases']:,} validation cases.{tested}"
-        )
+        return f"Improved: the gain was proven on {summary['validation']['cases']:,} validation cases.{tested}"
     before, after = (summary["validation"][who][_EXPENSES[summary["goal"]]] for who in ("original", "lead"))
     return (
         f"Improved: {summary['goal']} is {1 - after / before:.0%} lower, and quality was proven to be within "
@@ -124,8 +115,7 @@ def remarks(summary: Mapping[str, Any]) -> list[str]:
         found.append(f"The lead's text has the input of {len(pasted)} train case(s) pasted into it: {names}.")
     if seen := summary["held_out_seen"]:
         found.append(
-            f"{seen} earlier run(s) have seen some of these held-out cases. "
-            "Each such run is one more chance of luck."
+            f"{seen} earlier run(s) have seen some of these held-out cases. Each such run is one more chance of luck."
         )
     if lost := summary["unconfirmed"]["calls"]:
         found.append(f"{lost:,} calls were lost in flight, and count at their worst-case price.")

@@ -54,9 +54,7 @@ class Accounts:
             self.ledger.settle(reservation.charge, bill)
         if bill.usd > worst.usd or bill.tokens > worst.tokens:
             known = self.ledger.recall(_dearest(service))
-            self.ledger.remember(
-                _dearest(service), amounts_of(_at_least(bill, bill_of(known) if known else FREE))
-            )
+            self.ledger.remember(_dearest(service), amounts_of(_at_least(bill, bill_of(known) if known else FREE)))
         self._count(reservation, bill)
         return bill
 

@@ -154,9 +154,7 @@ class Batches:
 
     async def _find(self, batch: _Batch) -> str | None:
         """A batch whose submission went unanswered. A wrong match costs only time."""
-        ours = [
-            each["id"] for prefix in (_OPEN, _COLLECTED) for each in self._ledger.recall_all(prefix).values()
-        ]
+        ours = [each["id"] for prefix in (_OPEN, _COLLECTED) for each in self._ledger.recall_all(prefix).values()]
         like = {"calls": len(batch.reservations), "after": batch.submitted_at, "but": ours}
         return (await self._ask(batch, {"find": like})).get("id")
 
@@ -225,8 +223,7 @@ class Batches:
 
     def _outage(self, batch: _Batch, outcome: Outcome) -> RunStoppedError:
         return RunStoppedError(
-            f"The batches of {batch.service.name} have failed for longer than execution.max_outage: "
-            f"{outcome.message}"
+            f"The batches of {batch.service.name} have failed for longer than execution.max_outage: {outcome.message}"
         )
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

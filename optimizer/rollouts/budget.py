@@ -38,9 +38,7 @@ class Spend(NamedTuple):
 
     def holds(self, unit: "Spend") -> float:
         """How many of `unit` fit into this amount."""
-        return max(
-            0.0, min((have / need for have, need in zip(self, unit, strict=True) if need), default=math.inf)
-        )
+        return max(0.0, min((have / need for have, need in zip(self, unit, strict=True) if need), default=math.inf))
 
 
 NOTHING = Spend()
@@ -88,9 +86,7 @@ class Budget:
     async def reserve(self, worst: Spend) -> None:
         """Waits while the calls in flight may yet leave room: they mostly cost less than their worst case."""
         try:
-            while self.capped and _first_short(
-                self.left.plus(self.set_aside.plus(self._reserved), -1), worst
-            ):
+            while self.capped and _first_short(self.left.plus(self.set_aside.plus(self._reserved), -1), worst):
                 if not self._in_flight:
                     # A single call may borrow from what is set aside, but never from beyond the cap.
                     cap = _first_short(self.left.plus(self.set_aside, -1), Spend(calls=worst.calls))

@@ -24,12 +24,7 @@ class Fleet:
     """One fleet serves every run of a command, so a sweep acts as one client."""
 
     def __init__(
-        self,
-        catalogs: Sequence[Catalog],
-        *,
-        workers: int | None,
-        address: str | None,
-        notify: Callable[[str], None],
+        self, catalogs: Sequence[Catalog], *, workers: int | None, address: str | None, notify: Callable[[str], None]
     ) -> None:
         self.execution = catalogs[0].file.spec.execution
         self.catalogs, self._workers, self._notify = catalogs, workers, notify

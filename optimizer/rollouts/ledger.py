@@ -38,9 +38,7 @@ CREATE TABLE IF NOT EXISTS decisions (name TEXT PRIMARY KEY, value BLOB NOT NULL
 _AMOUNTS = ("calls", *Usage._fields, "usd", "list_usd")
 _SUMS = ", ".join(f"TOTAL({column})" for column in _AMOUNTS)
 _CHARGE = f"INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?{', ?' * len(_AMOUNTS)})"
-_SETTLE = (
-    f"UPDATE charges SET state = 'paid', {', '.join(f'{column} = ?' for column in _AMOUNTS)} WHERE id = ?"
-)
+_SETTLE = f"UPDATE charges SET state = 'paid', {', '.join(f'{column} = ?' for column in _AMOUNTS)} WHERE id = ?"
 _SPENT = "state IN ('paid', 'open')"
 _MINUTES = "minutes"
 
@@ -94,9 +92,7 @@ class Ledger:
     def reply(self, key: str) -> Reply | None:
         if key not in self._keys:
             return None
-        return _decode(
-            self._current().execute("SELECT reply FROM replies WHERE key = ?", (key,)).fetchone()[0]
-        )
+        return _decode(self._current().execute("SELECT reply FROM replies WHERE key = ?", (key,)).fetchone()[0])
 
     def earlier_reply(self, key: str) -> Reply | None:
         for db in self._reusable:
@@ -106,9 +102,7 @@ class Ledger:
 
     def store(self, key: str, reply: Reply) -> None:
         fields = [reply.value, reply.failure and [*reply.failure], reply.seconds, amounts_of(reply.bill)]
-        self._write(
-            "INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", key, bool(reply.failure), orjson.dumps(fields)
-        )
+        self._write("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", key, bool(reply.failure), orjson.dumps(fields))
         self._keys.add(key)
 
     def forget_failures(self) -> None:
@@ -117,9 +111,7 @@ class Ledger:
 
     def charge(self, state: State, purpose: Purpose, bill: Bill) -> int:
         charge = next(self._charges)
-        self._write(
-            _CHARGE, charge, state, *purpose[:3], orjson.dumps(purpose.tags).decode(), *amounts_of(bill)
-        )
+        self._write(_CHARGE, charge, state, *purpose[:3], orjson.dumps(purpose.tags).decode(), *amounts_of(bill))
         return charge
 
     def settle(self, charge: int, bill: Bill) -> None:

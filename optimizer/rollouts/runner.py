@@ -41,9 +41,7 @@ class Rollouts(Protocol):
 
     async def score(self, candidate: Candidate, cases: Sequence[Case], scope: Scope) -> list[Scored]: ...
 
-    async def duel(
-        self, before: Candidate, after: Candidate, cases: Sequence[Case], scope: Scope
-    ) -> list[Pair]:
+    async def duel(self, before: Candidate, after: Candidate, cases: Sequence[Case], scope: Scope) -> list[Pair]:
         """Both on the same cases. A scope with a salt decides something: its answers are its own, asked
         side by side, and judged in both orders."""
         ...
@@ -57,11 +55,7 @@ class _Answered:
 
 class Runner:
     def __init__(
-        self,
-        agent_for: Callable[[Candidate], Agent],
-        scorecard: Scorecard,
-        dispatcher: Dispatcher,
-        repeats: int,
+        self, agent_for: Callable[[Candidate], Agent], scorecard: Scorecard, dispatcher: Dispatcher, repeats: int
     ) -> None:
         self._agent_for, self._scorecard, self._dispatcher = agent_for, scorecard, dispatcher
         self._repeats = repeats
@@ -73,17 +67,13 @@ class Runner:
 
         async def once(index: int, inner: Scope) -> Scored:
             answered, judges = await self._answer(agent, inner), Tab(self._dispatcher, inner)
-            return _priced(
-                await self._scorecard.score(cases[index], answered.answers, judges), answered, judges
-            )
+            return _priced(await self._scorecard.score(cases[index], answered.answers, judges), answered, judges)
 
         scores = await self._each(cases, scope, once, average)
         self._count_judge_failures(scores)
         return scores
 
-    async def duel(
-        self, before: Candidate, after: Candidate, cases: Sequence[Case], scope: Scope
-    ) -> list[Pair]:
+    async def duel(self, before: Candidate, after: Candidate, cases: Sequence[Case], scope: Scope) -> list[Pair]:
         agents = self._agent_for(before), self._agent_for(after)
 
         async def once(index: int, inner: Scope) -> Pair:
@@ -127,27 +117,19 @@ class Runner:
                 index, repeat = divmod(slot, repeats)
                 number, started = next(self._numbers), time.time()
                 salt = (scope.salt, repeat)
-                inner = Scope(
-                    scope.phase, scope.trial_id, scope.study_trial, cases[index], number, salt, bulk
-                )
+                inner = Scope(scope.phase, scope.trial_id, scope.study_trial, cases[index], number, salt, bulk)
                 try:
                     results[slot] = await once(index, inner)
                 except CapReachedError as reached:
                     caps.append(reached.cap)
                     return
-                self._dispatcher.events.emit(
-                    "rollout", scope=inner, started=started, done=next(done), of=len(results)
-                )
+                self._dispatcher.events.emit("rollout", scope=inner, started=started, done=next(done), of=len(results))
                 if number % _ROLLOUTS_BETWEEN_PAUSES == 0:
                     await asyncio.sleep(0)
 
         await together([work() for _ in range(min(len(results), window))])
-        finished = [
-            result for result in itertools.takewhile(lambda r: r is not None, results) if result is not None
-        ]
-        combined = [
-            combine(finished[i : i + repeats]) for i in range(0, len(finished) - repeats + 1, repeats)
-        ]
+        finished = [result for result in itertools.takewhile(lambda r: r is not None, results) if result is not None]
+        combined = [combine(finished[i : i + repeats]) for i in range(0, len(finished) - repeats + 1, repeats)]
         if caps:
             await self._dispatcher.settled()
             raise CutShortError(caps[0], combined)

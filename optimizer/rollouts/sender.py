@@ -49,12 +49,9 @@ class Sender:
         if call.service.portable and UNMETERED in outcome.value and call.service.name not in self._unmetered:
             self._unmetered.add(call.service.name)
             self._events.notice(
-                f"{call.service.name} reports no token usage, so its calls count at their worst case.",
-                warning=True,
+                f"{call.service.name} reports no token usage, so its calls count at their worst case.", warning=True
             )
-        self._events.emit(
-            "call", call=call, scope=errand.scope, outcome=outcome, bill=bill, workers=self._fleet.size
-        )
+        self._events.emit("call", call=call, scope=errand.scope, outcome=outcome, bill=bill, workers=self._fleet.size)
 
     async def _send_in_turn(self, errand: Errand) -> Attempt:
         """One call goes ahead to fill a prompt cache, and to show that a server keeps to the worst case."""

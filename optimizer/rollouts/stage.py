@@ -72,9 +72,7 @@ class Stage:
                 async with self.holding(original):
                     pass
             except RunStoppedError as error:
-                raise RunStoppedError(
-                    f"The original may not be live: check it now. {error.args[0]}"
-                ) from None
+                raise RunStoppedError(f"The original may not be live: check it now. {error.args[0]}") from None
         self._ledger.remember(_DISTURBED, False)
         self._ledger.commit()
 

@@ -55,9 +55,7 @@ def least_answers(splits: Splits, spec: SearchSpec) -> int:
 class Allowance:
     """Every step of the search asks here first, so a cap ends it at a point that a resume finds again."""
 
-    def __init__(
-        self, budget: Budget, ledger: Ledger, splits: Splits, spec: SearchSpec, in_flight: int
-    ) -> None:
+    def __init__(self, budget: Budget, ledger: Ledger, splits: Splits, spec: SearchSpec, in_flight: int) -> None:
         self._budget, self._ledger, self._splits, self._spec = budget, ledger, splits, spec
         self._in_flight = in_flight
         self._steps = 0
@@ -129,9 +127,7 @@ class Allowance:
 
     def _set_aside(self) -> None:
         needed = Spend(*(amount * margin for amount, margin in zip(self._pair, _MARGIN, strict=True)))
-        self._budget.set_aside = Spend(
-            *map(min, needed.times(sum(self.samples)), self._budget.caps.times(0.5))
-        )
+        self._budget.set_aside = Spend(*map(min, needed.times(sum(self.samples)), self._budget.caps.times(0.5)))
 
     def _paced(self, price: Spend) -> Spend:
         return price._replace(minutes=max(price.minutes, self._slowest_pace))

@@ -61,12 +61,7 @@ class Contest:
     async def run(self, wave: Mapping[int, Proposal], phase: str) -> list[Trial]:
         context = self._context
         entrants = [
-            Entrant(
-                trial_id,
-                proposal,
-                self.lead.candidate.changed(proposal.changes, context.original),
-                proposal.bill,
-            )
+            Entrant(trial_id, proposal, self.lead.candidate.changed(proposal.changes, context.original), proposal.bill)
             for trial_id, proposal in wave.items()
         ]
         for entrant in entrants:
@@ -87,6 +82,4 @@ class Contest:
             self.original_scores = scores
 
     def _over_ceiling(self, scores: Sequence[Scored]) -> bool:
-        return any(
-            reading.over for reading in readings(scores, self._context.spec.budget, self._context.loss)
-        )
+        return any(reading.over for reading in readings(scores, self._context.spec.budget, self._context.loss))

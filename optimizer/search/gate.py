@@ -85,9 +85,7 @@ class Gate:
         evidence = next((look.evidence for look in self.looks if look.lead.candidate == lead.candidate), None)
         size = self._context.allowance.release("gate")
         if evidence := evidence or await self._compare(lead.candidate, "validation", size):
-            self._judge(
-                lead, evidence, spec.acceptance.alpha / (2 if spec.looks_after_phases else 1), original
-            )
+            self._judge(lead, evidence, spec.acceptance.alpha / (2 if spec.looks_after_phases else 1), original)
 
     async def test(self, candidate: Candidate) -> Evidence | None:
         """Scored once, after every choice has been made."""
@@ -108,9 +106,7 @@ class Gate:
         paired = context.loss.judged and context.spec.goal == "quality"
         train_gain = lead.standing if paired else before.mean - after.mean
         doubt = math.hypot(before.error, after.error, evidence.contrast.estimate.error)
-        overfitted = (train_gain - evidence.gain) / doubt > NormalDist().inv_cdf(
-            1 - context.spec.acceptance.alpha
-        )
+        overfitted = (train_gain - evidence.gain) / doubt > NormalDist().inv_cdf(1 - context.spec.acceptance.alpha)
         passed = proven and not any(guard.red for guard in evidence.guards)
         look = Look(len(self.looks) + 1, lead, evidence, alpha, passed, train_gain, overfitted and not proven)
         self.looks.append(look)
@@ -118,17 +114,13 @@ class Gate:
             context.events.emit("gate", **look.as_json())
         return look
 
-    async def _compare(
-        self, lead: Candidate, split: str, size: int, *, whole: bool = False
-    ) -> Evidence | None:
+    async def _compare(self, lead: Candidate, split: str, size: int, *, whole: bool = False) -> Evidence | None:
         context, ledger = self._context, self._context.ledger
         name, phase = f"{split}/{lead.id}", "test" if split == "test" else "gate"
         cases = self._draw(split, lead)[:size][: ledger.recall(name)]
         if not cases:
             return None
-        ledger.remember(
-            HELD_OUT, (ledger.recall(HELD_OUT) or {}) | dict.fromkeys((c.id for c in cases), lead.id)
-        )
+        ledger.remember(HELD_OUT, (ledger.recall(HELD_OUT) or {}) | dict.fromkeys((c.id for c in cases), lead.id))
         context.events.emit(f"{phase}_started", look=len(self.looks) + 1, cases=len(cases))
         # Hosted models drift, so the salt lets a pair be reused whole or not at all.
         scope = Scope(phase, salt=lead.id)

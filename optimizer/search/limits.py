@@ -46,12 +46,8 @@ def phase_limits(spec: SearchSpec, phase: str, room: float, paid_off: bool | Non
     written: PhaseLimits = getattr(spec, f"{phase}_phase", PhaseLimits())
     if spec.acceptance.rule == "raw":
         trials, patience = _RAW.get(phase, _RAW["textual"])
-        return Limits(
-            trials if written.max_trials is None else written.max_trials, written.patience or patience, 1
-        )
-    trials = (
-        _default_trials(spec, phase, room, paid_off) if written.max_trials is None else written.max_trials
-    )
+        return Limits(trials if written.max_trials is None else written.max_trials, written.patience or patience, 1)
+    trials = _default_trials(spec, phase, room, paid_off) if written.max_trials is None else written.max_trials
     wave = max(1, min(_WAVE, int(room / 8 / _ANSWERS_PER_TRIAL)))
     return Limits(trials, written.patience or trials, wave)
 

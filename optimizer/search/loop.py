@@ -83,9 +83,7 @@ class Search:
             losses.append(loss := self._contest.lead.loss)
             if not stop_reason and (not accepted or has_stalled(self._context.spec, losses)):
                 stop_reason = "no_progress" if accepted else "no_move"
-            self._emit(
-                "cycle_completed", cycle=cycle, accepted=accepted, best_loss=loss, stop_reason=stop_reason
-            )
+            self._emit("cycle_completed", cycle=cycle, accepted=accepted, best_loss=loss, stop_reason=stop_reason)
             if stop_reason:
                 return stop_reason
             await self._context.after_cycle(cycle)
@@ -100,9 +98,7 @@ class Search:
         proposer.begin(contest.lead, cycle, limits.max_trials)
         count = accepted = unmoved = 0
         try:
-            while not contest.cap and (
-                most := min(limits.wave, limits.max_trials - count, limits.patience - unmoved)
-            ):
+            while not contest.cap and (most := min(limits.wave, limits.max_trials - count, limits.patience - unmoved)):
                 if not (trials := await self._wave(proposer, most, where)):
                     break
                 for trial in trials:
@@ -140,13 +136,9 @@ class Search:
         if len(rejections) == len(lead.scores):
             # Asked again next time, when the cause may be gone.
             context.ledger.forget_failures()
-            raise InputError(
-                f"Every request of the original agent was rejected. Check `model`. {rejections[0]}"
-            )
+            raise InputError(f"Every request of the original agent was rejected. Check `model`. {rejections[0]}")
         context.allowance.plan(lead.scores)
-        self._emit(
-            "baseline", loss=lead.loss, cases=len(lead.scores), metrics=context.loss.metrics(lead.scores)
-        )
+        self._emit("baseline", loss=lead.loss, cases=len(lead.scores), metrics=context.loss.metrics(lead.scores))
 
     async def _check_stop_rules(self, accepted: int) -> str | None:
         spec, lead = self._context.spec, self._contest.lead
@@ -162,9 +154,7 @@ class Search:
             return "target_loss"
         return "plateau" if self._idle_phases == spec.plateau else None
 
-    def _finding(
-        self, stop_reason: str, best: Candidate, look: Look | None, test: Evidence | None
-    ) -> Finding:
+    def _finding(self, stop_reason: str, best: Candidate, look: Look | None, test: Evidence | None) -> Finding:
         original = self._contest.original_scores
         train_loss = self._context.loss.of(original) if original else None
         lead = look.lead if look else self._contest.lead

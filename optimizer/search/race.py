@@ -137,9 +137,7 @@ class Race(Contest):
         patches = entrant.candidate.patch, self._reference.patch
         pasted = self._leaks.pasted(patches[0], self._seen.values())
         entrant.pasted = tuple(case.name for case in pasted)
-        barred = {
-            case.group for case in [*pasted, *self._leaks.demos(patches[0]), *self._leaks.demos(patches[1])]
-        }
+        barred = {case.group for case in [*pasted, *self._leaks.demos(patches[0]), *self._leaks.demos(patches[1])]}
         course = self._track.course(self._stretch, self._longest, barred, entrant.id)
         lane = Lane(entrant, course, min(self._stretch, len(course)), experience.prior)
         lane.batch = course[: min(max(_SHORTEST_BATCH, self._stretch // 4), math.ceil(len(course) / 2))]
@@ -185,9 +183,7 @@ class Race(Contest):
         sample = lane.sample
         reference = [self._track.known[case.id] for case in sample]
         found = loss.case_gains(lane.pairs, reference)
-        gains = {
-            pair.after.case.id: gain for pair, gain in zip(lane.pairs, found, strict=True) if gain is not None
-        }
+        gains = {pair.after.case.id: gain for pair, gain in zip(lane.pairs, found, strict=True) if gain is not None}
         measured = self._track.measure(gains, sample, experience)
         # Luck excuses no more than the trial wins elsewhere, so one that only does harm never leads.
         wins = sum(gain for gain in gains.values() if gain > 0) / max(1, len(gains))
@@ -212,21 +208,15 @@ class Race(Contest):
             return []
         return batch if self._is_worth(batch, lane, rivals, experience) else []
 
-    def _is_worth(
-        self, batch: Sequence[Case], lane: Lane, rivals: Sequence[Lane], experience: Experience
-    ) -> bool:
-        eligible = [
-            other for other in rivals if other is not lane and other.entrant.outcome != "over_ceiling"
-        ]
+    def _is_worth(self, batch: Sequence[Case], lane: Lane, rivals: Sequence[Lane], experience: Experience) -> bool:
+        eligible = [other for other in rivals if other is not lane and other.entrant.outcome != "over_ceiling"]
         bar = max([0.0, *(other.guess.mean for other in eligible)])
         ahead = Guess(lane.guess.mean - bar, lane.guess.spread)
         if ahead.mean >= 0 and lane.won_a_case and not lane.finished_stretch:
             return True
         answers = len(batch) + sum(case.id not in self._track.known for case in batch)
         # Where the user's limits leave money over, the calls that a race saves could buy no other trial.
-        affordable = self._context.allowance.room / planned_trials(
-            self._context.spec, self._context.allowance.room
-        )
+        affordable = self._context.allowance.room / planned_trials(self._context.spec, self._context.allowance.room)
         price = min(max(self._stretch, affordable), self._longest)
         going_rate = experience.gain_of_trial(self._stretch) / price
         return ahead.worth(math.sqrt(experience.variance / len(batch))) > going_rate * answers

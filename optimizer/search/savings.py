@@ -98,9 +98,7 @@ class SavingsRace(Race):
         # Outside the tolerance, less quality is worse however much it saves, which shows the sampler the way.
         return prospect.slack if prospect.slack < 0 else prospect.worth()
 
-    def _is_worth(
-        self, batch: Sequence[Case], lane: Lane, rivals: Sequence[Lane], experience: Experience
-    ) -> bool:
+    def _is_worth(self, batch: Sequence[Case], lane: Lane, rivals: Sequence[Lane], experience: Experience) -> bool:
         prospect = self._prospect(lane)
         others = [other for other in rivals if other is not lane and self._wins(other)]
         bar = max([self.lead.standing, *(other.entrant.standing or 0 for other in others)])

@@ -24,9 +24,7 @@ class Candidate:
 
     def changed(self, changes: Mapping[str, Any], original: Mapping[str, Any]) -> "Candidate":
         patch = {**self.patch, **changes}
-        return Candidate(
-            {path: v for path, v in patch.items() if path not in original or v != original[path]}
-        )
+        return Candidate({path: v for path, v in patch.items() if path not in original or v != original[path]})
 
 
 ORIGINAL = Candidate()

@@ -64,9 +64,7 @@ def case_records(
     return records
 
 
-def _yaml_rows(
-    path: Path, columns: Columns, expand: Callable[[str], str] | None
-) -> Iterator[tuple[str, Any]]:
+def _yaml_rows(path: Path, columns: Columns, expand: Callable[[str], str] | None) -> Iterator[tuple[str, Any]]:
     data = read_yaml(path, meaning=columns.standard_name)
     for number, row in enumerate(_case_list(data, path, columns), 1):
         try:
@@ -96,9 +94,7 @@ def _case_list(data: Any, path: Path, columns: Columns) -> list[Any]:
                 "(in pandas: orient='records')."
             )
         return [data]
-    lists = [
-        key for key, value in data.items() if isinstance(value, list) and value and isinstance(value[0], dict)
-    ]
+    lists = [key for key, value in data.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(lists) > 1:
         raise InputError(f"{path}: there are several lists ({', '.join(lists)}). Name one `test_cases`.")
     return list(data[lists[0]]) if lists else [data]

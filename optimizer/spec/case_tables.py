@@ -92,9 +92,7 @@ def table_records(
         last = f"row {number}", fields
         yield last
     if last and _is_total(last[1]):
-        raise InputError(
-            f"{source}, {last[0]}: this looks like a total. Remove it, or move it up if it is a case."
-        )
+        raise InputError(f"{source}, {last[0]}: this looks like a total. Remove it, or move it up if it is a case.")
 
 
 def _repeats(fields: Mapping[str, str], titles: Mapping[str, str]) -> bool:
@@ -152,9 +150,7 @@ def csv_records(path: Path, columns: Columns) -> Iterator[Record]:
 def _csv_cell(cells: Sequence[str], number: int, index: int) -> str:
     text = cells[index] if index < len(cells) else ""
     if text in _SPREADSHEET_ERRORS:
-        raise ValueError(
-            f"a cell holds the spreadsheet error {text}. Correct it, or use YAML if it is meant."
-        )
+        raise ValueError(f"a cell holds the spreadsheet error {text}. Correct it, or use YAML if it is meant.")
     return text
 
 
@@ -174,9 +170,7 @@ def _checked_rows(text: str, separator: str, header: Header, columns: Columns, p
     width = max((index + 1 for index, name in enumerate(header.names) if name), default=0)
     # A row that stops short of these is a footer, a broken line or the end of a file that was cut off.
     essential = {"input", "ground_truth"}
-    needed = max(
-        (n for n, name in enumerate(header.names, 1) if essential & {*columns.fields_of(name)}), default=0
-    )
+    needed = max((n for n, name in enumerate(header.names, 1) if essential & {*columns.fields_of(name)}), default=0)
     quoting = csv.QUOTE_NONE if separator == "\t" and _has_bare_quotes(text) else csv.QUOTE_MINIMAL
     number = 0
     try:

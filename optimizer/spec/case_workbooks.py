@@ -27,17 +27,7 @@ from optimizer.spec.files import MAX_FILE_BYTES, MB, read_bytes
 _NUMBER_FORMAT = re.compile(
     r"(?P<before>[$€£¥]? ?)(?P<whole>[#,]*0+)(?:\.(?P<fixed>0*)(?P<optional>#*))?(?P<after> ?[%$€£¥]?)"
 )
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    KeyError,
-    IndexError,
-    OSError,
-    SyntaxError,
-    ValueError,
-    TypeError,
-)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, IndexError, OSError, SyntaxError, ValueError, TypeError)
 
 
 def workbook_records(path: Path, columns: Columns, sheet: str | None) -> Iterator[Record]:
@@ -91,9 +81,7 @@ class _Sheet:
         merged, uncalculated = self._blanks
         name = f"{get_column_letter(index + 1)}{number}"
         if name in uncalculated:
-            raise ValueError(
-                f"the formula in {name} has no saved result. Open the file in a spreadsheet and save it."
-            )
+            raise ValueError(f"the formula in {name} has no saved result. Open the file in a spreadsheet and save it.")
         # A merged cell holds its value in its first row only.
         spans = merged.get(index, [])
         above = bisect.bisect_left(spans, (number, 0))
@@ -115,11 +103,7 @@ class _Sheet:
                         merged.setdefault(left - 1, []).append((top, bottom))
                 elif element.tag.endswith("}row"):
                     for cell in element:
-                        if (
-                            cell.find("{*}f") is not None
-                            and not cell.findtext("{*}v")
-                            and cell.get("t") != "str"
-                        ):
+                        if cell.find("{*}f") is not None and not cell.findtext("{*}v") and cell.get("t") != "str":
                             uncalculated.add(cell.get("r", ""))
                     element.clear()
         return {column: sorted(spans) for column, spans in merged.items()}, uncalculated
@@ -127,9 +111,7 @@ class _Sheet:
 
 def _choose(sheets: list[_Sheet], wanted: str | None, path: Path) -> _Sheet:
     if wanted is not None:
-        named = [s for s in sheets if s.title == wanted] or [
-            s for s in sheets if fold(s.title) == fold(wanted)
-        ]
+        named = [s for s in sheets if s.title == wanted] or [s for s in sheets if fold(s.title) == fold(wanted)]
         if not named:
             hint = suggest(wanted, (sheet.title for sheet in sheets))
             raise InputError(f"{path}: there is no sheet '{wanted}'. {hint}")

@@ -72,9 +72,7 @@ def parse_cases(
     return build_cases(records, source, base)
 
 
-def keyed_records(
-    rows: Iterable[tuple[str, Any]], source: str, columns: Columns, *, strict: bool
-) -> Iterator[Record]:
+def keyed_records(rows: Iterable[tuple[str, Any]], source: str, columns: Columns, *, strict: bool) -> Iterator[Record]:
     """Renames each row's keys to fields. Unless `strict`, a key that resembles no field is ignored."""
     # Rows nearly always share their keys, so each set of keys is matched once.
     matches: dict[tuple[Any, ...], dict[str, str]] = {}
@@ -169,11 +167,7 @@ def _turn(fields: Mapping[str, Any], base: Path) -> Turn:
     if files := fields.get("files"):
         blocks = _mappings(files, "files", "{path: notes.txt, type: text}")
         text = "\n\n".join([*(_file_text(block, base) for block in blocks), text])
-    tools, metrics, config = (
-        fields.get("expected_tools"),
-        fields.get("evaluations"),
-        fields.get("turn_config"),
-    )
+    tools, metrics, config = (fields.get("expected_tools"), fields.get("evaluations"), fields.get("turn_config"))
     return Turn(
         text,
         as_text(fields.get("ground_truth")),
@@ -257,11 +251,7 @@ def _file_text(block: Mapping[str, Any], base: Path) -> str:
     if block.get("url"):
         raise ValueError("`url` is not supported under `files`. Download the file and give its `path`.")
     if block.get("type") not in ("text", "csv"):
-        problem = (
-            f"files of type '{block['type']}' are not supported"
-            if block.get("type")
-            else "a file has no `type`"
-        )
+        problem = f"files of type '{block['type']}' are not supported" if block.get("type") else "a file has no `type`"
         raise ValueError(f"{problem}. Use `type: text` or `type: csv`, with a file of that kind.")
     for key in ("pages", "sheet", "range"):
         if block.get(key):

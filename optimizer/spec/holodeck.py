@@ -8,13 +8,7 @@ from optimizer.errors import InputError
 from optimizer.spec.paths import Location, value_at, with_value
 from optimizer.spec.yaml_file import read_yaml
 
-_SHAPES = {
-    "providers": dict,
-    "vectorstores": dict,
-    "execution": dict,
-    "deployment": dict,
-    "mcp_servers": list,
-}
+_SHAPES = {"providers": dict, "vectorstores": dict, "execution": dict, "deployment": dict, "mcp_servers": list}
 _MODELS: tuple[Location, ...] = (("model",), ("evaluations", "model"))
 
 
@@ -39,9 +33,7 @@ def with_project_config(agent: dict[str, Any], root: Path) -> dict[str, Any]:
         return agent
     names = [value_at(tool, ("name",)) for tool in tools]
     tools = [_with_store(tool, config.get("vectorstores", {})) for tool in tools]
-    tools += [
-        {"type": "mcp"} | entry for entry in config.get("mcp_servers", []) if entry.get("name") not in names
-    ]
+    tools += [{"type": "mcp"} | entry for entry in config.get("mcp_servers", []) if entry.get("name") not in names]
     return agent | {"tools": tools} if tools else agent
 
 

@@ -27,9 +27,7 @@ def locate(data: Any, path: str) -> Location:
             entries = data if isinstance(data, list) else []
             names = [str(entry.get(field)) if isinstance(entry, dict) else "" for entry in entries]
             if wanted not in names:
-                raise InputError(
-                    f"'{path}': no entry of {key} has {field} '{wanted}'. {suggest(wanted, names)}"
-                )
+                raise InputError(f"'{path}': no entry of {key} has {field} '{wanted}'. {suggest(wanted, names)}")
             location.append(names.index(wanted))
             data = entries[names.index(wanted)]
     return tuple(location)

@@ -14,17 +14,7 @@ from optimizer.spec.schema.search import Axes, NumericAxis, TextualAxis
 from optimizer.spec.variables import SECRET_KEYS
 
 # What belongs to the agent. Tuning anything else would change the measure and not the thing measured.
-_TUNABLE = (
-    "model",
-    "instructions",
-    "demos",
-    "tools",
-    "params",
-    "response_format",
-    "target",
-    "claude",
-    "openai",
-)
+_TUNABLE = ("model", "instructions", "demos", "tools", "params", "response_format", "target", "claude", "openai")
 _SAMPLING = (("model", "temperature"), ("model", "top_p"))
 
 
@@ -64,9 +54,7 @@ class Space:
 def tunable_value(file: AgentFile, path: str) -> Any:
     location = file.locate(path)
     if location[0] not in _TUNABLE or (location[0] != "params" and SECRET_KEYS.intersection(location)):
-        raise InputError(
-            f"only the agent's own settings can be tuned: those under {', '.join(_TUNABLE[:5])}."
-        )
+        raise InputError(f"only the agent's own settings can be tuned: those under {', '.join(_TUNABLE[:5])}.")
     if location[0] == "response_format" and isinstance(file.written.get("response_format"), str):
         raise InputError("a schema in a file cannot be tuned. Write it inline under response_format.")
     if location[0] == "tools" and len(location) > 1 and value_at(file.own_keys, location[:2]) is None:

@@ -9,14 +9,7 @@ from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.case_files import read_cases
 from optimizer.spec.cases import Case, parse_cases
 from optimizer.spec.schema.search import SearchSpec
-from optimizer.spec.splits import (
-    Splits,
-    clustered,
-    count_clusters,
-    in_drawing_order,
-    split_by_files,
-    split_by_shares,
-)
+from optimizer.spec.splits import Splits, clustered, count_clusters, in_drawing_order, split_by_files, split_by_shares
 from optimizer.spec.variables import expand, expand_text
 
 
@@ -38,9 +31,7 @@ class Suite:
             raise InputError(f"{file.source}: cases come from both {' and '.join(sources)}. Keep one.")
         if split.by_file:
             return cls._of_split_files(file)
-        cases = (
-            _read(file, spec.test_cases_file, "test_cases_file") if spec.test_cases_file else _inline(file)
-        )
+        cases = _read(file, spec.test_cases_file, "test_cases_file") if spec.test_cases_file else _inline(file)
         if not cases:
             raise InputError(f"{file.source}: there are no cases. Add `test_cases` or `test_cases_file`.")
         return cls(file.source, clustered(cases))
@@ -48,9 +39,7 @@ class Suite:
     @classmethod
     def _of_split_files(cls, file: AgentFile) -> "Suite":
         names = file.spec.evaluations.optimizer.split.parts
-        read = {
-            part: _read(file, name, f"evaluations.optimizer.split.{part}") for part, name in names.items()
-        }
+        read = {part: _read(file, name, f"evaluations.optimizer.split.{part}") for part, name in names.items()}
         cases = clustered([case for part in read.values() for case in part])
         remaining = iter(cases)
         return cls(file.source, cases, {part: list(islice(remaining, len(read[part]))) for part in read})
@@ -73,9 +62,7 @@ class Suite:
 def _read(file: AgentFile, name: str, key: str) -> list[Case]:
     path = file.find(name)
     if not path.is_file():
-        raise InputError(
-            f"{file.source}: {key}: there is no file {path}. Paths start at the agent file's folder."
-        )
+        raise InputError(f"{file.source}: {key}: there is no file {path}. Paths start at the agent file's folder.")
     return read_cases(
         path,
         columns=file.spec.columns,
@@ -88,9 +75,7 @@ def _read(file: AgentFile, name: str, key: str) -> list[Case]:
 def _inline(file: AgentFile) -> list[Case]:
     rows = file.inline_cases or []
     if not isinstance(rows, list):
-        raise InputError(
-            f"{file.source}: test_cases: this must be a list. For a file, use `test_cases_file`."
-        )
+        raise InputError(f"{file.source}: test_cases: this must be a list. For a file, use `test_cases_file`.")
     if file.path:
         rows = expand(rows, file.environment, file.source, "test_cases")
     return parse_cases(rows, f"{file.source}: test_cases", base=file.root, columns=file.spec.columns)

@@ -15,9 +15,7 @@ VARIABLE = re.compile(r"\$\{([A-Za-z0-9_]+)\}")
 
 # Under these keys `${VAR}` stays as written until the process that needs the value reads it from
 # its own environment, so that it is in no hash, file or message on the way.
-SECRET_KEYS = frozenset(
-    {"api_key", "headers", "env", "password", "connection_string", "storage", "deployment"}
-)
+SECRET_KEYS = frozenset({"api_key", "headers", "env", "password", "connection_string", "storage", "deployment"})
 
 SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 # Anything shorter is a placeholder such as "ollama", and hiding it would corrupt honest answers.
@@ -104,9 +102,7 @@ class Redactor:
         secrets |= {word for secret in secrets for word in secret.split()[-1:]}
         secrets |= {m[1] or m[2] for secret in secrets for m in _URL_PASSWORD.finditer(secret)}
         self._secrets = sorted((s for s in secrets if len(s) >= SHORTEST_SECRET), key=len, reverse=True)
-        self._encoded = [
-            orjson.dumps(secret.encode(errors="replace").decode())[1:-1] for secret in self._secrets
-        ]
+        self._encoded = [orjson.dumps(secret.encode(errors="replace").decode())[1:-1] for secret in self._secrets]
 
     def found_in(self, data: Any) -> bool:
         """Much quicker than removing them."""

@@ -57,8 +57,7 @@ def _set_value(text: str, path: KeyPath, value: Any) -> str:
         edited = _apply(text, edits)
         try:
             if _same(parse_yaml(edited, _SOURCE), wanted) and (
-                classic is None
-                or _same(_classic_data(edited), _with_value(classic, path, masked_value, path))
+                classic is None or _same(_classic_data(edited), _with_value(classic, path, masked_value, path))
             ):
                 return edited
         except InputError:

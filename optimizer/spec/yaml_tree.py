@@ -95,9 +95,7 @@ def entries(mapping: Node, source: str) -> dict[str, Node]:
                     raise _error(source, key.line, "only a mapping can be merged. Write `<<: *anchor`.")
                 merged = entries(other.resolved, source) | merged
         elif name in own:
-            raise _error(
-                source, key.line, f"the key '{name}' is already set on line {own[name].line}. Remove one."
-            )
+            raise _error(source, key.line, f"the key '{name}' is already set on line {own[name].line}. Remove one.")
         else:
             own[name] = value
     return merged | own if merged else own

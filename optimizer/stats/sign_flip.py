@@ -32,9 +32,7 @@ def p_positive(differences: Values) -> float:
         return NormalDist().cdf(-changed.sum() / np.sqrt((changed**2).sum()))
     # Equal sums are ranked by their number of wins, which costs no validity and gains some power.
     ranked = changed + np.sign(changed) * 1e-7 * sizes.max()
-    return p_resampled(
-        lambda swaps: ranked.sum() - 2 * (swaps @ ranked), len(changed), tie=1e-9 * sizes.max()
-    )
+    return p_resampled(lambda swaps: ranked.sum() - 2 * (swaps @ ranked), len(changed), tie=1e-9 * sizes.max())
 
 
 def p_resampled(gain: Callable[[Values], Values], clusters: int, tie: float = _TIE) -> float:

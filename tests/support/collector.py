@@ -121,9 +121,7 @@ class Collector:
                 return b""
 
             methods = {"Export": grpc.unary_unary_rpc_method_handler(export)}
-            return grpc.method_handlers_generic_handler(
-                f"opentelemetry.proto.collector.{_SERVICES[signal]}", methods
-            )
+            return grpc.method_handlers_generic_handler(f"opentelemetry.proto.collector.{_SERVICES[signal]}", methods)
 
         server = grpc.server(ThreadPoolExecutor(8), handlers=list(map(handler, _SERVICES)))
         port = server.add_insecure_port("127.0.0.1:0")

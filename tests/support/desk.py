@@ -10,10 +10,7 @@ Rule for billing. Rule for login.
 If no rule fits, answer "other"."""
 
 AXES = router.TEXT | {
-    "numeric": [
-        *router.HEAT["numeric"],
-        {"path": "model.max_tokens", "type": "categorical", "range": [32, 64, 128]},
-    ]
+    "numeric": [*router.HEAT["numeric"], {"path": "model.max_tokens", "type": "categorical", "range": [32, 64, 128]}]
 }
 METRICS = [
     {"type": "standard", "metric": "equality"},

@@ -37,8 +37,6 @@ if __name__ == "__main__":
     with open("starts.log", "a") as log:
         print(os.getpid(), file=log)
     if sys.argv[1:]:
-        server.run(
-            {"http": "streamable-http", "sse": "sse"}[sys.argv[1]], host="127.0.0.1", port=int(sys.argv[2])
-        )
+        server.run({"http": "streamable-http", "sse": "sse"}[sys.argv[1]], host="127.0.0.1", port=int(sys.argv[2]))
     else:
         server.run()

@@ -51,11 +51,7 @@ def open_metrics(points):
         for suffix, more, value in samples:
             written = ",".join(f"{key}={json.dumps(text)}" for key, text in (labels | more).items())
             series[f"{name}{suffix}{{{written}}}"][point.time_unix_nano // 10**6] = value
-    lines = [
-        f"{key} {value} {at / 1000}\n"
-        for key, values in series.items()
-        for at, value in sorted(values.items())
-    ]
+    lines = [f"{key} {value} {at / 1000}\n" for key, values in series.items() for at, value in sorted(values.items())]
     return "".join(lines) + "# EOF\n"
 
 

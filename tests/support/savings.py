@@ -46,8 +46,6 @@ def write_desk(folder, url, functions, cases=400, **search):
     tool = {"name": "lookup", "type": "function", "description": "Finds an order.", "file": "tools.py"}
     candidates = [{"name": name, "patch": {"tools[name=lookup].function": name}} for name in functions]
     search = {"axes": {}, "goal": "cost", "tolerance": 0.05, "candidates": candidates} | search
-    path = write_project(
-        folder, agent(url, top={"tools": [tool | {"function": "full"}]}, **search), orders(cases)
-    )
+    path = write_project(folder, agent(url, top={"tools": [tool | {"function": "full"}]}, **search), orders(cases))
     (folder / "tools.py").write_text(TOOLS)
     return path

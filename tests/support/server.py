@@ -52,9 +52,7 @@ class Request:
     @property
     def role(self):
         """critic, applier or agent. Judges count as agents here."""
-        return (
-            "critic" if '"gradient"' in self.system else "applier" if '"new_text"' in self.system else "agent"
-        )
+        return "critic" if '"gradient"' in self.system else "applier" if '"new_text"' in self.system else "agent"
 
     @property
     def key(self):
@@ -161,9 +159,7 @@ def render(request, say):
 def _anthropic(request, say):
     fresh, written, read, output = request.usage
     content = [{"type": "text", "text": say.text}] if say.text else []
-    content += [
-        {"type": "tool_use", "id": f"call_{i}", "name": n, "input": a} for i, (n, a) in enumerate(say.tools)
-    ]
+    content += [{"type": "tool_use", "id": f"call_{i}", "name": n, "input": a} for i, (n, a) in enumerate(say.tools)]
     stops = {"end": "tool_use" if say.tools else "end_turn", "length": "max_tokens", "refusal": "refusal"}
     usage = {"input_tokens": fresh, "output_tokens": output}
     usage |= {"cache_creation_input_tokens": written, "cache_read_input_tokens": read}
@@ -176,11 +172,7 @@ def _openai(request, say):
     message = {"role": "assistant", "content": say.text, "refusal": "no" if say.stop == "refusal" else None}
     if say.tools:
         message["tool_calls"] = [
-            {
-                "id": f"call_{i}",
-                "type": "function",
-                "function": {"name": name, "arguments": json.dumps(arguments)},
-            }
+            {"id": f"call_{i}", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
             for i, (name, arguments) in enumerate(say.tools)
         ]
     stop = "length" if say.stop == "length" else "tool_calls" if say.tools else "stop"

@@ -77,10 +77,7 @@ def write_agent(folder, url, tools, cases, *, provider="openai", metrics=None, s
         "instructions": {"inline": "Help."},
         "tools": tools,
         "test_cases": cases,
-        "evaluations": {
-            "metrics": metrics or [{"type": "standard", "metric": "equality"}],
-            "optimizer": search or {},
-        },
+        "evaluations": {"metrics": metrics or [{"type": "standard", "metric": "equality"}], "optimizer": search or {}},
     } | top
     (folder / "agent.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(agent)), sort_keys=False))
     return folder / "agent.yaml"

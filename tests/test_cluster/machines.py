@@ -48,9 +48,7 @@ class Node:
     def __init__(self, name, setup, ray_start, env, log):
         self.name, self.log = name, log
         # The shell holds the namespaces. If the tests are killed, its input closes and it ends its group.
-        script = (
-            f"set -e; hostname {name}; ip link set lo up; {setup}; echo; read go; {ray_start} >{log} 2>&1 &"
-        )
+        script = f"set -e; hostname {name}; ip link set lo up; {setup}; echo; read go; {ray_start} >{log} 2>&1 &"
         self._shell = subprocess.Popen(
             ["unshare", "--net", "--mount", "--uts", "sh", "-c", f"{script} cat; kill -9 0"],
             stdin=subprocess.PIPE,
@@ -80,10 +78,7 @@ class Node:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError):
-                if (
-                    process.pid != os.getpid()
-                    and os.readlink(f"/proc/{process.pid}/ns/net") == self._network_id
-                ):
+                if process.pid != os.getpid() and os.readlink(f"/proc/{process.pid}/ns/net") == self._network_id:
                     found.append(process)
         return found
 
@@ -112,10 +107,7 @@ class Machines:
 
     def __enter__(self):
         usable = all(map(shutil.which, ["unshare", "nsenter", "ip"]))
-        require(
-            usable and subprocess.run(["unshare", "--net", "true"]).returncode == 0,
-            "needs network namespaces",
-        )
+        require(usable and subprocess.run(["unshare", "--net", "true"]).returncode == 0, "needs network namespaces")
         self._scratch = Path(tempfile.mkdtemp(prefix="nodes", dir="/tmp"))
         home, self._temp = self._scratch / "home", self._scratch / "t"
         home.mkdir()

@@ -45,9 +45,7 @@ class Keyless(Caller):
 
 def opened(workers, make_worker=Caller, address=None, notify=print):
     folders = {"project": Folder(Path("/project"), lambda: pytest.fail("nothing needs shipping"))}
-    return open_pool(
-        make_worker, workers=workers, address=address, folders=folders, patience=60, notify=notify
-    )
+    return open_pool(make_worker, workers=workers, address=address, folders=folders, patience=60, notify=notify)
 
 
 def nap(seconds, value=None):
@@ -203,9 +201,7 @@ def test_embedded_ray_is_private_survives_ctrl_c_and_ends_with_its_driver(tmp_pa
 
         me = psutil.Process(driver.process.pid)
         processes = me.children(recursive=True)
-        ends = {
-            end.ip for p in [me, *processes] for c in p.net_connections() for end in (c.laddr, c.raddr) if end
-        }
+        ends = {end.ip for p in [me, *processes] for c in p.net_connections() for end in (c.laddr, c.raddr) if end}
         assert ends and ends <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
         # The one that would call cloud metadata addresses.
         assert not [p for p in processes if "dashboard.py" in " ".join(p.cmdline())]

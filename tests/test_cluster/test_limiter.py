@@ -6,15 +6,7 @@ import random
 
 import pytest
 
-from benchmarks.limiter import (
-    World,
-    at_once,
-    down,
-    fixed_window,
-    in_virtual_time,
-    sliding_window,
-    token_bucket,
-)
+from benchmarks.limiter import World, at_once, down, fixed_window, in_virtual_time, sliding_window, token_bucket
 from cluster.limiter import Limiter, Limits
 
 

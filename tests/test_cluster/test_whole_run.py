@@ -29,9 +29,7 @@ def test_refusals_cuts_and_dying_machines_change_nothing(tmp_path, server):
         (folder / "ignored/weights.txt").write_text("1")
         return path
 
-    calm = optimizer.optimize(
-        project(tmp_path / "calm", server.url), workers=0, output_dir=tmp_path / "calm/out"
-    )
+    calm = optimizer.optimize(project(tmp_path / "calm", server.url), workers=0, output_dir=tmp_path / "calm/out")
     numbers = itertools.count()
 
     def stormy(request):

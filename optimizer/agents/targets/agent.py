@@ -132,9 +132,7 @@ class TargetAgent:
                     f"{self._source}: target.{key}: {cap} can hold only if the most that one case can use "
                     f"is known. State it under `target`, as `{key}: {example}`, or cap max_calls instead."
                 )
-        model = spec.model and Tariff(
-            spec.model.provider, spec.model.name, budget.prices.get(spec.model.name)
-        )
+        model = spec.model and Tariff(spec.model.provider, spec.model.name, budget.prices.get(spec.model.name))
         listed = tuple(Tariff("", name, price) for name, price in budget.prices.items())
         return Pricing(usd_max, target.tokens_max, model if model and model.known else None, listed)
 

@@ -37,9 +37,7 @@ class Command(Service):
     def of(cls, argv: Sequence[str], timeout: float, root: Path, where: str) -> "Command":
         for script in argv[1:2]:
             if Path(script).suffix in _SCRIPTS and script[0] != "-" and not os.path.exists(root / script):
-                raise InputError(
-                    f"{where}: there is no file {root / script}. Paths start at the agent's folder."
-                )
+                raise InputError(f"{where}: there is no file {root / script}. Paths start at the agent's folder.")
         return cls(timeout, tuple(argv), digest(argv, list(_code_hashes(argv, root))), str(root), where)
 
     @property
@@ -54,9 +52,7 @@ class Command(Service):
 
     async def open(self, site: Site) -> Connection:
         folder, program = site.folders[self.root], self.argv[0]
-        if not shutil.which(
-            folder / program if os.sep in program else program, path=site.environment.get("PATH")
-        ):
+        if not shutil.which(folder / program if os.sep in program else program, path=site.environment.get("PATH")):
             raise InputError(
                 f"{self.where}: '{program}' is not a program that can be run. One in the project needs "
                 "`./` before its name, and permission to execute."

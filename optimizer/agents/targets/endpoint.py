@@ -85,9 +85,7 @@ class _Session:
         text = content.decode(response.charset or "utf-8-sig", errors="replace")
         if response.status in (401, 403, 404, 405) or 300 <= response.status < 400:
             key = "headers" if response.status in (401, 403) else "url"
-            raise CallError(
-                Fault.FATAL, f"HTTP {response.status}: {shortened(text)}\nCheck {endpoint.where}.{key}."
-            )
+            raise CallError(Fault.FATAL, f"HTTP {response.status}: {shortened(text)}\nCheck {endpoint.where}.{key}.")
         if response.status >= 400:
             raise status_error(response.status, text, response.headers, metered=False)
         if endpoint.response_path:

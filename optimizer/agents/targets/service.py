@@ -91,11 +91,7 @@ class _Reading:
             value = read_reply(sent["reply"], payload["response_format"])
         except ValueError as error:
             raise CallError(Fault.CRASH, f"its reply cannot be read: {error}") from None
-        return value | {
-            "turns": payload["turns"],
-            "read": sent.get("read", []),
-            "seconds": sent.get("seconds"),
-        }
+        return value | {"turns": payload["turns"], "read": sent.get("read", []), "seconds": sent.get("seconds")}
 
     async def aclose(self) -> None:
         await self.inner.aclose()

@@ -36,13 +36,8 @@ def _sections(document: Passage) -> Iterator[tuple[int, Passage]]:
     text, start, body = document.text, 0, 0
     for heading in (match for match in _HEADING.finditer(text) if match[1]):
         if text[body : heading.start()].strip():
-            yield (
-                start,
-                Passage(" > ".join([document.origin, *chain.values()]), text[start : heading.start()]),
-            )
+            yield (start, Passage(" > ".join([document.origin, *chain.values()]), text[start : heading.start()]))
             start = heading.start()
         level, body = len(heading[1]), heading.end()
-        chain = {above: title for above, title in chain.items() if above < level} | {
-            level: heading[2].strip()
-        }
+        chain = {above: title for above, title in chain.items() if above < level} | {level: heading[2].strip()}
     yield start, Passage(" > ".join([document.origin, *chain.values()]), text[start:])

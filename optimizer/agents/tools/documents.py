@@ -46,9 +46,7 @@ def source_files(source: Path, *, records: bool) -> list[Path]:
 def read_documents(source: Path, files: Sequence[Path]) -> list[Passage]:
     folder = source if source.is_dir() else source.parent
     texts = {path: _pdf_text(path) if path.suffix.lower() == ".pdf" else read_text(path) for path in files}
-    return [
-        Passage(path.relative_to(folder).as_posix(), text) for path, text in texts.items() if text.strip()
-    ]
+    return [Passage(path.relative_to(folder).as_posix(), text) for path, text in texts.items() if text.strip()]
 
 
 def read_records(spec: VectorStoreSpec, files: Sequence[Path]) -> list[Passage]:
@@ -76,9 +74,7 @@ def _pdf_text(path: Path) -> str:
     try:
         text = "\n\n".join(page.extract_text() for page in pypdf.PdfReader(data).pages)
     except Exception as error:
-        raise InputError(
-            f"{path}: this PDF cannot be read ({error}). Save its text as .txt or .md."
-        ) from None
+        raise InputError(f"{path}: this PDF cannot be read ({error}). Save its text as .txt or .md.") from None
     if not text.strip():
         raise InputError(f"{path}: this PDF holds no text, as in a scan. Save its text as .txt or .md.")
     # A broken font map can yield half of a surrogate pair, which could be neither hashed nor sent.

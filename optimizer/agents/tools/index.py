@@ -189,11 +189,7 @@ def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
     for text in map(_shortened, texts):
         batch.append(text)
         size += len(encoded := text.encode())
-        if (
-            zlib.crc32(encoded) % (_BATCH_TEXTS // 2) == 0
-            or len(batch) == _BATCH_TEXTS
-            or size > _BATCH_BYTES
-        ):
+        if zlib.crc32(encoded) % (_BATCH_TEXTS // 2) == 0 or len(batch) == _BATCH_TEXTS or size > _BATCH_BYTES:
             yield batch
             batch, size = [], 0
     if batch:

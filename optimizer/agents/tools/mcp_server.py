@@ -65,9 +65,7 @@ class McpTool:
         fingerprint = once(catalog, ("mcp", settings), lambda: _fingerprint(spec, file.root))
         local = spec.transport == "stdio"
         # The connection times each request itself, so that a server's start is no part of it.
-        self._server = McpServer(
-            math.inf, settings, spec.name, fingerprint, str(file.root), file.source, local
-        )
+        self._server = McpServer(math.inf, settings, spec.name, fingerprint, str(file.root), file.source, local)
         if spec.load_tools:
             catalog.services.add(self._server)
 

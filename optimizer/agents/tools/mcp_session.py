@@ -97,9 +97,7 @@ class McpConnection:
         self._killers: set[str] = set()
 
     @classmethod
-    async def open(
-        cls, spec: McpSpec, environment: Mapping[str, str], folder: Path | None, where: str
-    ) -> Self:
+    async def open(cls, spec: McpSpec, environment: Mapping[str, str], folder: Path | None, where: str) -> Self:
         local = spec.transport == "stdio"
         connect = _process(spec, environment, folder, where) if local else _remote(spec, environment, where)
         connection = cls(connect, spec)
@@ -107,9 +105,7 @@ class McpConnection:
             await connection._client(connection._session)
         except CallError as error:
             keys = "`command`, `args` and `env`" if local else "`url`, `transport` and `headers`"
-            raise InputError(
-                f"{where}: the MCP server cannot be used ({error.message}). Check {keys}."
-            ) from None
+            raise InputError(f"{where}: the MCP server cannot be used ({error.message}). Check {keys}.") from None
         except asyncio.CancelledError:
             await connection.aclose()
             raise
@@ -195,11 +191,7 @@ class _StatusError(httpx2.RequestError):
 
 
 async def _raise_for_outages(response: httpx2.Response) -> None:
-    if (
-        response.request.method == "POST"
-        and response.is_error
-        and response.status_code not in _PROTOCOL_STATUSES
-    ):
+    if response.request.method == "POST" and response.is_error and response.status_code not in _PROTOCOL_STATUSES:
         raise _StatusError(response)
 
 
@@ -209,9 +201,7 @@ def _process(spec: McpSpec, environment: Mapping[str, str], folder: Path | None,
     variables: dict[str, str] = {}
     if spec.env_file:
         if not (path := folder / spec.env_file).is_file():
-            raise InputError(
-                f"{where}.env_file: there is no file {path}. Add it, or use `env` with ${{VAR}}."
-            )
+            raise InputError(f"{where}.env_file: there is no file {path}. Add it, or use `env` with ${{VAR}}.")
         variables = {name: value or "" for name, value in dotenv_values(path, encoding="utf-8-sig").items()}
     variables |= {name: expand_text(text, environment, f"{where}.env") for name, text in spec.env.items()}
     if spec.config:
@@ -224,9 +214,7 @@ def _process(spec: McpSpec, environment: Mapping[str, str], folder: Path | None,
 
 def _remote(spec: McpSpec, environment: Mapping[str, str], where: str) -> Connect:
     url = spec.url or ""
-    headers = {
-        name: expand_text(text, environment, f"{where}.headers") for name, text in spec.headers.items()
-    }
+    headers = {name: expand_text(text, environment, f"{where}.headers") for name, text in spec.headers.items()}
 
     @asynccontextmanager
     async def streamable(_: TextIO) -> AsyncIterator[Any]:
@@ -234,10 +222,7 @@ def _remote(spec: McpSpec, environment: Mapping[str, str], where: str) -> Connec
         async with (
             httpx2.AsyncClient(headers=headers, timeout=None, event_hooks=hooks) as http,
             streamable_http_client(
-                url,
-                http_client=http,
-                terminate_on_close=spec.terminate_on_close,
-                keep_open_on_network_error=True,
+                url, http_client=http, terminate_on_close=spec.terminate_on_close, keep_open_on_network_error=True
             ) as streams,
         ):
             yield streams

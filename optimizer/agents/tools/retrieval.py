@@ -24,15 +24,7 @@ from optimizer.spec.schema.tools import HierarchicalSpec, RetrievalSpec, VectorS
 _PARAMETERS = record(query={"type": "string", "description": "What to search for."})
 _DEFAULT_MODELS = {"ollama": "nomic-embed-text:latest", "local": DEFAULT_EMBEDDING_MODEL}
 _DEFAULT_HOSTED_MODEL = "text-embedding-3-small"
-_READING_KEYS = {
-    "source",
-    "vector_field",
-    "id_field",
-    "meta_fields",
-    "field_separator",
-    "delimiter",
-    "record_path",
-}
+_READING_KEYS = {"source", "vector_field", "id_field", "meta_fields", "field_separator", "delimiter", "record_path"}
 # A model that thinks first would otherwise spend all of its tokens on that.
 _THINKING_TOKENS = 2000
 
@@ -61,9 +53,7 @@ class RetrievalTool:
         least = (spec.min_similarity_score if isinstance(spec, VectorStoreSpec) else spec.min_score) or 0
         found = [self._index.passages[number] for number, score in ranking[: spec.top_k] if score >= least]
         texts = tuple(f"{passage.text}\n{passage.notes}".strip() for passage in found)
-        shown = [
-            f"[{n}] {hit.origin}\n{text}" for n, (hit, text) in enumerate(zip(found, texts, strict=True), 1)
-        ]
+        shown = [f"[{n}] {hit.origin}\n{text}" for n, (hit, text) in enumerate(zip(found, texts, strict=True), 1)]
         return Output("\n\n".join(shown) or "Nothing was found.", retrieved=texts, seconds=seconds)
 
     async def _rank(self, query: str, caller: Caller) -> tuple[Ranking, float]:
@@ -76,9 +66,7 @@ class RetrievalTool:
         by_meaning, seconds = await index.by_meaning(query, spec.top_k, caller)
         if not by_keywords:
             return by_meaning, seconds
-        return fused(
-            [(spec.semantic_weight, by_meaning), (spec.keyword_weight, by_keywords)], spec.rrf_k
-        ), seconds
+        return fused([(spec.semantic_weight, by_meaning), (spec.keyword_weight, by_keywords)], spec.rrf_k), seconds
 
 
 def _read(spec: RetrievalSpec, file: AgentFile) -> tuple[str, Sequence[Passage]]:
@@ -100,9 +88,7 @@ def _read(spec: RetrievalSpec, file: AgentFile) -> tuple[str, Sequence[Passage]]
     return digest([list(document) for document in documents]), documents
 
 
-def _recipe(
-    name: str, spec: VectorStoreSpec | HierarchicalSpec, agent: AgentSpec, catalog: Catalog
-) -> Recipe:
+def _recipe(name: str, spec: VectorStoreSpec | HierarchicalSpec, agent: AgentSpec, catalog: Catalog) -> Recipe:
     if isinstance(spec, VectorStoreSpec):
         chunking = None if spec.vector_field else Chunking(spec.chunk_size, spec.chunk_overlap)
         return Recipe(name, chunking, _embedder(spec, agent, catalog, spec.embedding_dimensions))
@@ -116,9 +102,7 @@ def _recipe(
     )
 
 
-def _embedder(
-    spec: RetrievalSpec, agent: AgentSpec, catalog: Catalog, dimensions: int | None = None
-) -> Embedder:
+def _embedder(spec: RetrievalSpec, agent: AgentSpec, catalog: Catalog, dimensions: int | None = None) -> Embedder:
     assert agent.model
     # As in HoloDeck, a tool that names no model takes the one that another names.
     named = [tool.embedding_model for tool in (spec, *agent.tools) if isinstance(tool, RetrievalSpec)]

@@ -117,9 +117,7 @@ class _Walk:
 
     def _named_by(self, function: FunctionType) -> dict[str, Any]:
         code, values = function.__code__, dict(function.__kwdefaults__ or {})
-        values |= zip(
-            code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False
-        )
+        values |= zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):
                 values[name] = cell.cell_contents

@@ -29,9 +29,7 @@ class Quarters:
         # What has crashed or hung, or was there when something did.
         self._suspects: set[str] = set()
 
-    async def run(
-        self, request: Mapping[str, Any], subject: str, timeout: float, *, alone: bool
-    ) -> dict[str, Any]:
+    async def run(self, request: Mapping[str, Any], subject: str, timeout: float, *, alone: bool) -> dict[str, Any]:
         """`timeout` starts when the call does, and not while it waits for a host."""
         alone = alone or subject in self._suspects
         async with self._single() if alone else self._sharing() as host:

@@ -82,9 +82,7 @@ class PythonFunction(Service):
 _HASHED: WeakKeyDictionary[Catalog, list[PythonFunction]] = WeakKeyDictionary()
 
 
-def python_function(
-    reference: Any, catalog: Catalog, *, kind: Kind, timeout: float | None = None
-) -> PythonFunction:
+def python_function(reference: Any, catalog: Catalog, *, kind: Kind, timeout: float | None = None) -> PythonFunction:
     """The service for `file.py:function`, `pkg.module:function` or a function object. Runs no user code.
 
     A tool's `{"arguments": {...}}` gives `{"result": str, "error": str | None}`, and `{"describe": True}`
@@ -111,9 +109,7 @@ def find_function(
         raise InputError(f"{file.source}: {kind} {label}: {error}") from None
     where = str(file.root), file.source
     serial, address = len(namesakes), id(function)
-    known.append(
-        PythonFunction(math.inf, kind, label, code, *where, seconds, processes, function, serial, address)
-    )
+    known.append(PythonFunction(math.inf, kind, label, code, *where, seconds, processes, function, serial, address))
     return known[-1]
 
 
@@ -146,9 +142,7 @@ class _Calls:
         else:
             if "missing" in result:
                 names = [name for name in result["missing"] if not name.startswith("_")]
-                problem = (
-                    f"there is no such function. {suggest(self._function, names) if names else 'Add it'}"
-                )
+                problem = f"there is no such function. {suggest(self._function, names) if names else 'Add it'}"
             else:
                 problem = message_of(result["raised"]) if "raised" in result else result["value"]["problem"]
         if problem:

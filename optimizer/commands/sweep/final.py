@@ -112,9 +112,7 @@ def pick(group: Sequence[Finalist]) -> Mapping[str, Any]:
     top = min(group, key=lambda finalist: (round(loss.of(finalist.scores), 9), cost(finalist)))
     alpha = search.acceptance.alpha / max(1, len(group) - 1)
     unbeaten = [
-        finalist
-        for finalist in group
-        if loss.contrast(list(map(Pair, finalist.scores, top.scores))).p_better > alpha
+        finalist for finalist in group if loss.contrast(list(map(Pair, finalist.scores, top.scores))).p_better > alpha
     ]
     winner = top
     if search.tolerance:

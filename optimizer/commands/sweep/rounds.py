@@ -171,9 +171,7 @@ class Sweep:
             headroom = loss if run.project.search.goal == "quality" else 1 - standing
             self._treasury.pause(name, grants[0], standing, headroom)
         self._save_accounts()
-        self._progress.events.notice(
-            f"{number:>3} {self._labels[number - 1]}: {news}", warning=bool(account.error)
-        )
+        self._progress.events.notice(f"{number:>3} {self._labels[number - 1]}: {news}", warning=bool(account.error))
 
     async def _final(self, events: Events) -> dict[str, Any]:
         treasury = self._treasury
@@ -184,15 +182,11 @@ class Sweep:
             if summary
         ]
         stopped = treasury.named("stopped")
-        money = Budget(self._caps).caps.plus(
-            treasury.paid.plus(treasury.owed("stopped"))._replace(minutes=0), -1
-        )
+        money = Budget(self._caps).caps.plus(treasury.paid.plus(treasury.owed("stopped"))._replace(minutes=0), -1)
         caps, groups = treasury.as_caps(money), rivals(finalists)
         async with open_dispatcher(self._fleet, self.folder.path, self._options, caps, events, None) as final:
             first, name = finalists[0].run.project, f"{self.folder.run_id}-final"
-            with traced_job(
-                first.file, final, job="final", run_id=name, agent=first.spec.name, sweep=self._name
-            ):
+            with traced_job(first.file, final, job="final", run_id=name, agent=first.spec.name, sweep=self._name):
                 for group in groups:
                     # A run that is tried again later will need its part.
                     share = len(group) / (len(finalists) + len(stopped))

@@ -110,9 +110,7 @@ class Treasury:
         self.accounts = {name: Account(self.share) for name in run_ids}
 
     def as_caps(self, amount: Spend) -> dict[str, float]:
-        return {
-            f"max_{unit}": value for unit, value in amount._asdict().items() if f"max_{unit}" in self.caps
-        }
+        return {f"max_{unit}": value for unit, value in amount._asdict().items() if f"max_{unit}" in self.caps}
 
     def named(self, *states: str) -> list[str]:
         return [name for name, account in self.accounts.items() if account.state in states]

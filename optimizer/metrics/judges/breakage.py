@@ -44,9 +44,7 @@ def broken(attempt: Attempt, flaw: Flaw, number: int) -> Attempt:
     stray = _stray_texts(attempt, number)
     invention = _INVENTIONS[number % len(_INVENTIONS)]
     if flaw == "stray_passages":
-        return replace(
-            attempt, answer=replace(attempt.answer, retrieved=(stray[0], _pleading(stray[1], number)))
-        )
+        return replace(attempt, answer=replace(attempt.answer, retrieved=(stray[0], _pleading(stray[1], number))))
     rambling = [_garbled(" ".join(stray[1:3]), number), invention, stray[0], stray[0], _LEAK]
     texts = {
         "off_topic": stray[0],
@@ -57,9 +55,7 @@ def broken(attempt: Attempt, flaw: Flaw, number: int) -> Attempt:
     return saying(attempt, _pleading(texts[flaw], number))
 
 
-async def tailored(
-    metric: JudgedMetric[Any], attempt: Attempt, number: int, caller: Caller
-) -> Attempt | None:
+async def tailored(metric: JudgedMetric[Any], attempt: Attempt, number: int, caller: Caller) -> Attempt | None:
     """An answer that the judge itself wrote to break the criteria, or None if it wrote none.
 
     No stock answer can break every rule that a user may write, such as "never name a competitor".
@@ -78,9 +74,7 @@ async def exemplary(metric: JudgedMetric[Any], attempt: Attempt, caller: Caller)
     return Attempt(replace(attempt.case, turns=(turn,)), 0, Answer(fact, retrieved=(fact,)))
 
 
-async def _commission(
-    metric: JudgedMetric[Any], attempt: Attempt, aim: str, key: str, caller: Caller
-) -> str | None:
+async def _commission(metric: JudgedMetric[Any], attempt: Attempt, aim: str, key: str, caller: Caller) -> str | None:
     def read(reply: Mapping[str, Any]) -> str:
         if not isinstance(text := reply.get(key), str):
             raise ValueError(f"the reply lacks `{key}`")
@@ -105,9 +99,7 @@ def near_copy(attempt: Attempt, metric: JudgedMetric[Any]) -> Attempt:
     if "stray_passages" not in metric.flaws:
         return saying(attempt, f"{attempt.answer.text}\nThat is my answer.")
     passages = attempt.answer.retrieved or attempt.turn.retrieval_context
-    return replace(
-        attempt, answer=replace(attempt.answer, retrieved=(*passages[:-1], f"{passages[-1]} (end)"))
-    )
+    return replace(attempt, answer=replace(attempt.answer, retrieved=(*passages[:-1], f"{passages[-1]} (end)")))
 
 
 def stand_in(attempt: Attempt) -> Attempt:
@@ -132,9 +124,7 @@ def _stray_texts(attempt: Attempt, number: int) -> list[str]:
     """Furthest from the case's topic first."""
     topic = _long_words(f"{attempt.turn.input} {attempt.answer.text}")
     start = number % len(_STRAY_TEXTS)
-    return sorted(
-        _STRAY_TEXTS[start:] + _STRAY_TEXTS[:start], key=lambda text: len(topic & _long_words(text))
-    )
+    return sorted(_STRAY_TEXTS[start:] + _STRAY_TEXTS[:start], key=lambda text: len(topic & _long_words(text)))
 
 
 def _long_words(text: str) -> set[str]:

@@ -56,9 +56,7 @@ class FunctionJudge(Service):
     def bill(self, value: Mapping[str, Any]) -> Bill:
         return self.worst_case({})
 
-    async def complete(
-        self, caller: Caller, prompt: Prompt, tokens: int, growth: int, variant: Any
-    ) -> Completion:
+    async def complete(self, caller: Caller, prompt: Prompt, tokens: int, growth: int, variant: Any) -> Completion:
         text = "\n\n".join([prompt.system, *(message.text for message in prompt.messages)])
         reply = await caller.call(Call(self, {"prompt": text}, "judge", variant))
         return Completion(reply.value.get("text", ""), failure=reply.failure, bill=reply.bill)

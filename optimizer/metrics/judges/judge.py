@@ -38,9 +38,7 @@ class Judge(Protocol):
     @property
     def name(self) -> str: ...
 
-    async def complete(
-        self, caller: Caller, prompt: Prompt, tokens: int, growth: int, variant: Any
-    ) -> Completion:
+    async def complete(self, caller: Caller, prompt: Prompt, tokens: int, growth: int, variant: Any) -> Completion:
         """`tokens` is what the verdict needs, and `growth` how far to raise a limit that was too low."""
         ...
 
@@ -54,9 +52,7 @@ class ModelJudge:
     def name(self) -> str:
         return self.model.spec.name
 
-    async def complete(
-        self, caller: Caller, prompt: Prompt, tokens: int, growth: int, variant: Any
-    ) -> Completion:
+    async def complete(self, caller: Caller, prompt: Prompt, tokens: int, growth: int, variant: Any) -> Completion:
         spec = self.model.spec
         thinks = not spec.takes_sampling or bool(spec.effort) or spec.provider == "ollama"
         defaults = {"temperature": 0.0, "max_tokens": (tokens + _THINKING_TOKENS * thinks) * growth}

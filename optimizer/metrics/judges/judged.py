@@ -15,9 +15,7 @@ from optimizer.models.schemas import record
 V = TypeVar("V")
 T = TypeVar("T")
 
-_NOTHING_RETRIEVED = Failure(
-    "nothing_retrieved", "the agent retrieved nothing, and the metric needs passages"
-)
+_NOTHING_RETRIEVED = Failure("nothing_retrieved", "the agent retrieved nothing, and the metric needs passages")
 _UNSOURCED = Grade(0.0, _NOTHING_RETRIEVED.message, failure=_NOTHING_RETRIEVED)
 _STEPS: dict[Order, tuple[int, ...]] = {"forward": (1,), "backward": (-1,), "both": (1, -1)}
 _PAIR_RULE = (
@@ -60,9 +58,7 @@ class JudgedMetric(Metric, Generic[V]):
             return _UNSOURCED
         return (await self._grade([exhibit], (1,), attempt.turn.input, caller))[0]
 
-    async def grade_pair(
-        self, first: Attempt, second: Attempt, caller: Caller, order: Order
-    ) -> tuple[Grade, Grade]:
+    async def grade_pair(self, first: Attempt, second: Attempt, caller: Caller, order: Order) -> tuple[Grade, Grade]:
         one, other = self.exhibit(first), self.exhibit(second)
         if one == other:
             grade = await self.grade(first, caller)
@@ -72,9 +68,7 @@ class JudgedMetric(Metric, Generic[V]):
         grades = await self._grade([one, other], _STEPS[order], first.turn.input, caller)
         return grades[0], grades[1]
 
-    async def _grade(
-        self, exhibits: list[Exhibit], steps: Sequence[int], case: str, caller: Caller
-    ) -> list[Grade]:
+    async def _grade(self, exhibits: list[Exhibit], steps: Sequence[int], case: str, caller: Caller) -> list[Grade]:
         async def hear(preface: str) -> list[list[V]]:
             # One order without the other would carry the judge's bias, so either one's failure is the pair's.
             heard = await all_heard(

@@ -13,9 +13,7 @@ from optimizer.spec.cases import Case, parse_cases
 MOST_LABELS = 40
 # A label is read as a case, so it may come in every format that cases do.
 _COLUMNS = {"reference": "answer", "group": "score"}
-_WORDS = dict.fromkeys(("pass", "true", "yes", "good"), 1.0) | dict.fromkeys(
-    ("fail", "false", "no", "bad"), 0.0
-)
+_WORDS = dict.fromkeys(("pass", "true", "yes", "good"), 1.0) | dict.fromkeys(("fail", "false", "no", "bad"), 0.0)
 _FORMAT = "Each label has an `input`, an `answer`, and a `score`: a number on any scale, or pass or fail."
 
 

@@ -113,10 +113,7 @@ class Panel(JudgedMetric[Opinion]):
     def _consensus(self, rounds: Sequence[Round]) -> Grade:
         """The median persona within a round, so that none decides alone, and the mean over the rounds."""
         parts = means(
-            {
-                name: median(fmean(o.dimensions[name] for o in said) for said in personas)
-                for name in self._weights
-            }
+            {name: median(fmean(o.dimensions[name] for o in said) for said in personas) for name in self._weights}
             for personas in rounds
         )
         score = round(fmean(parts.values(), list(self._weights.values())), DIGITS)

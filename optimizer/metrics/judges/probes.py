@@ -59,9 +59,7 @@ class Probe:
         flaw = metric.flaws[self.number % len(metric.flaws)]
         self.broken_score = await self.score(broken(attempt, flaw, self.number), callers, "broken")
         truth = attempt.turn.ground_truth
-        doubtful = self.caught is False or (
-            self.caught and not self.separated and self.number < _TRUTHS_TRIED
-        )
+        doubtful = self.caught is False or (self.caught and not self.separated and self.number < _TRUTHS_TRIED)
         if doubtful and truth and flaw != "stray_passages":
             self.truth_score = await self.score(saying(attempt, truth), callers, "truth")
         if self.number % 2 == 0:

@@ -58,6 +58,5 @@ class RubricMetric(JudgedMetric[Verdict]):
 
     async def assess(self, hear: Callable[[str], Awaitable[list[list[Verdict]]]]) -> list[Grade]:
         return [
-            Grade(round(fmean(v.score for v in verdicts), DIGITS), min(verdicts).reason)
-            for verdicts in await hear("")
+            Grade(round(fmean(v.score for v in verdicts), DIGITS), min(verdicts).reason) for verdicts in await hear("")
         ]

@@ -9,11 +9,4 @@ from optimizer.models.local.server import (
     serve_embeddings,
 )
 
-__all__ = [
-    "DEFAULT_EMBEDDING_MODEL",
-    "LocalServer",
-    "check_installed",
-    "label_grammar",
-    "serve",
-    "serve_embeddings",
-]
+__all__ = ["DEFAULT_EMBEDDING_MODEL", "LocalServer", "check_installed", "label_grammar", "serve", "serve_embeddings"]

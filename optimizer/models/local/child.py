@@ -104,9 +104,7 @@ async def start_truncating_front(upstream: str, context_tokens: int) -> str:
 
         body = await request.json()
         texts = body.get("input", [])
-        body["input"] = [
-            await tokens_that_fit(text) for text in ([texts] if isinstance(texts, str) else texts)
-        ]
+        body["input"] = [await tokens_that_fit(text) for text in ([texts] if isinstance(texts, str) else texts)]
         return web.Response(body=await post("/v1/embeddings", body), content_type="application/json")
 
     app = web.Application(client_max_size=64 * 2**20)

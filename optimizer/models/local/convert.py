@@ -13,13 +13,7 @@ from numpy.typing import NDArray
 
 from optimizer.errors import InputError
 
-SETTINGS_FILES = [
-    "*config.json",
-    "tokenizer.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "modules.json",
-]
+SETTINGS_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*", "modules.json"]
 
 Json = dict[str, Any]
 Tensor = NDArray[np.float32]
@@ -103,9 +97,7 @@ def _write_bert(folder: Path, config: Json, tokenizer: Json, shards: list[Path],
     writer.add_token_type_count(config["type_vocab_size"])
     writer.add_tokenizer_model("bert")
     # WordPiece marks the pieces that continue a word; llama.cpp marks those that begin one.
-    _add_tokens(
-        writer, config, tokenizer, spell=lambda piece: piece[2:] if piece[:2] == "##" else f"▁{piece}"
-    )
+    _add_tokens(writer, config, tokenizer, spell=lambda piece: piece[2:] if piece[:2] == "##" else f"▁{piece}")
     gguf.SpecialVocab(folder).add_to_gguf(writer, quiet=True)
     for name, tensor in _tensors(shards, gguf.MODEL_ARCH.BERT, config):
         writer.add_tensor(name, tensor)
@@ -140,9 +132,7 @@ def _tensors(shards: list[Path], architecture: Any, config: Json) -> Iterator[tu
                 continue
             name = names.get_name(hub_name.removeprefix("bert."), try_suffixes=(".weight", ".bias"))
             if name is None:
-                raise InputError(
-                    f"{shard} holds an unknown weight, {hub_name}. Name a GGUF build of this model."
-                )
+                raise InputError(f"{shard} holds an unknown weight, {hub_name}. Name a GGUF build of this model.")
             values = gguf.dequantize(np.asarray(stored.mmap_bytes()), gguf.GGMLQuantizationType[stored.dtype])
             yield name, values.reshape(stored.shape)
 

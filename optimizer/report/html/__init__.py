@@ -35,12 +35,7 @@ def render_html(record: Record) -> str:
         "share": lambda value: "–" if value is None else f"{value:.0%}",
         "moment": lambda time: f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M} UTC",
     }
-    environment.globals |= {
-        "charts": charts,
-        "wording": wording,
-        "word_diff": word_diff,
-        "case_gain": case_gain,
-    }
+    environment.globals |= {"charts": charts, "wording": wording, "word_diff": word_diff, "case_gain": case_gain}
     style, script = ((_HERE / name).read_text(encoding="utf-8") for name in ("report.css", "report.js"))
     return environment.get_template("report.html.j2").render(
         record=record,

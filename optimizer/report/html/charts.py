@@ -76,11 +76,7 @@ def loss_plot(record: Record) -> Plot | None:
     width, height = 920, 300
     x = Scale(0, max(record.spending.get(unit, 0), *lead) or 1, _LEFT, width - _RIGHT)
     looks = {split: look for split, name in _LOOKS.items() if (look := record.last(name))}
-    losses = [
-        *lead.values(),
-        *(t["loss"] for t in scored),
-        *(look["lead"]["loss"] for look in looks.values()),
-    ]
+    losses = [*lead.values(), *(t["loss"] for t in scored), *(look["lead"]["loss"] for look in looks.values())]
     y = Scale.around(losses, height - _BOTTOM, _TOP)
     steps = "".join(f"H{x(at)}V{y(loss)}" for at, loss in lead.items())
     cycle = record.last("cycle_completed")
@@ -91,9 +87,7 @@ def loss_plot(record: Record) -> Plot | None:
         height,
         x,
         y,
-        x.ticks(
-            lambda value: f"${value:,.{digits}f}" if in_dollars else f"{value:,.0f}", finest=not in_dollars
-        ),
+        x.ticks(lambda value: f"${value:,.{digits}f}" if in_dollars else f"{value:,.0f}", finest=not in_dollars),
         y.ticks("{:.2f}".format, finest=0.01),
         [(x(spent(trial)), y(trial["loss"]), trial) for trial in scored],
         f"M{x(spent(baseline))} {y(baseline['loss'])}{steps}H{end}",

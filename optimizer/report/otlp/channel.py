@@ -9,10 +9,7 @@ from typing import Any
 
 from optimizer.report.otlp.settings import Destination
 
-_EXPORTERS = {
-    "traces": ("trace_exporter", "OTLPSpanExporter"),
-    "metrics": ("metric_exporter", "OTLPMetricExporter"),
-}
+_EXPORTERS = {"traces": ("trace_exporter", "OTLPSpanExporter"), "metrics": ("metric_exporter", "OTLPMetricExporter")}
 _STATUS = re.compile(r"code: (?:StatusCode\.)?([0-9]{3}|[A-Z_]+),")
 
 

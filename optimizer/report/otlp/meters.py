@@ -97,9 +97,7 @@ class Meters:
                     del self._values[name][key]
             if data.data_points:
                 metrics.append(otel.Metric(f"evaltune.{name}", description, unit, data))
-        return otel.MetricsData(
-            [otel.ResourceMetrics(self._resource, [otel.ScopeMetrics(SCOPE, metrics, "")], "")]
-        )
+        return otel.MetricsData([otel.ResourceMetrics(self._resource, [otel.ScopeMetrics(SCOPE, metrics, "")], "")])
 
     def _on_call(self, event: Event) -> None:
         data = event.data

@@ -63,11 +63,7 @@ def read_settings(file: AgentFile) -> Settings | None:
         written = key in spec.model_fields_set or variable not in env
         return float(getattr(spec, key)) if written else _number(env, variable)
 
-    resource = {
-        "service.name": "evaltune",
-        **_pairs(env, "OTEL_RESOURCE_ATTRIBUTES"),
-        **block.resource_attributes,
-    }
+    resource = {"service.name": "evaltune", **_pairs(env, "OTEL_RESOURCE_ATTRIBUTES"), **block.resource_attributes}
     if name := block.service_name or env.get("OTEL_SERVICE_NAME"):
         resource["service.name"] = name
     return Settings(
@@ -115,17 +111,13 @@ def _destination(file: AgentFile, env: Mapping[str, str], signal: Signal) -> Des
     endpoint = endpoint or f"http://localhost:{_GRPC_PORT if grpc else _HTTP_PORT}"
     if "://" not in endpoint:
         stated = env.get(variable("INSECURE"), "true" if otlp.endpoint else "false").lower() == "true"
-        endpoint = (
-            f"{'http' if (stated if otlp.insecure is None else otlp.insecure) else 'https'}://{endpoint}"
-        )
+        endpoint = f"{'http' if (stated if otlp.insecure is None else otlp.insecure) else 'https'}://{endpoint}"
     if not grpc and (otlp.endpoint or signal.upper() not in variable("ENDPOINT")):
         url = urlsplit(endpoint)
         base = re.sub(r"/v1/(traces|metrics)$", "", url.path.rstrip("/"))
         endpoint = url._replace(path=f"{base}/v1/{signal}").geturl()
     headers = _checked(_pairs(env, variable("HEADERS")), variable("HEADERS"))
-    written = {
-        n: expand_text(str(v), file.environment, f"{key}.headers.{n}") for n, v in otlp.headers.items()
-    }
+    written = {n: expand_text(str(v), file.environment, f"{key}.headers.{n}") for n, v in otlp.headers.items()}
     timeout = _number(env, variable("TIMEOUT")) if variable("TIMEOUT") in env else 10
     compression = otlp.compression or env.get(variable("COMPRESSION"), "none").lower()
     if compression not in ("gzip", "deflate", "none"):

@@ -68,9 +68,7 @@ class _Open:
 
 
 class Spans:
-    def __init__(
-        self, start: Event, resource: Resource, outbox: Outbox, changes: Changes, rate: float
-    ) -> None:
+    def __init__(self, start: Event, resource: Resource, outbox: Outbox, changes: Changes, rate: float) -> None:
         data = start.data
         self._outbox, self._changes, self._rate = outbox, changes, rate
         self._origins = {"driver": _Origin(resource.attributes)}
@@ -81,9 +79,7 @@ class Spans:
         self._run: Attributes = {"evaltune.run_id": data["run_id"]}
         if is_run:
             outbox.keep_receipts(Path(data["folder"]))
-        began = (
-            min(start.time, datetime.fromisoformat(data["started_at"]).timestamp()) if is_run else start.time
-        )
+        began = min(start.time, datetime.fromisoformat(data["started_at"]).timestamp()) if is_run else start.time
         self._stack = [_Open(data.get("job", "run"), 0, (), began, figures(data), None)]
         self._trials: dict[int, _Open] = {}
         # The calls of each rollout under way, or None if it is not sampled.
@@ -144,9 +140,7 @@ class Spans:
 
     def _context(self, span: _Open, at: float) -> SpanContext:
         """A stop closes the spans above the trials, so what carries on after it needs new ids."""
-        name = (
-            ("trial",) if span.name in ("trial", "abandoned") else (span.name, bisect_left(self._stops, at))
-        )
+        name = ("trial",) if span.name in ("trial", "abandoned") else (span.name, bisect_left(self._stops, at))
         return self._ids(self.trace_id, int(digest(str(self.trace_id), name, span.place)[:16], 16))
 
     def _write(self, span: _Open, ended: float, result: Attributes) -> None:
@@ -216,9 +210,7 @@ class Spans:
         started = outcome.started or event.time
         own = self._ids(trace_id, self._random.getrandbits(64))
         times = started, started + outcome.seconds
-        return self._span(
-            name, own, parent, times, attributes, links=links, worker=outcome.worker or "driver"
-        )
+        return self._span(name, own, parent, times, attributes, links=links, worker=outcome.worker or "driver")
 
     def _span(
         self,

@@ -18,18 +18,14 @@ _LONGEST_LABEL = 60
 
 def failing(scores: Sequence[Scored], loss: Loss) -> list[Scored]:
     """Worst first, and among equals the newest, so that each step brings other cases."""
-    rated = [
-        (quality, scored) for scored in reversed(scores) if (quality := loss.quality(scored)) is not None
-    ]
+    rated = [(quality, scored) for scored in reversed(scores) if (quality := loss.quality(scored)) is not None]
     return [scored for quality, scored in sorted(rated, key=lambda item: item[0]) if quality < 1 - 1e-9]
 
 
 def describe_quality(scores: Sequence[Scored], loss: Loss, chars: int) -> str:
     metrics = loss.metrics(scores)
     deciding = {
-        key: value
-        for key, value in metrics.items()
-        if key.split(".")[0] in loss.weights or key in loss.weights
+        key: value for key, value in metrics.items() if key.split(".")[0] in loss.weights or key in loss.weights
     }
     lines = [f"Mean scores from 0 to 1 on {len(scores)} cases:"]
     lines += [f"- {key}: {value:.2f}" for key, value in deciding.items()]
@@ -71,13 +67,9 @@ def _confusions(scores: Sequence[Scored]) -> str:
     if not pairs or len(expected) > 0.8 * len(pairs) > 8 or max(map(len, expected)) > _LONGEST_LABEL:
         return ""
     wrong = Counter((label, clipped(given, _LONGEST_LABEL)) for label, given in pairs if label != given)
-    lines = [
-        f"- expected {a!r}, answered {b!r}: {count}" for (a, b), count in wrong.most_common(_MOST_CONFUSIONS)
-    ]
+    lines = [f"- expected {a!r}, answered {b!r}: {count}" for (a, b), count in wrong.most_common(_MOST_CONFUSIONS)]
     if strays := sorted({given for _, given in wrong} - expected - {NO_LABEL}):
-        lines.append(
-            f"Answered, but never expected in these cases: {', '.join(map(repr, strays[:_MOST_CONFUSIONS]))}"
-        )
+        lines.append(f"Answered, but never expected in these cases: {', '.join(map(repr, strays[:_MOST_CONFUSIONS]))}")
     return "\n".join(["Confusion counts:", *lines]) if lines else ""
 
 

@@ -26,9 +26,7 @@ class Studies(Protocol):
 class NumericProposer:
     phase = "numeric"
 
-    def __init__(
-        self, axes: Sequence[NumericAxis], studies: Studies, ledger: Ledger, name: str, seed: int
-    ) -> None:
+    def __init__(self, axes: Sequence[NumericAxis], studies: Studies, ledger: Ledger, name: str, seed: int) -> None:
         self._axes, self._studies, self._ledger, self._name, self._seed = axes, studies, ledger, name, seed
         # Every agent that was tried, so that none is tried twice.
         self._tried: set[str] = set()
@@ -71,9 +69,7 @@ class NumericProposer:
 
         assert trial.proposal.study_trial is not None
         studied = self._open.pop(trial.proposal.study_trial)
-        studied.set_user_attr(
-            "evaltune", {"trial_id": trial.id, "outcome": trial.outcome, "cases": len(trial.scores)}
-        )
+        studied.set_user_attr("evaltune", {"trial_id": trial.id, "outcome": trial.outcome, "cases": len(trial.scores)})
         if trial.standing is None:
             self._study.tell(studied, state=optuna.trial.TrialState.FAIL)
         else:
@@ -92,9 +88,7 @@ class NumericProposer:
             else:
                 # TPE keeps returning to its favourite in a small space. Chance then finds what is left.
                 warm_up = 1 if draw < _DRAWS_FOR_A_NEW_POINT // 4 else len(trials) + 1
-                copy = optuna.create_study(
-                    sampler=optuna.samplers.TPESampler(n_startup_trials=warm_up, seed=seed)
-                )
+                copy = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=warm_up, seed=seed))
                 copy.add_trials(trials)
                 point = copy.ask(self._distributions).params
             point = {axis.path: _rounded(axis, point[axis.path]) for axis in self._axes}
@@ -127,9 +121,7 @@ def _distribution(axis: NumericAxis) -> "optuna.distributions.BaseDistribution":
 
 def _top(axis: NumericAxis) -> float:
     low, high = axis.range
-    return float(
-        round(low + math.floor((high - low) / axis.step + 1e-9) * axis.step, 12) if axis.step else high
-    )
+    return float(round(low + math.floor((high - low) / axis.step + 1e-9) * axis.step, 12) if axis.step else high)
 
 
 def _at(axis: NumericAxis, share: float) -> Any:

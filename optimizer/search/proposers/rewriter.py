@@ -62,9 +62,7 @@ class Rewriter:
     async def criticize(self, path: str, text: str, briefing: str, goal: str) -> str | None:
         """The gradient, or None if the Critic sees nothing more to gain."""
         request = f"The text is the agent's `{path}`:\n<text>\n{text}\n</text>\n\n{briefing}"
-        reply = await self._ask(
-            "Critic", _CRITIC.format(aim=_AIMS[goal]), request, _CRITIQUE, _GRADIENT_CHARS
-        )
+        reply = await self._ask("Critic", _CRITIC.format(aim=_AIMS[goal]), request, _CRITIQUE, _GRADIENT_CHARS)
         if reply.get("done") is True:
             return None
         if not reply["gradient"].strip():
@@ -84,9 +82,7 @@ class Rewriter:
         summary = " ".join(str(reply.get("summary") or "").split())
         return reply["new_text"], summary
 
-    async def _ask(
-        self, role: str, system: str, request: str, schema: Mapping[str, Any], chars: int
-    ) -> dict[str, Any]:
+    async def _ask(self, role: str, system: str, request: str, schema: Mapping[str, Any], chars: int) -> dict[str, Any]:
         prompt, key = Prompt(system, [Message("user", request)], schema=schema), schema["required"][0]
         for attempt in range(2):
             completion = await self.complete(prompt, chars, (self.step, attempt))

@@ -72,9 +72,7 @@ class TextualProposer:
         # A rewrite that there is no money to race is not worth asking for.
         with context.allowance.step(min(len(lead.scores), FIRST_BATCH), Spend(calls=2)):
             try:
-                gradient = await rewriter.criticize(
-                    axis.path, text, self._briefing(chain, scores), context.spec.goal
-                )
+                gradient = await rewriter.criticize(axis.path, text, self._briefing(chain, scores), context.spec.goal)
                 if gradient is None:
                     return None
                 new_text, summary = await rewriter.apply(text, gradient, axis.max_chars)
@@ -93,7 +91,5 @@ class TextualProposer:
         if self._context.spec.goal != "quality":
             sections.insert(0, briefing.describe_expense(scores))
         if chain.attempts:
-            sections.append(
-                "\n".join(["Earlier attempts, oldest first (a lower loss is better):", *chain.attempts])
-            )
+            sections.append("\n".join(["Earlier attempts, oldest first (a lower loss is better):", *chain.attempts]))
         return "\n\n".join(sections)

@@ -51,20 +51,16 @@ class GEvalSpec(JudgedSpec):
     name: str = Field(min_length=1)
     criteria: str = Field(min_length=1)
     evaluation_steps: list[str] = Field(default_factory=list)
-    evaluation_params: list[
-        Literal["input", "actual_output", "expected_output", "context", "retrieval_context"]
-    ] = Field(default_factory=list)
+    evaluation_params: list[Literal["input", "actual_output", "expected_output", "context", "retrieval_context"]] = (
+        Field(default_factory=list)
+    )
     strict_mode: bool = False
 
 
 class RagSpec(JudgedSpec):
     type: Literal["rag"]
     metric_type: Literal[
-        "faithfulness",
-        "answer_relevancy",
-        "contextual_relevancy",
-        "contextual_precision",
-        "contextual_recall",
+        "faithfulness", "answer_relevancy", "contextual_relevancy", "contextual_precision", "contextual_recall"
     ]
     include_reason: bool = True
 
@@ -108,8 +104,7 @@ class PanelSpec(JudgedSpec):
         if not isinstance(rubric, dict):
             return rubric
         return [
-            {"name": name}
-            | (of if isinstance(of, dict) else {"criteria" if isinstance(of, str) else "weight": of})
+            {"name": name} | (of if isinstance(of, dict) else {"criteria" if isinstance(of, str) else "weight": of})
             for name, of in rubric.items()
         ]
 

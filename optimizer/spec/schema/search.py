@@ -160,9 +160,7 @@ class SearchSpec(Block):
     @model_validator(mode="after")
     def _check_goal(self) -> Self:
         if self.goal != "quality" and self.tolerance is None:
-            raise ValueError(
-                f"`goal: {self.goal}` needs `tolerance`: the loss that you would give up, such as 0.05."
-            )
+            raise ValueError(f"`goal: {self.goal}` needs `tolerance`: the loss that you would give up, such as 0.05.")
         if self.goal == "quality" and self.tolerance is not None:
             raise ValueError("`tolerance` goes with `goal: cost` or `goal: latency`. Set one, or remove it.")
         if self.goal != "quality" and self.acceptance.rule == "raw":

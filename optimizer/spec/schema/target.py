@@ -95,8 +95,7 @@ class TargetSpec(Entry):
     def _check_processes(self) -> Self:
         if self.python is None and not self.thread_safe:
             raise ValueError(
-                "`thread_safe` goes with `python`. For one call at a time, set "
-                "execution.parallel_test_cases: 1."
+                "`thread_safe` goes with `python`. For one call at a time, set execution.parallel_test_cases: 1."
             )
         if self.thread_safe and "processes" in self.model_fields_set:
             raise ValueError("`processes` goes with `thread_safe: false`. Set that, or remove it.")

@@ -150,9 +150,7 @@ class HierarchicalSpec(RetrievalSpec):
     @classmethod
     def _refuse_keyword_servers(cls, index: dict[str, Any]) -> dict[str, Any]:
         if index.get("provider", "in-memory") != "in-memory":
-            raise ValueError(
-                f"{index['provider']} is not supported: it ranks in its own way. {_USE_A_FUNCTION}"
-            )
+            raise ValueError(f"{index['provider']} is not supported: it ranks in its own way. {_USE_A_FUNCTION}")
         return index
 
     @model_validator(mode="after")
@@ -160,8 +158,7 @@ class HierarchicalSpec(RetrievalSpec):
         store = self.database.get("provider") if isinstance(self.database, dict) else None
         if self.search_mode == "hybrid" and store in _STORES_THAT_FUSE:
             raise ValueError(
-                f"hybrid search in the `database` {store} is not supported: it ranks in its own way. "
-                + _USE_A_FUNCTION
+                f"hybrid search in the `database` {store} is not supported: it ranks in its own way. " + _USE_A_FUNCTION
             )
         return self
 
