@@ -14,7 +14,7 @@ from cluster.pool import ClusterError, WorkerLostError
 
 FROZEN_SECONDS = 30.0
 # A Ray call costs as much CPU as a model call, so calls are spaced by this share of a typical job's time.
-_SPACING_SHARE = 0.04
+_SPACING_SHARE = 0.015
 _LONGEST_SPACING = 0.02
 
 
