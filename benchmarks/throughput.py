@@ -168,7 +168,7 @@ def scale():
         r = b.run(command)
     again = r["answered"] - 100_000
     print(
-        f"Killed at {killed['answered']:,} of 100,000: finished in {r['seconds']:.1f} s, with {again} calls paid again.\n"
+        f"Killed at {killed['answered']:,} of 100,000: done in {r['seconds']:.1f} s, {again} calls paid again.\n"
     )
 
 

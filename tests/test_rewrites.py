@@ -152,3 +152,12 @@ def test_several_textual_axes_take_turns(tmp_path, server):
     _, trials = run(tmp_path, server, top=top, axes=axes, textual_phase={"max_trials": 4})
 
     assert [trial["textual_axis"] for trial in trials] == ["instructions.inline", "params.note"] * 2
+
+
+def test_a_text_that_is_proposed_again_runs_the_whole_stretch_once(tmp_path, server):
+    server.handler = replying("applier", edit("Worse."))
+
+    _, trials = run(tmp_path, server, 120, textual_phase={"max_trials": 3})
+
+    assert [trial["cases"] for trial in trials] == [20, 60, 0] and "lost twice" in trials[2]["error"]
+    assert not [r for r in server.of_role("agent") if sum(other.key == r.key for other in server.requests) > 1]

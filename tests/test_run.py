@@ -104,7 +104,8 @@ def test_when_nothing_helps_best_yaml_is_the_original_to_the_byte(tmp_path, serv
 
     assert result.verdict == "unchanged" and result.summary["stop_reason"] == "no_move"
     assert result.best.read_bytes() == (tmp_path / "agent.yaml").read_bytes()
-    assert max(row["cases"] for row in trials(result)) <= 32
+    first_tries = {str(row["patch"]): row["cases"] for row in reversed(trials(result))}
+    assert max(first_tries.values()) <= 32
 
 
 def test_a_lucky_score_never_becomes_the_bar(tmp_path, server):
@@ -245,3 +246,16 @@ def test_init_writes_a_project_that_loads_and_replaces_nothing(tmp_path, server,
     assert optimizer.evaluate("project/agent.yaml", workers=0).cases >= 30
     again = evaltune("init", "project")
     assert again.returncode == 2 and "agent.yaml" in again.stderr
+
+
+def test_rare_failures_are_found_and_mended(tmp_path, server):
+    cases = [
+        {"input": f"Ticket <{n}> is about {topic}.", "ground_truth": topic}
+        for n, topic in enumerate(["billing"] * 1940 + ["refund"] * 60)
+    ]
+    cold = agent(server.url, budget={"max_calls": 2400})
+    cold["model"]["temperature"] = 0
+
+    result = optimizer.optimize(write_project(tmp_path, cold, cases), workers=0)
+
+    assert result.verdict == "improved" and "Rule for refund" in result.patch["instructions.inline"]

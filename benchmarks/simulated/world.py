@@ -63,6 +63,7 @@ TUNING = {
     "lift": Rules(lifts=0.25, harm=0.05),
     "faint": Rules(kinds=30, skew=0.5, mends=0.6, harm=0.025, knob_cost=0.06),
     "graded": Rules(graded=True),
+    "good": Rules(kinds=4, easy=0.88, skilled=0.99, unskilled=0.2, harm=0.02, knob_cost=0.03),
     "harsh": Rules(helps=0.25, hurts=0.55, harm=0.07),
     "generous": Rules(kinds=4, lifts=0.3, helps=0.55, hurts=0.2, harm=0.05),
 }

@@ -33,6 +33,8 @@ class Proposal:
     gradient: str | None = None
     # Why it is not worth a rollout, if so.
     skipped: str | None = None
+    # It lost a race before, perhaps by chance, and runs the whole stretch this time.
+    insists: bool = False
     bill: Bill = FREE
     study_trial: int | None = None
 

@@ -31,6 +31,8 @@ _SHORTEST_STRETCH, _LONGEST_STRETCH = 32, 512
 _SHORTEST_BATCH = 12
 # A close race may go on for this many stretches.
 _LONGEST_RACE = 4
+# What a stretch should hold, at the least.
+_FEWEST_FAILURES = 5
 # The share of the stretch that is replaced before each wave.
 _ROTATION = 0.25
 
@@ -76,15 +78,12 @@ class Race(Contest):
         self._seen: dict[str, Case] = {}
         self._luck = Luck()
         self._raced = False
+        self._stretch = FIRST_BATCH
 
     @property
     def _reference(self) -> Candidate:
         """Whom the trials race, and whose results the track holds."""
         return self.lead.candidate
-
-    @property
-    def _stretch(self) -> int:
-        return stretch_for(self._context.allowance.room)
 
     async def baseline(self) -> None:
         await self._extend(FIRST_BATCH, "baseline")
@@ -93,7 +92,21 @@ class Race(Contest):
         """Moves the stretch along, so that no one batch gets fitted and the Critic sees new failures."""
         rotated = math.ceil(self._stretch * _ROTATION) if self._raced else 0
         self._raced = False
+        self._stretch = self._fitting_stretch()
         await self._extend(max(rotated, self._stretch - len(self._track.known)), phase)
+        while (longer := self._fitting_stretch()) > self._stretch:
+            self._stretch = longer
+            await self._extend(max(0, longer - len(self._track.known)), phase)
+
+    def _fitting_stretch(self) -> int:
+        """Only failures can show a gain or teach the Critic, so a lead that seldom fails needs more cases."""
+        context, scores = self._context, self.lead.scores
+        stretch = usual = stretch_for(context.allowance.room)
+        failures = sum((context.loss.quality(scored) or 0) < 1 for scored in scores)
+        most = min(_LONGEST_RACE * usual, context.allowance.room / 6) if context.spec.goal == "quality" else usual
+        while stretch * (failures + 1) < _FEWEST_FAILURES * len(scores) and stretch + usual <= most:
+            stretch += usual
+        return stretch
 
     async def decide(self, entrants: Sequence[Entrant], phase: str) -> None:
         experience = self._experience[phase]
@@ -140,7 +153,8 @@ class Race(Contest):
         barred = {case.group for case in [*pasted, *self._leaks.demos(patches[0]), *self._leaks.demos(patches[1])]}
         course = self._track.course(self._stretch, self._longest, barred, entrant.id)
         lane = Lane(entrant, course, min(self._stretch, len(course)), experience.prior)
-        lane.batch = course[: min(max(_SHORTEST_BATCH, self._stretch // 4), math.ceil(len(course) / 2))]
+        first = min(max(_SHORTEST_BATCH, self._stretch // 4), math.ceil(len(course) / 2))
+        lane.batch = course[: lane.stretch if entrant.proposal.insists else first]
         return lane
 
     @property

@@ -42,7 +42,7 @@ def describe_expense(scores: Sequence[Scored]) -> str:
     fresh, written, read, output = (sum(bucket) / count for bucket in buckets)
     lines = [
         f"One case costs ${mean_usd(scores):.6f} and takes {mean_latency_ms(scores):.0f} ms on average.",
-        f"Tokens a case: {fresh:.0f} fresh input, {written:.0f} cache write, {read:.0f} cache read, {output:.0f} output.",
+        f"Tokens a case: {fresh:.0f} fresh input, {written:.0f} cache write, {read:.0f} cache read, {output:.0f} out.",
     ]
     results: dict[str, list[int]] = defaultdict(list)
     for use in (use for scored in scores for answer in scored.answers for use in answer.tools):

@@ -1,6 +1,6 @@
 """The textual phase: each axis has a chain of rewrites, and the chains take turns."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -34,7 +34,7 @@ class TextualProposer:
         self._chains = {axis.path: _Chain(axis) for axis in context.spec.axes.textual}
         self._turns = deque(self._chains.values())
         self._steps = 0
-        self._tried: set[str] = set()
+        self._tries: Counter[str] = Counter()
 
     def begin(self, lead: Lead, cycle: int, trials: int) -> None:
         # Chains that were done get another turn, behind those that were still waiting for theirs.
@@ -55,7 +55,7 @@ class TextualProposer:
         chain = self._chains[proposal.axis or ""]
         summary = briefing.clipped(proposal.summary or "a rewrite", 300)
         if trial.gain is None:
-            chain.attempts.append(f"- {summary}: not tried, because {proposal.skipped}")
+            chain.attempts.append(f"- {summary}: not tried, because {proposal.skipped or 'it copies the cases'}")
             return
         verdict = {"lead": "kept", "over_ceiling": "too dear or too slow"}.get(trial.outcome, "lost")
         chain.attempts.append(f"- {summary}: {verdict}, loss {-trial.gain:+.3f} on {len(trial.scores)} cases")
@@ -79,12 +79,11 @@ class TextualProposer:
                 changes, skipped = {axis.path: new_text}, flaw(new_text, text, axis.max_chars)
             except UnusableError as error:
                 changes, skipped = {}, str(error)
-        self._tried.add(digest(dict(lead.values)))
-        if not skipped and (agent := digest({**lead.values, **changes})) in self._tried:
-            skipped = "this text was tried before"
-        elif not skipped:
-            self._tried.add(agent)
-        return Proposal(changes, summary, axis.path, gradient, skipped, rewriter.bill)
+        agent = digest({**lead.values, **changes})
+        self._tries[agent] += not skipped
+        if not skipped and self._tries[agent] > 2:
+            skipped = "this text has lost twice"
+        return Proposal(changes, summary, axis.path, gradient, skipped, self._tries[agent] > 1, rewriter.bill)
 
     def _briefing(self, chain: _Chain, scores: Sequence[Scored]) -> str:
         sections = [briefing.describe_quality(scores, self._context.loss, self._briefing_chars)]
