@@ -138,11 +138,14 @@ class Dispatcher:
         for errand in list(self._errands.values()):
             (self._end if errand.sending else self._abandon)(errand, self._stopped)
 
+    def _minutes_to_cut_off(self) -> float:
+        return self.budget.left.minutes - (1 - _OVERTIME) * self.budget.set_aside.minutes
+
     def _tick(self) -> None:
         """Holds `max_minutes` against calls that hang, wait for a turn, or wait to be tried again."""
         seconds_left = math.inf
         if math.isfinite(self.budget.caps.minutes):
-            seconds_left = 60 * (self.budget.left.minutes - (1 - _OVERTIME) * self.budget.set_aside.minutes)
+            seconds_left = 60 * self._minutes_to_cut_off()
         if seconds_left <= 0:
             for errand in list(self._errands.values()):
                 self._abandon(errand, CapReachedError("max_minutes"))
