@@ -31,6 +31,7 @@ class AnthropicApi(ModelApi):
 
     async def open(self, site: Site) -> SdkConnection:
         import anthropic
+        import httpx2
 
         key = self.key(site, "ANTHROPIC_API_KEY")
         client = anthropic.AsyncAnthropic(
@@ -45,6 +46,9 @@ class AnthropicApi(ModelApi):
         if not (client.api_key or client.auth_token or client.credentials):
             await client.close()
             raise self.missing_key("ANTHROPIC_API_KEY")
+        # The SDK builds its error types on first use. That would hold up the first 429, and the limiter with it.
+        refusal = httpx2.Response(429, request=httpx2.Request("POST", client.base_url))
+        anthropic.APIStatusError("", response=refusal, body={"error": {"type": "rate_limit_error"}})
         return BatchingConnection(anthropic, client, "/v1/messages", condense)
 
     def encode(self, model: ModelSpec, prompt: Prompt) -> dict[str, Any]:
