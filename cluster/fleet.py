@@ -8,14 +8,14 @@ import functools
 import importlib.metadata
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cluster import link, shipping
 from cluster.connection import Connection
 from cluster.link import Link, NotStartedError, arrival
 from cluster.messages import Setup, dumps
-from cluster.pool import ClusterError, Folder, Place, Worker, WorkerLostError
+from cluster.pool import ClusterError, Folder, MakeWorker, WorkerLostError
 
 if TYPE_CHECKING:
     from cluster.studies import StudyStorage
@@ -60,20 +60,21 @@ class Fleet:
         return len(self._ready)
 
     async def open(
-        self, make_worker: Callable[[Place], Worker], address: str | None, folders: Mapping[str, Folder]
+        self, recipe: Callable[[bool], Awaitable[MakeWorker]], address: str | None, folders: Mapping[str, Folder]
     ) -> None:
         here = self._wanted or min(_cores(), WORKERS_PER_MACHINE)
         await self._ray.open(address, here)
         remote = self._ray.remote
         environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         self._setup = Setup(
-            make_worker=dumps(make_worker),
+            make_worker=dumps(await recipe(remote)),
             roots={name: folder.root for name, folder in folders.items()},
             surroundings=None if remote else (environment, os.getcwd()),
             lease=link.FROZEN_SECONDS,
             stuck_after=max(self._patience, 10 * link.FROZEN_SECONDS),
         )
         self._wanted = self._wanted if remote else here
+        self._empty_since = self._loop.time()
         self._actors = await self._ray.call(_Actors)
         self._archives = await self._ray.call(lambda: self._actors.share(shipping.pack(folders) if remote else {}))
         room = await self._ray.call(self._actors.free_cpus) if remote else here

@@ -7,7 +7,7 @@ Nothing here retries a job that may have started: only the driver knows whether 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -53,6 +53,9 @@ class Worker(Protocol):
     async def aclose(self) -> None: ...
 
 
+MakeWorker = Callable[[Place], Worker]
+
+
 class Pool(Protocol):
     @property
     def size(self) -> int:
@@ -72,7 +75,7 @@ class Pool(Protocol):
 
 
 async def open_pool(
-    make_worker: Callable[[Place], Worker],
+    recipe: Callable[[bool], Awaitable[MakeWorker]],
     *,
     workers: int | None,
     address: str | None,
@@ -83,17 +86,19 @@ async def open_pool(
     """Start workers and return once they are prepared.
 
     `workers=0` needs no Ray. None means one for each CPU, and at most four on a machine.
-    `make_worker` may hold secrets: it travels only in a method call.
+    `recipe` is told whether the workers are remote, which shows only once Ray is joined. What it returns may
+    hold secrets: it travels only in a method call.
     """
     if workers == 0:
         place = Place("driver", {name: folder.root for name, folder in folders.items()}, remote=False)
+        make_worker = await recipe(place.remote)
         return await _InProcess.open(make_worker(place), place.name, notify)
 
     from cluster.fleet import Fleet
 
     fleet = Fleet(workers=workers, patience=patience, notify=notify)
     try:
-        await fleet.open(make_worker, address, folders)
+        await fleet.open(recipe, address, folders)
     except BaseException:
         await fleet.aclose()
         raise

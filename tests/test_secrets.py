@@ -8,7 +8,7 @@ import optimizer
 from optimizer.errors import EvaltuneError
 from tests.support.command import evaltune
 from tests.support.evals import evaluate, optimize, project
-from tests.support.router import DEMOS, FIRST_DRAFT, HEAT, KEY, TEXT, chance, router
+from tests.support.router import DEMOS, FIRST_DRAFT, HEAT, KEY, TEXT, agent, chance, router, write_project
 from tests.support.server import Fail
 
 SHORT = {"max_cycles": 1, "numeric_phase": {"max_trials": 2}, "textual_phase": {"max_trials": 2}}
@@ -46,6 +46,17 @@ def test_a_key_from_dotenv_reaches_nothing_and_the_inputs_stay_as_they_were(serv
     assert not files_holding(KEY) and not any(KEY in request.key for request in server.requests)
     left = set(Path().iterdir()) - {Path("results")}
     assert {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in left} == inputs
+
+
+@pytest.mark.parametrize("same_server", [False, True])
+def test_each_agent_of_a_comparison_uses_the_key_beside_it(server, same_server):
+    a = project(server.url, 4)
+    b = agent(server.url if same_server else f"{server.url}/b", top={"instructions": {"inline": "B"}})
+    b = write_project(Path("b"), b, 4)
+    Path("b/.env").write_text("ROUTER_KEY=the-key-of-b\n")
+    optimizer.compare(a, b, workers=0)
+    sent = {(request.system, request.headers["Authorization"]) for request in server.requests}
+    assert sent == {(FIRST_DRAFT, f"Bearer {KEY}"), ("B", "Bearer the-key-of-b")}
 
 
 @pytest.mark.parametrize("padding", [0, 430, 860])

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -31,6 +32,8 @@ class ModelApi(Service):
     base_url: str | None
     # As written: usually `${VAR}`, which each worker reads from its own environment.
     api_key: str | None = field(repr=False)
+    # The agent file's folder. Two projects can name one model, each with its own key in its `.env`.
+    root: Path
 
     billed = True
     portable = True

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from optimizer.errors import InputError
 from optimizer.models import local
@@ -16,6 +16,8 @@ from optimizer.models.openai_api import OpenAiApi
 from optimizer.models.prices import Tariff
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.schema.model import ModelSpec
+
+Api = TypeVar("Api", bound=ModelApi)
 
 _APIS: dict[str, type[ModelApi]] = {"anthropic": AnthropicApi, "local": LocalApi}
 _URL_VARIABLES = {"anthropic": "ANTHROPIC_BASE_URL", "openai": "OPENAI_BASE_URL"}
@@ -51,10 +53,12 @@ class Catalog:
     def model(self, spec: ModelSpec) -> Model:
         if spec.provider == "local":
             spec = self.located(spec)
-        api_class = _APIS.get(spec.provider, OpenAiApi)
-        api = api_class(self.timeout, self.tariff(spec), base_url(spec, self.file.environment), spec.api_key)
+        return Model(spec, self.api(_APIS.get(spec.provider, OpenAiApi), spec))
+
+    def api(self, kind: type[Api], spec: ModelSpec) -> Api:
+        api = kind(self.timeout, self.tariff(spec), base_url(spec, self.file.environment), spec.api_key, self.file.root)
         self.services.add(api)
-        return Model(spec, api)
+        return api
 
     def located(self, spec: ModelSpec) -> ModelSpec:
         """A local model. The path of its file starts at the agent's folder, like every other."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from optimizer.models import local
 from optimizer.models.api import SdkConnection
 from optimizer.models.calls import Call, CallError, Fault, Site
-from optimizer.models.catalog import Catalog, base_url
+from optimizer.models.catalog import Catalog
 from optimizer.models.local_api import LocalApi
 from optimizer.models.openai_api import OpenAiApi
 from optimizer.spec.schema.model import ModelSpec
@@ -56,10 +56,8 @@ class Embedder:
         kind = EmbeddingApi
         if spec.provider == "local":
             spec, kind = catalog.located(spec), LocalEmbeddingApi
-        api = kind(catalog.timeout, catalog.tariff(spec), base_url(spec, catalog.file.environment), spec.api_key)
-        catalog.services.add(api)
         # Other models have one size, and refuse to be told it.
-        return cls(api, dimensions if "embedding-3" in spec.name else None)
+        return cls(catalog.api(kind, spec), dimensions if "embedding-3" in spec.name else None)
 
     def call(self, texts: Sequence[str], *, shared: bool = False) -> Call:
         payload: dict[str, Any] = {"model": self.api.name, "input": list(texts)}

@@ -1,7 +1,6 @@
 """The workers and the limiter, started only when a call is not in the ledger."""
 
 import asyncio
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
@@ -10,9 +9,9 @@ from typing import TYPE_CHECKING
 from cluster.limiter import Limiter, Limits
 from cluster.pool import ClusterError, Folder, Pool, WorkerLostError, open_pool
 from optimizer.errors import InputError, RunStoppedError
-from optimizer.models.calls import Call, Fault, Service
+from optimizer.models.calls import Call, Service
 from optimizer.models.catalog import Catalog
-from optimizer.rollouts.worker import Job, Outcome, Setup
+from optimizer.rollouts.worker import LOST, Hosts, Job, Member, Outcome, Setup
 from optimizer.spec.project_files import project_files
 from optimizer.spec.schema.agent import Execution
 
@@ -27,8 +26,7 @@ class Fleet:
         self, catalogs: Sequence[Catalog], *, workers: int | None, address: str | None, notify: Callable[[str], None]
     ) -> None:
         self.execution = catalogs[0].file.spec.execution
-        self.catalogs, self._workers, self._notify = catalogs, workers, notify
-        self._address = None if workers == 0 else address or os.environ.get("RAY_ADDRESS")
+        self.catalogs, self._workers, self._address, self._notify = catalogs, workers, address, notify
         services = sorted({service for catalog in catalogs for service in catalog.services}, key=repr)
         self._numbers = {service: number for number, service in enumerate(services)}
         in_flight = self.execution.parallel_test_cases
@@ -55,11 +53,12 @@ class Fleet:
 
     async def run(self, call: Call, attempt: int = 0, trial: int | None = None) -> Outcome:
         assert self._pool
-        job = Job(self._numbers.get(call.service, call.service), call.payload, attempt)
+        number = self._numbers.get(call.service)
+        job = Job(self._member(call.service) if number is None else number, call.payload, attempt)
         try:
             outcome: Outcome = await self._pool.run(job, trial=trial)
         except WorkerLostError:
-            return Outcome({}, Fault.CUT, "its worker was lost")
+            return LOST
         except ClusterError as error:
             raise RunStoppedError(str(error)) from None
         return outcome
@@ -74,18 +73,23 @@ class Fleet:
             await asyncio.gather(self._starting, return_exceptions=True)
         await self._resources.aclose()
 
+    def _member(self, service: Service) -> Member:
+        project = next((number for number, catalog in enumerate(self.catalogs) if service in catalog.services), 0)
+        return Member(service, project)
+
+    async def _setup(self, remote: bool) -> Setup:
+        files = [catalog.file for catalog in self.catalogs]
+        hosted = {} if remote else await self._host()
+        variables = [{} if remote else {**file.dotenv, **hosted} for file in files]
+        return Setup(list(map(self._member, self._numbers)), variables, [file.secrets for file in files])
+
     async def _start(self) -> None:
         files = [catalog.file for catalog in self.catalogs]
-        variables: dict[str, str] = {}
-        if not self._address:
-            variables = {name: value for file in reversed(files) for name, value in file.dotenv.items()}
-            variables |= await self._host()
-        setup = Setup(list(self._numbers), variables, [secret for file in files for secret in file.secrets])
         needs_files = any(service.needs_files for service in self._numbers)
         folders = {str(f.root): Folder(f.root, partial(project_files, f.root)) for f in files if needs_files}
         try:
             self._pool = await open_pool(
-                setup,
+                self._setup,
                 workers=self._workers,
                 address=self._address,
                 folders=folders,
@@ -102,10 +106,10 @@ class Fleet:
         def notify(message: str) -> None:
             loop.call_soon_threadsafe(self._notify, message)
 
+        hosts = Hosts(self._resources, notify)
         variables: dict[str, str] = {}
-        # Services that differ only in their time-out or price share one server.
-        for service in {(type(service), service.name): service for service in self._numbers}.values():
-            variables |= await asyncio.to_thread(self._resources.enter_context, service.host(notify))
+        for service in self._numbers:
+            variables |= await hosts.variables(service)
         return variables
 
 

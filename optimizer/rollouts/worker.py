@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,9 +16,15 @@ from optimizer.spec.variables import Redactor
 _LONGEST_MESSAGE = 1000
 
 
+class Member(NamedTuple):
+    service: Service
+    # The number of the agent file that names it. It sees no other file's `.env`.
+    project: int
+
+
 class Job(NamedTuple):
-    # A position in `Setup.services`, or a service that was not known at the start.
-    service: int | Service
+    # A position in `Setup.members`, or a service that was not known at the start.
+    service: int | Member
     payload: Mapping[str, Any]
     attempt: int
 
@@ -33,13 +39,16 @@ class Outcome(NamedTuple):
     worker: str = ""
 
 
+LOST = Outcome({}, Fault.CUT, "its worker was lost")
+
+
 @dataclass(frozen=True)
 class Setup:
-    services: Sequence[Service]
-    # From `.env` and from what the driver hosts. Empty on a joined cluster, where each worker has its own.
-    variables: Mapping[str, str] = field(repr=False)
-    # Secret fields as the agent file writes them, so that their values can be kept out of replies.
-    secrets: Sequence[str] = field(repr=False)
+    members: Sequence[Member]
+    # By project, from `.env` and from what the driver hosts. Empty on a joined cluster, whose workers have their own.
+    variables: Sequence[Mapping[str, str]] = field(repr=False)
+    # By project, secret fields as the agent file writes them, so that their values can be kept out of replies.
+    secrets: Sequence[Sequence[str]] = field(repr=False)
 
     def __call__(self, place: Place) -> "Worker":
         return Worker(self, place)
@@ -47,60 +56,73 @@ class Setup:
 
 class Worker:
     def __init__(self, setup: Setup, place: Place) -> None:
-        self._services, self._place = setup.services, place
-        self._environment = {**setup.variables, **os.environ}
-        self._redact = Redactor(self._environment, setup.secrets)
-        self._connections: dict[int | Service, Connection] = {}
+        self._members, self._place = setup.members, place
+        self._environments = [{**variables, **os.environ} for variables in setup.variables]
+        self._redactors = list(map(Redactor, self._environments, setup.secrets))
+        self._connections: dict[int | Member, Connection] = {}
         self._opening = asyncio.Lock()
         self._resources = AsyncExitStack()
+        self._hosts = Hosts(self._resources, lambda _: None)
 
     async def prepare(self) -> str | None:
-        try:
-            for index in range(len(self._services)):
+        for index, member in enumerate(self._members):
+            try:
                 await self._open(index)
-        except (EvaltuneError, CallError) as error:
-            message = error.message if isinstance(error, CallError) else str(error)
-            where = " (On a worker of the cluster, which reads no .env.)" if self._place.remote else ""
-            return str(self._redact(message)) + where
+            except (EvaltuneError, CallError) as error:
+                message = error.message if isinstance(error, CallError) else str(error)
+                where = " (On a worker of the cluster, which reads no .env.)" if self._place.remote else ""
+                return str(self._redactors[member.project](message)) + where
         return None
 
     async def run(self, job: Job) -> Outcome:
+        service, project = self._member(job.service)
+        redact = self._redactors[project]
         started, clock = time.time(), time.perf_counter()
         try:
             connection = self._connections.get(job.service) or await self._open(job.service)
-            timeout = self._service(job.service).timeout
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(service.timeout):
                 value = await connection.send(job.payload, job.attempt)
-            outcome = Outcome(self._redact(value) if self._redact.found_in(value) else value)
+            outcome = Outcome(redact(value) if redact.found_in(value) else value)
         except CallError as error:
-            outcome = Outcome({}, error.fault, self._shown(error.message), error.retry_after)
+            outcome = Outcome({}, error.fault, error.message, error.retry_after)
         except TimeoutError:
-            outcome = Outcome({}, Fault.TIMEOUT, f"no answer within {self._service(job.service).timeout:g} s")
+            outcome = Outcome({}, Fault.TIMEOUT, f"no answer within {service.timeout:g} s")
         except EvaltuneError as error:
-            outcome = Outcome({}, Fault.FATAL, self._redact(str(error)))
+            outcome = Outcome({}, Fault.FATAL, str(error))
         except Exception as error:
-            outcome = Outcome({}, Fault.CUT, self._shown(f"{type(error).__name__}: {error}"))
-        seconds = self._service(job.service).latency(outcome.value, time.perf_counter() - clock)
-        return outcome._replace(started=started, seconds=seconds, worker=self._place.name)
+            outcome = Outcome({}, Fault.CUT, f"{type(error).__name__}: {error}")
+        seconds = service.latency(outcome.value, time.perf_counter() - clock)
+        # Shortened last, because half of a key would no longer be recognized.
+        message = outcome.message and redact(outcome.message)[:_LONGEST_MESSAGE]
+        return outcome._replace(message=message, started=started, seconds=seconds, worker=self._place.name)
 
     async def aclose(self) -> None:
         await self._resources.aclose()
 
-    def _shown(self, message: str) -> str:
-        # Shortened last, because half of a key would no longer be recognized.
-        return str(self._redact(message))[:_LONGEST_MESSAGE]
+    def _member(self, reference: int | Member) -> Member:
+        return self._members[reference] if isinstance(reference, int) else reference
 
-    def _service(self, reference: int | Service) -> Service:
-        return self._services[reference] if isinstance(reference, int) else reference
-
-    async def _open(self, reference: int | Service) -> Connection:
+    async def _open(self, reference: int | Member) -> Connection:
         async with self._opening:
             if reference not in self._connections:
-                service = self._service(reference)
+                service, project = self._member(reference)
+                environment = self._environments[project]
                 if self._place.remote or not isinstance(reference, int):
-                    hosting = service.host(lambda _: None)
-                    self._environment |= await asyncio.to_thread(self._resources.enter_context, hosting)
-                connection = await service.open(Site(self._environment, self._place.folders))
+                    environment |= await self._hosts.variables(service)
+                connection = await service.open(Site(environment, self._place.folders))
                 self._resources.push_async_callback(connection.aclose)
                 self._connections[reference] = connection
         return self._connections[reference]
+
+
+class Hosts:
+    """What services need running on this machine. Those that differ only in time-out, price or project share it."""
+
+    def __init__(self, resources: AsyncExitStack, notify: Callable[[str], None]) -> None:
+        self._resources, self._notify = resources, notify
+        self._running: dict[tuple[type, str], Mapping[str, str]] = {}
+
+    async def variables(self, service: Service) -> Mapping[str, str]:
+        if (key := (type(service), service.name)) not in self._running:
+            self._running[key] = await asyncio.to_thread(self._resources.enter_context, service.host(self._notify))
+        return self._running[key]

@@ -49,7 +49,7 @@ class AgentFile:
             root = (root / orjson.loads((root / MANIFEST).read_bytes())["project"]).resolve()
         cases = data.pop("test_cases", None)
         written = with_project_config(data, root)
-        dotenv = read_dotenv(Path.cwd(), root, user_folder())
+        dotenv = read_dotenv(root, Path.cwd(), user_folder())
         return cls(path, root, written, path.read_bytes(), data, cases, dotenv)
 
     @classmethod

@@ -57,11 +57,14 @@ async def drive(workers=None, address=None, patience=60, needs="PATH", files=())
         except ClusterError as error:
             say(error=str(error))
 
+    async def recipe(remote):
+        return lambda place: Worker(place, needs, secret)
+
     signal.signal(signal.SIGINT, lambda *_: say(note="interrupted"))
     secret = os.environ.get("SECRET")
     try:
         pool = await open_pool(
-            lambda place: Worker(place, needs, secret),
+            recipe,
             workers=workers,
             address=address,
             folders={"project": Folder(Path.cwd(), lambda: map(Path, files))},

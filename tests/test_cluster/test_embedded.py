@@ -45,7 +45,12 @@ class Keyless(Caller):
 
 def opened(workers, make_worker=Caller, address=None, notify=print):
     folders = {"project": Folder(Path("/project"), lambda: pytest.fail("nothing needs shipping"))}
-    return open_pool(make_worker, workers=workers, address=address, folders=folders, patience=60, notify=notify)
+
+    async def recipe(remote):
+        assert not remote
+        return make_worker
+
+    return open_pool(recipe, workers=workers, address=address, folders=folders, patience=60, notify=notify)
 
 
 def nap(seconds, value=None):

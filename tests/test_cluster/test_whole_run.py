@@ -3,13 +3,26 @@
 import itertools
 import json
 import subprocess
+import sys
 
 import optimizer
-from tests.support.command import EVALTUNE, rows, run_folders
+from tests.support.command import rows, run_folders
 from tests.support.router import HEAT, KEY, TEXT, agent, chance, router, write_project
 from tests.support.server import CUT, Fail, ModelServer
 from tests.test_cluster.machines import HEAD_IP, Machines
 
+NOTEBOOK = """
+import sys, ray, optimizer
+from optimizer.rollouts import fleet
+
+def setup(members, variables, secrets, real=fleet.Setup):
+    assert not any(variables), "values from .env would travel to the nodes"
+    return real(members, variables, secrets)
+
+fleet.Setup = setup
+ray.init("auto")
+optimizer.optimize(sys.argv[1])
+"""
 GRADER = """
 from pathlib import Path
 
@@ -47,7 +60,8 @@ def test_refusals_cuts_and_dying_machines_change_nothing(tmp_path, server):
         for node in (machines.head, *nodes):
             node.wait()
         with machines.on_head_network(), ModelServer(stormy, host=HEAD_IP) as provider:
-            command = [EVALTUNE, "run", project(tmp_path / "storm", provider.url), "--address", "auto"]
+            # As from a notebook, which has joined the cluster itself and gives no address.
+            command = [sys.executable, "-c", NOTEBOOK, project(tmp_path / "storm", provider.url)]
             finished = subprocess.run(machines.on_head(command), capture_output=True, text=True)
 
     assert finished.returncode == 0, finished.stderr
