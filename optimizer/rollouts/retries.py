@@ -8,7 +8,7 @@ import asyncio
 import math
 import random
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from optimizer.errors import RunStoppedError
@@ -18,7 +18,7 @@ from optimizer.rollouts.accounts import Attempt
 from optimizer.rollouts.errand import Errand, Scope
 from optimizer.rollouts.ledger import Ledger
 from optimizer.rollouts.sender import Sender
-from optimizer.rollouts.worker import Outcome
+from optimizer.rollouts.worker import LOST, Outcome
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 15.0
 # The attempts that it takes on a service that otherwise never fails. Cuts and 500s are quick to repeat.
@@ -26,6 +26,10 @@ _FEWEST_STRIKES = {Fault.CRASH: 3, Fault.TIMEOUT: 3, Fault.SERVER_ERROR: 5, Faul
 _MOST_STRIKES = 20
 _CHANCE_OF_WRONG_BLAME = 1e-6
 _SECONDS_BEFORE_NOTICE = 3.0
+# So many later calls must have been answered for a lone failure to need no witness.
+_OVERTAKERS = 8
+# So many calls of a tool may fail with no success in between, before that is taken for an outage.
+_FEW_TOOL_CALLS = 3
 
 
 @dataclass
@@ -35,12 +39,16 @@ class _Health:
     successes: int = 0
     # Strikes against calls that later succeeded: the service's own noise.
     passing_faults: int = 0
-    # When the newest successful attempt began.
+    # When the newest successful attempt began, and when those began that were answered last.
     good_since: float = -math.inf
+    recent: deque[float] = field(default_factory=lambda: deque([-math.inf] * _OVERTAKERS, _OVERTAKERS))
+    # Calls that were sent after the last success, and blamed.
+    blamed: int = 0
     # When the first attempt failed, of those since the last answer.
     failing_since: float | None = None
     outage_noticed: bool = False
-    # A call that is known to work. It is repeated only when nothing else can vouch for the service.
+    # A call that is known to work. It is repeated only when nothing else can vouch for the service, and never if
+    # it is a tool's, which may have side effects.
     witness: Call | None = None
     # When a repeat of it last ended, and when one last failed.
     checked_at: float = -math.inf
@@ -57,6 +65,15 @@ class _Health:
         noise = self.passing_faults / (self.passing_faults + self.successes + 1)
         by_chance = math.ceil(math.log(_CHANCE_OF_WRONG_BLAME) / math.log(noise)) if noise else 0
         return min(_MOST_STRIKES, max(_FEWEST_STRIKES[fault], by_chance))
+
+    def speaks_against(self, call: Call, fault: Fault, began: float) -> bool:
+        """Whether the work that is done already shows that a call, first sent at `began`, fails on its own."""
+        if self.untroubled or not self.witness:
+            return False
+        if call.role == "tool":
+            # A tool's crash is the death of a process that ran nothing else.
+            return fault == Fault.CRASH or self.good_since > began or self.pending + self.blamed <= _FEW_TOOL_CALLS
+        return self.pending == 1 and not self.passing_faults and min(self.recent) > began
 
 
 class Retries:
@@ -87,14 +104,17 @@ class Retries:
 
     async def _persist(self, errand: Errand, health: _Health, outcome: Outcome) -> Reply | None:
         # `waited` leaves out time in the limiter's queue, which says nothing about the service.
-        strikes, waited, backoff = 0, 0.0, _FIRST_BACKOFF
+        strikes, lost, waited, backoff = 0, 0, 0.0, _FIRST_BACKOFF
+        began = time.monotonic() - outcome.seconds
         vouched = out_of_time = False
         while errand.wanted:
             assert outcome.fault
             failed_at, suspect = time.monotonic(), outcome.fault in _FEWEST_STRIKES
             errand.mishaps, strikes = errand.mishaps + suspect, strikes + suspect
+            lost += outcome is LOST
             strikes_left = health.strikes_needed(outcome.fault) - strikes
             if vouched and suspect and (strikes_left <= 0 or out_of_time):
+                health.blamed += health.good_since < began
                 return await self._blame(errand, outcome)
             if outcome.fault == Fault.CRASH and strikes_left <= 0:
                 health.struck_out.add(errand)
@@ -103,16 +123,17 @@ class Retries:
             await asyncio.sleep(pause)
             # Another time-out as long as this one would pass for an outage.
             out_of_time = outcome.fault == Fault.TIMEOUT and waited + outcome.seconds > self._patience
-            if strikes_left <= 1 or out_of_time:
-                await self._seek_witness(errand, health, failed_at)
             vouched = health.good_since > failed_at
+            if strikes_left <= 1 or out_of_time:
+                vouched = await self._vouch(errand, health, outcome.fault, began, failed_at)
             if health.down_at > failed_at and not vouched:
                 strikes = 0
             if not (suspect and vouched):
                 backoff = min(_LONGEST_BACKOFF, 2 * backoff)
             attempt = await self._attempt(errand, health)
             if reply := attempt.reply:
-                health.passing_faults += strikes
+                # A worker that died under it says nothing about the service.
+                health.passing_faults += max(0, strikes - lost)
                 return reply
             outcome = attempt.outcome
             waited += pause + outcome.seconds
@@ -122,7 +143,8 @@ class Retries:
         attempt = await self._sender.attempt(errand)
         now, fault = time.monotonic(), attempt.outcome.fault
         if fault is None:
-            health.successes += 1
+            health.successes, health.blamed = health.successes + 1, 0
+            health.recent.append(now - attempt.outcome.seconds)
             health.good_since = max(health.good_since, now - attempt.outcome.seconds)
             health.witness = errand.call
         if fault in (None, Fault.REJECTED):
@@ -152,13 +174,17 @@ class Retries:
             health.outage_noticed = True
             self._events.notice(f"Waiting for {service.name} ({patience}): {outcome.message}", warning=True)
 
-    async def _seek_witness(self, errand: Errand, health: _Health, since: float) -> None:
-        """Waits for another call to succeed. If the failing ones are alone, repeats one that worked."""
+    async def _vouch(self, errand: Errand, health: _Health, fault: Fault, began: float, since: float) -> bool:
+        """Whether the service works. Waits for another call to succeed, and as a last resort repeats one that did."""
         async with health.checking:
             while health.untroubled and health.good_since <= since:
                 await asyncio.sleep(_FIRST_BACKOFF)
-            if health.witness and max(health.good_since, health.checked_at) <= since:
-                attempt = await self._attempt(Errand(None, health.witness, Scope(errand.scope.phase)), health)
+            if health.speaks_against(errand.call, fault, began):
+                return True
+            witness = health.witness
+            if witness and witness.role != "tool" and max(health.good_since, health.checked_at) <= since:
+                attempt = await self._attempt(Errand(None, witness, Scope(errand.scope.phase)), health)
                 health.checked_at = time.monotonic()
                 if attempt.outcome.fault:
                     health.down_at = health.checked_at
+        return health.good_since > since

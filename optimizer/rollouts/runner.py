@@ -16,6 +16,7 @@ from optimizer.rollouts.budget import CapReachedError
 from optimizer.rollouts.dispatcher import Dispatcher, Scope, Tab
 from optimizer.spec.candidate import Candidate
 from optimizer.spec.cases import Case
+from optimizer.spec.schema.agent import Execution
 
 T = TypeVar("T")
 
@@ -109,7 +110,7 @@ class Runner:
         caps: list[str] = []
         done = itertools.count(1)
         execution = self._dispatcher.fleet.execution
-        bulk = execution.batch and len(results) >= _FEWEST_FOR_BATCHES
+        bulk = goes_in_batches(execution, len(results))
         window = _BATCH_WINDOW if bulk else _WINDOW * execution.parallel_test_cases
 
         async def work() -> None:
@@ -140,12 +141,18 @@ class Runner:
         failed = [scored for scored in scores if deciding & set(scored.ungraded)]
         self.graded += len(scores)
         self.ungraded += len(failed)
-        if failed and self.ungraded >= max(_FEWEST_JUDGE_FAILURES, _MOST_JUDGE_FAILURE_SHARE * self.graded):
+        too_many = max(_FEWEST_JUDGE_FAILURES, _MOST_JUDGE_FAILURE_SHARE * self.graded)
+        # With no verdict at all, however few the cases, there is no loss to report.
+        if failed and self.ungraded >= min(too_many, self.graded):
             key = failed[0].ungraded[0]
             raise RunStoppedError(
                 f"The judge gave no usable verdict on {self.ungraded} of {self.graded} cases "
                 f"({key}: {failed[0].reasons.get(key, '')}). Use a stronger judge, or raise its max_tokens."
             )
+
+
+def goes_in_batches(execution: Execution, rollouts: int) -> bool:
+    return execution.batch and rollouts >= _FEWEST_FOR_BATCHES
 
 
 async def together(work: Sequence[Awaitable[T]]) -> list[T]:
