@@ -42,5 +42,6 @@ def main() -> None:
         sys.exit(error.exit_code)
     except SystemExit as ending:
         if ending.code == _INTERRUPTED:
-            print("Interrupted. What was paid for is kept, and the same command resumes.", file=sys.stderr)
+            command = "the same command without --fresh" if "--fresh" in sys.argv else "the same command"
+            print(f"Interrupted. What was paid for is kept, and {command} resumes.", file=sys.stderr)
         raise
