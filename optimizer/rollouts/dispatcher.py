@@ -42,12 +42,15 @@ class Dispatcher:
         self._timer: asyncio.TimerHandle | None = None
         self._stopped: RunStoppedError | None = None
 
-    async def call(self, call: Call, scope: Scope) -> Reply:
+    def key(self, call: Call, scope: Scope) -> str:
         service = call.service
         origin = None if service.portable else self._lineage
+        salt = None if service.deterministic or call.shared else scope.salt
+        return digest(service.identity, origin, call.payload, call.variant, salt)
+
+    async def call(self, call: Call, scope: Scope) -> Reply:
         scope = Scope(scope.phase) if call.shared else scope
-        salt = None if service.deterministic else scope.salt
-        key = digest(service.identity, origin, call.payload, call.variant, salt)
+        key = self.key(call, scope)
         if not (errand := self._errands.get(key)):
             errand = Errand(key, call, scope)
             if reply := self.ledger.reply(key) or self._accounts.reuse(errand):
@@ -161,6 +164,9 @@ class Tab:
     def __init__(self, dispatcher: Dispatcher, scope: Scope) -> None:
         self._dispatcher, self._scope = dispatcher, scope
         self.bill, self.seconds = FREE, 0.0
+
+    def key(self, call: Call) -> str:
+        return self._dispatcher.key(call, self._scope)
 
     async def call(self, call: Call) -> Reply:
         reply = await self._dispatcher.call(call, self._scope)

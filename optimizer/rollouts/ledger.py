@@ -95,7 +95,7 @@ class Ledger:
         return _decode(self._current().execute("SELECT reply FROM replies WHERE key = ?", (key,)).fetchone()[0])
 
     def earlier_reply(self, key: str) -> Reply | None:
-        for db in self._reusable:
+        for db in () if f"discarded/{key}" in self._decisions else self._reusable:
             if row := db.execute("SELECT reply FROM replies WHERE key = ? AND NOT failed", (key,)).fetchone():
                 return _decode(row[0])
         return None
@@ -104,6 +104,13 @@ class Ledger:
         fields = [reply.value, reply.failure and [*reply.failure], reply.seconds, amounts_of(reply.bill)]
         self._write("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", key, bool(reply.failure), orjson.dumps(fields))
         self._keys.add(key)
+
+    def discard(self, keys: Iterable[str]) -> None:
+        """These replies were of no use. They are asked for again, and not taken from another run."""
+        for key in keys:
+            self._keys.discard(key)
+            self._write("DELETE FROM replies WHERE key = ?", key)
+            self.remember(f"discarded/{key}", True)
 
     def forget_failures(self) -> None:
         self._keys -= {key for (key,) in self._current().execute("SELECT key FROM replies WHERE failed")}

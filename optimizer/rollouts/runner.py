@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from optimizer.agents.answer import Agent, Answer
-from optimizer.errors import RunStoppedError
 from optimizer.metrics.metric import Order
 from optimizer.metrics.scorecard import Scorecard
 from optimizer.metrics.scored import Pair, Scored, average
 from optimizer.rollouts.budget import CapReachedError
 from optimizer.rollouts.dispatcher import Dispatcher, Scope, Tab
+from optimizer.rollouts.judge_failures import JudgeFailures
 from optimizer.spec.candidate import Candidate
 from optimizer.spec.cases import Case
 from optimizer.spec.schema.agent import Execution
@@ -26,7 +26,6 @@ _WINDOW = 3
 _FEWEST_FOR_BATCHES, _BATCH_WINDOW = 100, 20_000
 # Replay never waits, so without a pause it would be deaf to Ctrl-C.
 _ROLLOUTS_BETWEEN_PAUSES = 64
-_FEWEST_JUDGE_FAILURES, _MOST_JUDGE_FAILURE_SHARE = 8, 0.2
 
 
 class CutShortError(CapReachedError):
@@ -61,17 +60,19 @@ class Runner:
         self._agent_for, self._scorecard, self._dispatcher = agent_for, scorecard, dispatcher
         self._repeats = repeats
         self._numbers = itertools.count(1)
-        self.graded = self.ungraded = 0
+        self._judge_failures = JudgeFailures(dispatcher.ledger, scorecard.loss.weights)
 
     async def score(self, candidate: Candidate, cases: Sequence[Case], scope: Scope) -> list[Scored]:
         agent = self._agent_for(candidate)
 
         async def once(index: int, inner: Scope) -> Scored:
             answered, judges = await self._answer(agent, inner), Tab(self._dispatcher, inner)
-            return _priced(await self._scorecard.score(cases[index], answered.answers, judges), answered, judges)
+            scored = await self._scorecard.score(cases[index], answered.answers, docket(judges))
+            return _priced(scored, answered, judges)
 
-        scores = await self._each(cases, scope, once, average)
-        self._count_judge_failures(scores)
+        with self._judge_failures.watching() as docket:
+            scores = await self._each(cases, scope, once, average)
+            self._judge_failures.count(scores)
         return scores
 
     async def duel(self, before: Candidate, after: Candidate, cases: Sequence[Case], scope: Scope) -> list[Pair]:
@@ -84,11 +85,12 @@ class Runner:
             old, new = sides[::step]
             order: Order = "both" if scope.salt else "backward" if index % 2 else "forward"
             judges = Tab(self._dispatcher, inner)
-            pair = await self._scorecard.score_pair(cases[index], old.answers, new.answers, judges, order)
+            pair = await self._scorecard.score_pair(cases[index], old.answers, new.answers, docket(judges), order)
             return Pair(_priced(pair.before, old, None), _priced(pair.after, new, judges))
 
-        pairs = await self._each(cases, scope, once, _average_pair)
-        self._count_judge_failures([pair.after for pair in pairs])
+        with self._judge_failures.watching() as docket:
+            pairs = await self._each(cases, scope, once, _average_pair)
+            self._judge_failures.count([pair.after for pair in pairs])
         return pairs
 
     async def _answer(self, agent: Agent, scope: Scope) -> _Answered:
@@ -135,20 +137,6 @@ class Runner:
             await self._dispatcher.settled()
             raise CutShortError(caps[0], combined)
         return combined
-
-    def _count_judge_failures(self, scores: Sequence[Scored]) -> None:
-        deciding = self._scorecard.loss.weights.keys()
-        failed = [scored for scored in scores if deciding & set(scored.ungraded)]
-        self.graded += len(scores)
-        self.ungraded += len(failed)
-        too_many = max(_FEWEST_JUDGE_FAILURES, _MOST_JUDGE_FAILURE_SHARE * self.graded)
-        # With no verdict at all, however few the cases, there is no loss to report.
-        if failed and self.ungraded >= min(too_many, self.graded):
-            key = failed[0].ungraded[0]
-            raise RunStoppedError(
-                f"The judge gave no usable verdict on {self.ungraded} of {self.graded} cases "
-                f"({key}: {failed[0].reasons.get(key, '')}). Use a stronger judge, or raise its max_tokens."
-            )
 
 
 def goes_in_batches(execution: Execution, rollouts: int) -> bool:

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
-from optimizer.models.calls import Caller
+from optimizer.models.calls import Call, Caller, Reply
 from optimizer.models.catalog import Model
 from optimizer.models.chat import Completion, Message, Prompt
 from optimizer.models.schemas import sole_object
@@ -73,8 +73,43 @@ class Question(Generic[T]):
     attempts: int = len(_REMINDERS)
 
 
+@dataclass(frozen=True)
+class Docket:
+    """A caller that wants to know which questions are without a verdict."""
+
+    caller: Caller
+    # A call's key in the ledger.
+    key: Callable[[Call], str]
+    undecided: set["Hearing"]
+
+    async def call(self, call: Call) -> Reply:
+        return await self.caller.call(call)
+
+
+@dataclass(eq=False)
+class Hearing:
+    """The calls that were answered for one question."""
+
+    docket: Docket
+    calls: list[Call] = field(default_factory=list)
+
+    async def call(self, call: Call) -> Reply:
+        reply = await self.docket.call(call)
+        self.calls.append(call)
+        return reply
+
+
 async def ask(judge: Judge, question: Question[T], caller: Caller) -> T:
     """Raises `NoVerdictError`."""
+    if not isinstance(caller, Docket):
+        return await _ask(judge, question, caller)
+    caller.undecided.add(hearing := Hearing(caller))
+    verdict = await _ask(judge, question, hearing)
+    caller.undecided.remove(hearing)
+    return verdict
+
+
+async def _ask(judge: Judge, question: Question[T], caller: Caller) -> T:
     schema: Mapping[str, Any] | None = question.schema
     growth, problem = 1, ""
     for attempt in range(question.attempts):

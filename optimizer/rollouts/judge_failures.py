@@ -1,0 +1,50 @@
+"""Stops a run whose judge fails too often, in such a way that it can go on once the judge has recovered."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+from optimizer.errors import RunStoppedError
+from optimizer.metrics.judges.judge import Docket, Hearing
+from optimizer.metrics.scored import Scored
+from optimizer.rollouts.dispatcher import Tab
+from optimizer.rollouts.ledger import Ledger
+
+_FEWEST, _LARGEST_SHARE = 8, 0.2
+
+
+class JudgeFailures:
+    def __init__(self, ledger: Ledger, deciding: Collection[str]) -> None:
+        self._ledger, self._deciding = ledger, set(deciding)
+        self._graded = self._ungraded = 0
+        self._passes: dict[object, set[Hearing]] = {}
+        # The search has built on these failures, so a resume must find them again.
+        self._final: set[str] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[Callable[[Tab], Docket]]:
+        """One pass, whose judges must be called through what this gives."""
+        self._passes[name := object()] = undecided = set[Hearing]()
+        try:
+            yield lambda tab: Docket(tab, tab.key, undecided)
+        finally:
+            self._final |= _keys(self._passes.pop(name))
+
+    def count(self, scores: Sequence[Scored]) -> None:
+        """At the end of a pass, and inside `watching`."""
+        failed = [scored for scored in scores if self._deciding.intersection(scored.ungraded)]
+        self._graded += len(scores)
+        self._ungraded += len(failed)
+        # With no verdict at all, however few the cases, there is no loss to report.
+        if failed and self._ungraded >= min(max(_FEWEST, _LARGEST_SHARE * self._graded), self._graded):
+            for undecided in self._passes.values():
+                self._ledger.discard(_keys(undecided) - self._final)
+            key = failed[0].ungraded[0]
+            raise RunStoppedError(
+                f"The judge gave no usable verdict on {self._ungraded} of {self._graded} cases "
+                f"({key}: {failed[0].reasons.get(key, '')}). Use a stronger judge, or raise its max_tokens. "
+                "If the fault will pass, run the same command later: it asks for the missing verdicts again."
+            )
+
+
+def _keys(hearings: set[Hearing]) -> set[str]:
+    return {hearing.docket.key(call) for hearing in hearings for call in hearing.calls}
