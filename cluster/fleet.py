@@ -85,11 +85,11 @@ class Fleet:
         if self.size < len(self._seats):
             self._notify(f"Starting with {self.size} of {len(self._seats)} workers; the rest wait for CPUs.")
 
-    async def run(self, job: Any, *, trial: int | None = None) -> Any:
+    async def run(self, job: Any, *, trial: int | None = None, thread: str | None = None) -> Any:
         while True:
             while not (live := [worker for worker in self._ready if not worker.lost.done()]):
                 await self._wait_for_worker()
-            worker = min(live, key=lambda worker: worker.load)
+            worker = min(live, key=lambda worker: hash(thread + worker.name) if thread else worker.load)
             # To the back, so that equally loaded workers take turns.
             self._ready.remove(worker)
             self._ready.append(worker)

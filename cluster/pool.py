@@ -61,9 +61,10 @@ class Pool(Protocol):
     def size(self) -> int:
         """The number of live workers."""
 
-    async def run(self, job: Any, *, trial: int | None = None) -> Any:
+    async def run(self, job: Any, *, trial: int | None = None, thread: str | None = None) -> Any:
         """Run a job on the least-loaded worker, and count it toward the storage's trial id `trial`.
 
+        Jobs of one `thread` go to the same worker instead, unless workers come or go.
         Raises WorkerLostError if that worker dies, and ClusterError once there has been no worker for
         `patience` seconds. Cancelling the call cancels the job.
         """
@@ -124,7 +125,7 @@ class _InProcess:
             raise
         return cls(worker, name, notify)
 
-    async def run(self, job: Any, *, trial: int | None = None) -> Any:
+    async def run(self, job: Any, *, trial: int | None = None, thread: str | None = None) -> Any:
         return await self._tallies.count(trial, self._worker.run(job))
 
     async def report(self, storage: StudyStorage, trials: Sequence[int]) -> None:

@@ -106,6 +106,17 @@ def test_running_out_of_turns_fails_the_case(tmp_path, server, provider, block):
     assert len((tmp_path / "calls.log").read_text().splitlines()) == 2
 
 
+def test_a_tool_keeps_its_state_through_a_conversation_on_two_workers(tmp_path, server):
+    code = "baskets = {}\ndef put(basket: str):\n    baskets[basket] = baskets.get(basket, 0) + 1\n"
+    (tmp_path / "fns.py").write_text(code + "    return f'{baskets[basket]} in {__import__(\"os\").getpid()}'\n")
+    server.handler = lambda request: calling(*[("put", {"basket": request.turns[0]})] * 3)(request)
+    cases = [{"input": f"basket {number}"} for number in range(24)]
+    metrics = [{"type": "standard", "metric": "regex", "pattern": r"1 in \d+\|2 in \d+\|3 in"}]
+    path = write_agent(tmp_path, server.url, [function("put")], cases, metrics=metrics)
+    assert optimizer.evaluate(path, workers=2).loss == 0
+    assert len({result.split()[-1] for request in server.requests for result in results(request)}) == 2
+
+
 def test_a_resume_runs_no_tool(tmp_path, server):
     working = calling(("add", {"a": 1, "b": 2}))
     server.handler = lambda request: Fail(401) if results(request) else working(request)

@@ -43,6 +43,13 @@ class Errand:
         return not all(waiter.done() for waiter in self.waiters)
 
     @property
+    def thread(self) -> str | None:
+        """Set where the user's code may keep state from one call of a conversation to the next."""
+        call, case = self.call, self.scope.case
+        stateful = case and not call.service.portable and (call.role == "tool" or len(case.turns) > 1)
+        return case.id if case and stateful else None
+
+    @property
     def purpose(self) -> Purpose:
         call, scope = self.call, self.scope
         return Purpose(call.role, call.service.name, scope.phase, scope.case.tags if scope.case else ())

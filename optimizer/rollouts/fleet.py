@@ -51,12 +51,12 @@ class Fleet:
             self._starting = self._starting or asyncio.create_task(self._start())
             await asyncio.shield(self._starting)
 
-    async def run(self, call: Call, attempt: int = 0, trial: int | None = None) -> Outcome:
+    async def run(self, call: Call, attempt: int = 0, trial: int | None = None, thread: str | None = None) -> Outcome:
         assert self._pool
         number = self._numbers.get(call.service)
         job = Job(self._member(call.service) if number is None else number, call.payload, attempt)
         try:
-            outcome: Outcome = await self._pool.run(job, trial=trial)
+            outcome: Outcome = await self._pool.run(job, trial=trial, thread=thread)
         except WorkerLostError:
             return LOST
         except ClusterError as error:

@@ -91,7 +91,7 @@ class Sender:
     async def _send(self, errand: Errand) -> Outcome:
         errand.sending = True
         try:
-            return await self._fleet.run(errand.call, errand.mishaps, errand.scope.study_trial)
+            return await self._fleet.run(errand.call, errand.mishaps, errand.scope.study_trial, errand.thread)
         finally:
             errand.sending = False
 
