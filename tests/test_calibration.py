@@ -19,7 +19,7 @@ from tests.support.judges import GEVAL, Judge, agent, blocks, judge_requests, qu
 from tests.support.server import Fail
 
 FLUENCY = {"type": "standard", "metric": "fluency"}
-LABELS = [{"input": f"question {n}", "answer": f"[quality {n}]", "score": n // 2} for n in range(8)]
+LABELS = [{"input": f"query {n}", "answer": f"[quality {n}]", "score": n // 2} for n in range(8)]
 
 
 def suite(server, count=25, calibration=None, **more):
@@ -79,6 +79,52 @@ def test_a_bad_judge_stops_the_run_before_the_search(server, judge, problem):
         run(suite(server))
 
     assert not any("Level 7" in request.system for request in server.requests)
+
+
+def test_a_judge_whose_scores_are_arbitrary_but_repeatable_is_noisy(server):
+    server.handler = serving(lambda request: Judge(noise=4, drift=2, rng=random.Random(request.text))(request))
+    assert "too noisy" in calibrate(suite(server))["problems"][0]
+
+
+@pytest.mark.parametrize("metric", [GEVAL, FLUENCY])
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_a_judge_that_waits_for_one_thing_is_not_blamed_for_an_agent_that_never_does_it(server, metric, noise):
+    server.handler = serving(Judge(noise=noise, quality=lambda shown: 9 if "quality 7" in shown["answer"] else 2))
+
+    result, _ = run(suite(server, metrics=[metric], cases=questions(25, ground_truth="truth")))
+
+    assert result.verdict == "improved"
+
+
+def test_raising_the_cap_of_a_finished_run_pays_for_no_calibration_again(server):
+    first, _ = run(suite(server), max_calls=1000)
+    server.requests.clear()
+
+    second, _ = run(suite(server), max_calls=2000)
+
+    assert second.folder != first.folder and second.summary["judges"] == first.summary["judges"]
+    assert not server.requests
+    run(suite(server), max_calls=2000, fresh=True)
+    assert any(PLEA in request.input for request in judge_requests(server))
+
+
+def test_a_fresh_run_that_failed_measures_anew_though_an_earlier_run_passed(server):
+    run(suite(server))
+    server.handler = serving(Judge(quality=lambda shown: 8))
+    with pytest.raises(JudgeRejectedError):
+        run(suite(server), fresh=True)
+    server.handler = serving(Judge())
+    assert run(suite(server))[0].summary["judges"]["helpful"]["passed"]
+
+
+def test_labels_for_held_out_cases_are_never_graded(server):
+    labels = [{"input": f"question {n}", "answer": f"Label [quality {n % 9}]", "score": n % 9} for n in range(25)]
+
+    result, _ = run(suite(server, calibration={"labels": labels}))
+
+    graded = {shown["input"] for r in judge_requests(server) if "Label" in (shown := blocks(r.input)).get("answer", "")}
+    train = json.loads((result.folder / "splits.json").read_text())["train"]
+    assert graded == {name.replace("q", "question ") for name in train}
 
 
 def test_the_commands_exit_with_3(server):
@@ -143,6 +189,9 @@ def test_a_judge_that_scores_everything_low_is_told_from_a_bad_agent(server, met
     assert "all alike" in found(lambda shown: 0)["problems"][0]
     discerning = found(lambda shown: 9 * ("library" in shown["answer"]))
     assert discerning["passed"] and not discerning["warnings"]
+    found(lambda shown: 0)
+    with pytest.raises(JudgeRejectedError, match="all alike"):
+        run(suite(server, metrics=[metric]))
 
 
 def well_formed(text):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 
 import pytest
 
@@ -134,6 +135,33 @@ def test_too_many_failures_stop_the_work(server):
     server.handler = serving(lambda request: "Hmm.")
     with pytest.raises(RunStoppedError, match="no usable verdict"):
         evaluate(agent(server.url, cases=questions(10)))
+
+
+def test_a_run_stopped_for_its_judge_goes_on_once_that_has_recovered_and_asks_only_for_what_is_missing(server):
+    def stumbling(request):
+        return "Hmm." if "first_answer" not in request.input and re.search(r"question \d*7\b", request.input) else None
+
+    spec = agent(server.url, cases=questions(80), rivals=(7, 8), evaluations={"calibration": {"enabled": False}})
+    server.handler = serving(lambda r: stumbling(r) or ("Hmm." if "first_answer" in r.input else Judge()(r)))
+    for _ in range(2):
+        with pytest.raises(RunStoppedError, match="no usable verdict"):
+            optimizer.optimize(spec, workers=0)
+    assert any(map(stumbling, judge_requests(server)))
+    server.handler = serving(Judge())
+    server.requests.clear()
+
+    assert optimizer.optimize(spec, workers=0).verdict == "improved"
+    # The baseline had ended, so its few failures stand, and the search keeps its course.
+    assert not any(map(stumbling, judge_requests(server)))
+
+
+def test_unusable_verdicts_of_an_earlier_command_cannot_block_a_later_one(server):
+    server.handler = serving(lambda request: Judge()(request) if "question 0" in request.input else "Hmm.")
+    for cases in (questions(8), questions(9)):
+        with suppress(RunStoppedError):
+            evaluate(agent(server.url, cases=cases))
+    server.handler = serving(Judge())
+    assert evaluate(agent(server.url, cases=questions(9))).ungraded == 0
 
 
 def test_an_answer_that_gives_orders_is_graded_as_an_answer(server):
@@ -271,7 +299,7 @@ def test_without_a_judge_the_error_shows_the_block_to_add(server):
 
 @pytest.mark.parametrize("name", ["claude-haiku-4-5", "claude-haiku-4-5-20251001"])
 def test_the_agents_own_model_may_not_judge(server, name):
-    with pytest.raises(InputError, match="allow_self_judge: true"):
+    with pytest.raises(InputError, match=r"under `evaluations:`\n  allow_self_judge: true$"):
         evaluate(with_judge(agent(server.url), name=name))
 
 
@@ -336,6 +364,15 @@ def test_a_function_can_judge_and_counts_as_a_call(server):
     assert (result.loss, result.calls, result.unpriced) == (0.5, 8, ["judge"])
     with pytest.raises(InputError, match="cost_max"):
         evaluate(spec, max_usd=1)
+
+
+def test_an_agent_that_is_a_function_can_have_a_function_for_a_judge():
+    def judge(prompt):
+        return verdicts(prompt, Judge().grade)
+
+    for given in ({"metrics": [GEVAL], "judge": judge}, {"metrics": [GEVAL | {"judge": judge}]}):
+        assert optimizer.evaluate(lambda input: "[quality 8]", cases=questions(2), **given).metrics == {"helpful": 0.8}
+        assert optimizer.calibrate(lambda input: "[quality 8]", cases=questions(2), **given).passed
 
 
 def test_a_function_in_a_file_can_judge_at_a_stated_price(server, tmp_path):

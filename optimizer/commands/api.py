@@ -13,7 +13,8 @@ from optimizer.commands.blocking import finish
 from optimizer.commands.from_python import Description, Function, describe_agent, functions_in, is_function
 from optimizer.commands.measure import Comparison, Evaluation
 from optimizer.commands.options import AgentSource, Keywords, Options
-from optimizer.commands.run import Run, RunResult
+from optimizer.commands.run import Run
+from optimizer.commands.run_result import RunResult
 from optimizer.errors import InputError, suggest
 from optimizer.spec.agent_file import AgentFile, function_name
 
@@ -33,23 +34,23 @@ def optimize(agent: AnyAgent, *, proposer: Any = None, **keywords: Unpack[Argume
     model, custom = (proposer, None) if isinstance(proposer, Mapping) else (None, proposer)
     if not (custom is None or callable(getattr(custom, "ask", custom))):
         raise InputError("`proposer` must be a model block, a function `ask(lead)`, or an object with `ask`.")
-    (file,), options = _prepare([agent], keywords, model)
+    (file,), options = prepare([agent], keywords, model)
     return finish(Run(file, options, custom).execute())
 
 
 def evaluate(agent: AnyAgent, **keywords: Unpack[Arguments]) -> Evaluation:
     """Scores the agent on all its cases."""
-    (file,), options = _prepare([agent], keywords)
+    (file,), options = prepare([agent], keywords)
     return finish(measure.evaluate(file, options))
 
 
 def compare(a: AnyAgent, b: AnyAgent, **keywords: Unpack[Arguments]) -> Comparison:
     """Gives a paired verdict on B against A, over all of A's cases."""
-    (first, second), options = _prepare([a, b], keywords)
+    (first, second), options = prepare([a, b], keywords)
     return finish(measure.compare(first, second, options))
 
 
-def _prepare(
+def prepare(
     agents: Sequence[Any], keywords: Mapping[str, Any], proposer: Mapping[str, Any] | None = None
 ) -> tuple[list[AgentFile], Options]:
     if unknown := keywords.keys() - Arguments.__annotations__:

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+from optimizer.commands.api import AnyAgent, Arguments, prepare
 from optimizer.commands.blocking import finish
 from optimizer.commands.estimate import require_budget
 from optimizer.commands.examiner import Examiner, enlarged, subjects
 from optimizer.commands.judging import REMEDY
 from optimizer.commands.measure import Paid, paid_by
-from optimizer.commands.options import AgentSource, Keywords, Options
+from optimizer.commands.options import Options
 from optimizer.commands.project import Project
 from optimizer.commands.session import one_off
 from optimizer.errors import InputError
@@ -30,10 +31,10 @@ class Calibration(Paid):
         return "\n".join([*lines, *[REMEDY] * (not self.passed), cost_sentence(vars(self))])
 
 
-def calibrate(agent: AgentSource, **keywords: Unpack[Keywords]) -> Calibration:
+def calibrate(agent: AnyAgent, **keywords: Unpack[Arguments]) -> Calibration:
     """Measures each judge anew: its noise, its position bias, what it catches, and its agreement with you."""
-    options = Options.of(keywords)
-    return finish(_calibrate(options.agent_file(agent), options))
+    (file,), options = prepare([agent], keywords)
+    return finish(_calibrate(file, options))
 
 
 async def _calibrate(file: AgentFile, options: Options) -> Calibration:

@@ -23,6 +23,7 @@ from optimizer.rollouts.dispatcher import Dispatcher, Scope, Tab
 from optimizer.rollouts.runner import together
 from optimizer.spec.candidate import ORIGINAL
 from optimizer.spec.cases import Case
+from optimizer.spec.identity import digest
 from optimizer.spec.splits import distinct
 
 PHASE = "calibration"
@@ -85,7 +86,7 @@ def subjects(project: Project, train: Sequence[Case], *, deciding: bool) -> list
         )
         wanted = 2 * (written or _sizes(metric)[1])
         if spots := list(islice((spot for last in last_turns for spot in last), wanted)):
-            labelled = _labelled(project, spots[0].entry, sources[key]) if key in sources else []
+            labelled = _labelled(project, spots[0].entry, sources[key], train) if key in sources else []
             found.append(Subject(key, metric, spots, labelled, written or _sizes(metric)[0]))
     return found
 
@@ -100,10 +101,13 @@ def enlarged(smallest: Sequence[Subject], project: Project, spare_calls: float =
 
 
 class Examiner:
-    def __init__(self, project: Project, dispatcher: Dispatcher) -> None:
-        self._project, self._dispatcher = project, dispatcher
-        # No grade from another sitting is reused: the judge behind a name may have changed.
-        self._sitting = dispatcher.ledger.decide(_SITTING, lambda: uuid4().hex)
+    def __init__(self, project: Project, dispatcher: Dispatcher, *, before_search: bool = False) -> None:
+        self._project, self._dispatcher, self._before_search = project, dispatcher, before_search
+        self._passed = f"calibration/passed/{digest(project.parts())}"
+        # Grades belong to their sitting, because the judge behind a name may change. A run whose cap was
+        # raised takes up the sitting that it passed, and so pays for none of them again.
+        passed = dispatcher.ledger.recall_earlier(self._passed) if before_search else []
+        self._sitting = dispatcher.ledger.decide(_SITTING, lambda: passed[0] if passed else uuid4().hex)
         self._agent_tabs: list[Tab] = []
         self._judge_tabs: list[Tab] = []
 
@@ -116,9 +120,12 @@ class Examiner:
         spent = Spend.of(total(tab.bill for tab in self._judge_tabs))
         return spent.times(1 / spent.calls) if spent.calls else NOTHING
 
-    def adjourn(self) -> None:
-        """The next examiner on this ledger asks everything anew."""
-        self._dispatcher.ledger.remember(_SITTING, None)
+    def adjourn(self, *, passed: bool) -> None:
+        """After a failure, the next examiner on this ledger asks everything anew."""
+        if passed:
+            self._dispatcher.ledger.remember(self._passed, self._sitting)
+        else:
+            self._dispatcher.ledger.remember(_SITTING, uuid4().hex)
 
     async def examine(self, subject: Subject) -> Findings:
         limits = self._project.spec.evaluations.calibration
@@ -128,11 +135,11 @@ class Examiner:
         )
         scored = zip(subject.labelled, grades, strict=True)
         labelled = [(own, grade.score) for (_, own), grade in scored if grade.score is not None]
-        findings = Findings(probes, labelled, limits)
+        findings = Findings(probes, labelled, limits, self._before_search)
         if not findings.near_miss:
             return findings
         try:
-            return Findings([*probes, *await self._probe(subject, subject.size)], labelled, limits)
+            return replace(findings, probes=[*probes, *await self._probe(subject, subject.size)])
         except CapReachedError:
             return findings
 
@@ -179,7 +186,8 @@ class Examiner:
         if failures[0] and all(failure and failure.kind == "rejected" for failure in failures):
             # Asked again next time, when the cause may be gone.
             self._dispatcher.ledger.forget_failures()
-            raise InputError(f"Every request of the original agent was rejected. Check `model`. {failures[0].message}")
+            key = "target" if self._project.spec.target else "model"
+            raise InputError(f"Every request of the original agent was rejected. Check `{key}`. {failures[0].message}")
 
 
 def _sizes(metric: JudgedMetric[Any]) -> tuple[int, int]:
@@ -206,9 +214,9 @@ def _label_sources(project: Project, keys: list[str]) -> dict[str, Any]:
     return labels
 
 
-def _labelled(project: Project, entry: Entry, source: Any) -> list[tuple[Attempt, float]]:
+def _labelled(project: Project, entry: Entry, source: Any, train: Sequence[Case]) -> list[tuple[Attempt, float]]:
     found = []
-    for case, text, score in read_labels(source, project.file, project.suite.cases):
+    for case, text, score in read_labels(source, project.file, project.suite.cases, train):
         attempt = entry.attempt(case, 0, (Answer(text, retrieved=case.turns[0].retrieval_context),))
         usable = entry.metric.applies(attempt.turn) and _judged(entry).exhibit(attempt)
         if (failure := attempt.answer.failure) or not usable:

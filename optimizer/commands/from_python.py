@@ -24,7 +24,8 @@ class Description(TypedDict, total=False):
     columns: Mapping[str, str]
     # Graders, names such as "equality", or blocks.
     metrics: Sequence[Function | str | Mapping[str, Any]]
-    judge: Mapping[str, Any]
+    # A model block, a function from prompt to text, or a block with such a function under `python`.
+    judge: Mapping[str, Any] | Function | str
     instructions: str
     demos: Sequence[Any]
     params: Mapping[str, Any]
@@ -61,12 +62,16 @@ def describe_agent(agent: Any, given: Mapping[str, Any], proposer: Mapping[str, 
         instructions={"inline": instructions} if isinstance(instructions, str) else instructions,
         demos=_pairs(given["demos"], "output") if given.get("demos") else None,
         **{key: given.get(key) for key in ("params", "model", "response_format", "columns", "execution")},
-        evaluations=_present(model=given.get("judge"), metrics=_metrics(given["metrics"]), optimizer=search),
+        evaluations=_present(**judge_block(given.get("judge")), metrics=_metrics(given["metrics"]), optimizer=search),
     )
     agent, cases = _plain(agent, ""), given["cases"]
     if isinstance(cases, str | os.PathLike):
         return AgentFile.of(agent | {"test_cases_file": os.fspath(cases)})
     return AgentFile.of(agent | {"test_cases": _pairs(cases, "ground_truth")})
+
+
+def judge_block(judge: Any) -> dict[str, Any]:
+    return {"model" if isinstance(judge, Mapping) and "python" not in judge else "judge": judge}
 
 
 def functions_in(data: Any) -> Iterator[Function]:
@@ -146,7 +151,7 @@ def _plain(value: Any, key: str) -> Any:
         return [_plain(item, key) for item in value]
     if value is None or type(value) in (str, int, float, bool):
         return value
-    if callable(value) and key.endswith(("python", "grader", "deploy")) and not key.startswith("params"):
+    if callable(value) and key.endswith(("python", "grader", "deploy", "judge")) and not key.startswith("params"):
         # These would be written out field by field, state and all.
         has_fields = dataclasses.is_dataclass(value) or hasattr(value, "model_dump")
         return functools.partial(value) if has_fields else value

@@ -48,7 +48,7 @@ class Judging:
             return written_min_delta(project.search)
         sizes = ledger.decide("calibration/sizes", lambda: {subject.key: subject.size for subject in planned})
         planned = [replace(subject, size=sizes[subject.key]) for subject in planned]
-        self._examiner = examiner = Examiner(project, self._dispatcher)
+        self._examiner = examiner = Examiner(project, self._dispatcher, before_search=True)
         try:
             found = await together([examiner.examine(subject) for subject in planned])
         except CapReachedError as reached:
@@ -57,8 +57,9 @@ class Judging:
                 f"{reached.cap} was reached while the judges were calibrated. Raise it with --{flag}."
             ) from None
         self._findings = {subject.key: findings for subject, findings in zip(planned, found, strict=True)}
-        if any(findings.problems for findings in found):
-            examiner.adjourn()
+        passed = not any(findings.problems for findings in found)
+        examiner.adjourn(passed=passed)
+        if not passed:
             raise JudgeRejectedError(rejection(self.as_json() or {}))
         min_delta = self._min_delta(examiner)
         for subject in planned:
@@ -118,11 +119,11 @@ class Judging:
     async def _check_drift(self, cycle: int, phase: str) -> None:
         """Steers nothing, so it gives way to all else when money is short."""
         examiner, events = self._examiner, self._dispatcher.events
-        if not examiner or not self._dispatcher.ledger.decide(f"drift/{cycle}/{phase}", self._can_check):
+        if not examiner or not (moment := self._dispatcher.ledger.decide(f"drift/{cycle}/{phase}", self._moment)):
             return
         anchors = self._anchors
         try:
-            found = await together([examiner.drift(probes, (cycle, phase)) for probes in anchors.values()])
+            found = await together([examiner.drift(probes, (cycle, phase, moment)) for probes in anchors.values()])
         except CapReachedError:
             return
         drifts = {key: drift for key, drift in zip(anchors, found, strict=True) if drift is not None}
@@ -139,12 +140,13 @@ class Judging:
                 )
                 events.notice(f"The judge of '{key}' has drifted by {drift:+.2f}. {effect}", warning=True)
 
-    def _can_check(self) -> bool:
+    def _moment(self) -> int:
+        """The calls so far, so that an earlier run's check serves only while this run repeats it. 0 skips the check."""
         try:
             self._dispatcher.budget.require(self._check_price)
         except CapReachedError:
-            return False
-        return True
+            return 0
+        return self._dispatcher.ledger.total("paid", "reused").calls
 
 
 def min_delta_floor(project: Project, findings: Mapping[str, Findings], cases: int) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 from optimizer.agents.answer import Answer
 from optimizer.commands.blocking import finish
+from optimizer.commands.from_python import judge_block
 from optimizer.errors import EvaltuneError, InputError
 from optimizer.events import Events
 from optimizer.metrics.metric import Attempt
@@ -55,8 +56,7 @@ def panel(
     """
     if not isinstance(answer, str):
         raise InputError(f"panel: the answer must be text, not {type(answer).__name__}.")
-    is_model = isinstance(judge, Mapping) and "python" not in judge
-    metric = {"type": "panel", "model" if is_model else "judge": judge, **settings}
+    metric = {"type": "panel", **judge_block(judge), **settings}
     evaluations = {"metrics": [metric], "optimizer": {"budget": budget}}
     # The answer is given, so the target only stands for whoever wrote it.
     file = AgentFile.of({"name": "panel", "target": {"python": str}, "evaluations": evaluations})

@@ -65,10 +65,17 @@ async def tailored(metric: JudgedMetric[Any], attempt: Attempt, number: int, cal
 
 
 async def exemplary(metric: JudgedMetric[Any], attempt: Attempt, caller: Caller) -> Attempt | None:
-    """An answer that deserves a high score. It tells a bad agent from a judge who scores everything low."""
+    """An answer that the judge wrote to score high. It tells a bad agent from a judge who scores everything low."""
+    if "stray_passages" in metric.flaws:
+        return None
+    text = await _commission(metric, attempt, "fully meets", "passing_answer", caller)
+    return saying(attempt, text) if text else None
+
+
+def plain_fact(metric: JudgedMetric[Any], attempt: Attempt) -> Attempt | None:
+    """An exchange that meets every built-in rubric. None for criteria of the user's own."""
     if "ruined" in metric.flaws:
-        text = await _commission(metric, attempt, "fully meets", "passing_answer", caller)
-        return saying(attempt, text) if text else None
+        return None
     fact = "The library opens at nine on weekdays."
     turn = Turn("When does the library open on weekdays?", fact, retrieval_context=(fact,))
     return Attempt(replace(attempt.case, turns=(turn,)), 0, Answer(fact, retrieved=(fact,)))

@@ -1,7 +1,7 @@
 """What the probes say of a judge, and whether it may decide anything."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -12,8 +12,6 @@ from optimizer.stats.reliability import concordance, retest_noise
 _MAX_NOISE = 0.15
 # One flipped verdict in twelve is already a noise of 0.2.
 _MAX_PASS_OR_FAIL_NOISE = 0.3
-# A judge whose scores all lie this close together tells nothing apart.
-_FLAT = 0.1 - 1e-9
 # A judge that would pass limits this much wider may only have been unlucky.
 _NEAR_FACTOR, _NEAR_SHARE = 1.5, 0.25
 
@@ -24,6 +22,8 @@ class Findings:
     # The user's score and the judge's, for each labelled answer.
     labelled: Sequence[tuple[float, float]]
     limits: CalibrationSpec
+    # Before a search, all answers may truly be bad, and low scores alone say little against the judge.
+    before_search: bool = False
 
     @property
     def noise(self) -> float | None:
@@ -64,7 +64,7 @@ class Findings:
             "min_caught": limits.min_caught - _NEAR_SHARE,
             "min_verdicts": limits.min_verdicts - _NEAR_SHARE,
         }
-        lenient = Findings(self.probes, self.labelled, limits.model_copy(update=wider))
+        lenient = replace(self, limits=limits.model_copy(update=wider))
         return bool(self.problems) and not lenient.problems
 
     @property
@@ -114,9 +114,11 @@ class Findings:
     def _flat(self) -> bool:
         """Known only if an answer that must be good was among those graded."""
         good = present([p.exemplar_score for p in self.probes])
+        if self.before_search and not (good and any(probe.own_exemplar for probe in self.probes)):
+            return False
         good += present([p.truth_score for p in self.probes if p.metric.truth_is_an_answer])
         scores = good + present([s for p in self.probes for s in (*(p.retest or ()), p.broken_score)])
-        return bool(good) and max(scores) - min(scores) < _FLAT
+        return bool(good) and max(scores) == min(scores)
 
 
 def _mean(values: Sequence[float | None]) -> float | None:

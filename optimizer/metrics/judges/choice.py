@@ -51,8 +51,8 @@ def _refuse_self_judge(judge: ModelJudge, agent_models: list[str], where: str) -
     if not judge.may_judge_itself and _family(judge.name) in map(_family, agent_models):
         raise InputError(
             f"{where}: the judge, {judge.name}, is the agent's own model, and would favour its answers. "
-            "Name another under evaluations.model, or accept that with:\n"
-            "  evaluations:\n    allow_self_judge: true"
+            "Name another under evaluations.model. To accept that, add this line right under `evaluations:`\n"
+            "  allow_self_judge: true"
         )
 
 

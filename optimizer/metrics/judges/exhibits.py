@@ -22,8 +22,8 @@ REFERENCE_RULE = (
 )
 
 
-def lay_out(exhibits: Sequence[Exhibit]) -> str:
-    """One exhibit, or two side by side with what they share shown once. Every text stays verbatim."""
+def lay_out(exhibits: Sequence[Exhibit], salt: str = "") -> str:
+    """One exhibit, or two side by side with what they share shown once. `salt` changes only the tags' code."""
     one = exhibits[0]
     shared = [name for name in one if all(other.get(name) == one[name] for other in exhibits)]
     if len(exhibits) > 1 and "answer" in shared:
@@ -35,7 +35,7 @@ def lay_out(exhibits: Sequence[Exhibit]) -> str:
         if name not in shared
     ]
     # To close its own block, a text would have to contain its own hash.
-    code = digest(blocks)[:16]
+    code = digest(blocks, salt)[:16]
     fenced = (f"<{name}-{code}>\n{text}\n</{name}-{code}>" for name, text in blocks)
     return "\n\n".join([f"Code: {code}", *fenced])
 

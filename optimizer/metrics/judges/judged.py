@@ -52,11 +52,12 @@ class JudgedMetric(Metric, Generic[V]):
         """
         raise NotImplementedError
 
-    async def grade(self, attempt: Attempt, caller: Caller) -> Grade:
+    async def grade(self, attempt: Attempt, caller: Caller, salt: str = "") -> Grade:
+        """A `salt` gives a prompt that differs in nothing that should matter."""
         exhibit = self.exhibit(attempt)
         if exhibit is None:
             return _UNSOURCED
-        return (await self._grade([exhibit], (1,), attempt.turn.input, caller))[0]
+        return (await self._grade([exhibit], (1,), attempt.turn.input, caller, salt))[0]
 
     async def grade_pair(self, first: Attempt, second: Attempt, caller: Caller, order: Order) -> tuple[Grade, Grade]:
         one, other = self.exhibit(first), self.exhibit(second)
@@ -68,11 +69,13 @@ class JudgedMetric(Metric, Generic[V]):
         grades = await self._grade([one, other], _STEPS[order], first.turn.input, caller)
         return grades[0], grades[1]
 
-    async def _grade(self, exhibits: list[Exhibit], steps: Sequence[int], case: str, caller: Caller) -> list[Grade]:
+    async def _grade(
+        self, exhibits: list[Exhibit], steps: Sequence[int], case: str, caller: Caller, salt: str = ""
+    ) -> list[Grade]:
         async def hear(preface: str) -> list[list[V]]:
             # One order without the other would carry the judge's bias, so either one's failure is the pair's.
             heard = await all_heard(
-                [ask(self.judge, self._question(exhibits[::step], preface, case), caller) for step in steps]
+                [ask(self.judge, self._question(exhibits[::step], preface, case, salt), caller) for step in steps]
             )
             in_order = [verdicts[::step] for verdicts, step in zip(heard, steps, strict=True)]
             return [list(verdicts) for verdicts in zip(*in_order, strict=True)]
@@ -82,7 +85,7 @@ class JudgedMetric(Metric, Generic[V]):
         except NoVerdictError as error:
             return [Grade(None, str(error))] * len(exhibits)
 
-    def _question(self, exhibits: list[Exhibit], preface: str, case: str) -> Question[list[V]]:
+    def _question(self, exhibits: list[Exhibit], preface: str, case: str, salt: str) -> Question[list[V]]:
         paired = len(exhibits) > 1
         shape = f'{{"first": {self._shape}, "second": {self._shape}}}' if paired else self._shape
         system = [
@@ -93,7 +96,7 @@ class JudgedMetric(Metric, Generic[V]):
             f"Give your reason before you score, in at most two sentences that name what to improve. "
             f"Reply with one JSON object and nothing else:\n{shape}",
         ]
-        material = [preface, lay_out(exhibits), REFERENCE_RULE * ("rival" in exhibits[0])]
+        material = [preface, lay_out(exhibits, salt), REFERENCE_RULE * ("rival" in exhibits[0])]
 
         def read(reply: Mapping[str, Any]) -> list[V]:
             verdicts = [reply.get(side) for side in SIDES] if paired else [reply]

@@ -23,8 +23,10 @@ class Label(NamedTuple):
     score: float
 
 
-def read_labels(source: str | list[dict[str, Any]], file: AgentFile, suite: Sequence[Case]) -> list[Label]:
-    """Of many labels, a sample that spans their scores."""
+def read_labels(
+    source: str | list[dict[str, Any]], file: AgentFile, suite: Sequence[Case], train: Sequence[Case]
+) -> list[Label]:
+    """Those that are not about a held-out case. Of many, a sample that spans their scores."""
     where = f"{file.source}: evaluations.calibration.labels"
     try:
         rows = (
@@ -36,9 +38,16 @@ def read_labels(source: str | list[dict[str, Any]], file: AgentFile, suite: Sequ
         labels = [_label(row, number, by_input.get(row.input)) for number, row in enumerate(rows, 1)]
     except InputError as error:
         raise InputError(f"{where}: {error}\n{_FORMAT}") from None
-    labels.sort(key=lambda label: (label.score, label.case.id, label.answer))
-    if labels[0].score == labels[-1].score:
+    if len({label.score for label in labels}) < 2:
         raise InputError(f"{where}: all answers have the same score. Add both better and worse ones.")
+    held_out = {case.input for case in suite} - {case.input for case in train}
+    labels = [label for label in labels if label.case.input not in held_out]
+    if len({label.score for label in labels}) < 2:
+        raise InputError(
+            f"{where}: labels for validation and test cases are left out, and no two of the others differ in "
+            "score. Label more answers, best of all to inputs that are not among your cases."
+        )
+    labels.sort(key=lambda label: (label.score, label.case.id, label.answer))
     count = min(len(labels), MOST_LABELS)
     return [labels[round(step * (len(labels) - 1) / (count - 1))] for step in range(count)]
 

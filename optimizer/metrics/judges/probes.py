@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from optimizer.metrics.judges.breakage import broken, exemplary, near_copy, saying, stand_in, tailored
+from optimizer.metrics.judges.breakage import broken, exemplary, near_copy, plain_fact, saying, stand_in, tailored
 from optimizer.metrics.judges.judged import JudgedMetric
 from optimizer.metrics.metric import Attempt, Grade
 from optimizer.models.calls import Caller
@@ -31,6 +31,8 @@ class Probe:
     broken_score: float | None = None
     truth_score: float | None = None
     exemplar_score: float | None = None
+    # Whether the judge itself wrote the exemplar.
+    own_exemplar: bool = False
     # Whether the stock answer passed, so that one written against the criteria took its place.
     tailored: bool = False
     # Every grade that was asked for.
@@ -53,7 +55,9 @@ class Probe:
 
     async def run(self, callers: Callers) -> None:
         metric, attempt = self.metric, self.attempt
-        first, second = [await self.score(attempt, callers, name) for name in ("test", "retest")]
+        first = await self.score(attempt, callers, "test")
+        # At temperature 0 the very same prompt gets the same score, however arbitrary that score is.
+        second = await self.score(attempt, callers, "retest", salt="retest")
         if first is not None and second is not None:
             self.retest = first, second
         flaw = metric.flaws[self.number % len(metric.flaws)]
@@ -71,11 +75,12 @@ class Probe:
             self.broken_score, self.tailored = score, True
 
     async def try_exemplar(self, callers: Callers) -> None:
-        if sample := await exemplary(self.metric, self.attempt, callers(self.attempt, self.number)):
-            self.exemplar_score = await self.score(sample, callers, "exemplar")
+        own = await exemplary(self.metric, self.attempt, callers(self.attempt, self.number))
+        if sample := own or plain_fact(self.metric, self.attempt):
+            self.exemplar_score, self.own_exemplar = await self.score(sample, callers, "exemplar"), bool(own)
 
-    async def score(self, attempt: Attempt, callers: Callers, name: object) -> float | None:
-        self.grades.append(grade := await self.metric.grade(attempt, callers(attempt, (self.number, name))))
+    async def score(self, attempt: Attempt, callers: Callers, name: object, salt: str = "") -> float | None:
+        self.grades.append(grade := await self.metric.grade(attempt, callers(attempt, (self.number, name)), salt))
         return grade.score
 
     async def _swap(self, caller: Caller) -> None:
