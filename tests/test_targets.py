@@ -17,7 +17,7 @@ from aiohttp import web
 import optimizer
 from optimizer.agents.targets.replies import read_reply
 from optimizer.errors import InputError, RunStoppedError
-from tests.support.command import evaltune, run_folders, start
+from tests.support.command import evaltune, run_folders, start, wait_until
 from tests.support.own_code import LEVEL, LEVELLED, lines, numbers, project, write
 from tests.support.server import Fail, ModelServer
 
@@ -37,13 +37,6 @@ def evaluate(path, **keywords):
 
 def optimize(path, **keywords):
     return optimizer.optimize(path, workers=0, **keywords)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def ended(pid):
@@ -290,6 +283,7 @@ class TestFieldsThatAreNeverRead:
             "orjson.dumps(config.params)",
             "copy.deepcopy(config).params",
             "config.params.get('level')",
+            "config['params']['level']",
             "config.params.on and config.params.level",
             "next(calls) > 40 and config.params.level",
         ],
@@ -356,6 +350,43 @@ def test_response_format_holds_for_a_target():
     assert (result.loss, list(result.failures)) == (0.25, ["unparseable"])
 
 
+@pytest.mark.parametrize(
+    ("reply", "path"),
+    [
+        ({"answer": "yes"}, "answer"),
+        ({"output": {"answer": "yes"}}, "answer"),
+        ({"response": ["yes"]}, "response[0]"),
+        ({"response": "yes"}, None),
+    ],
+)
+def test_a_key_wraps_the_answer_unless_a_metric_looks_for_it(reply, path):
+    metric = {"type": "standard", "metric": "equality", "response_path": path}
+    assert optimizer.evaluate(lambda input: reply, cases=numbers(2), metrics=[metric]).loss == 0
+
+
+def test_a_target_without_its_kind_is_shown_how_to_write_one():
+    with pytest.raises(InputError, match=r"target: .*\{python: "):
+        evaluate({"name": "own", "target": "app.py:answer", "test_cases": numbers(1)})
+
+
+def test_a_gain_that_is_only_a_rounding_error_asks_for_no_more_cases():
+    code = """
+        def answer(input, config):
+            return str(config.params.level)
+        def grade(input, output):
+            return (0.9 if "train" in input else 0.1 + 0.2) if output == "2" else 0.3
+    """
+    split = {name: f"{name}.csv" for name in ("train", "validation", "test")}
+    write({file: "input\n" + "".join(f"{name} {n}\n" for n in range(20)) for name, file in split.items()})
+    search, metrics = (
+        {"split": split, "candidates": [{"params.level": 2}]},
+        [{"type": "code", "grader": "app.py:grade"}],
+    )
+    summary = optimize(project(code, cases=None, metrics=metrics, search=search)).summary
+    assert 0 < summary["test"]["gain"] < 1e-9
+    assert (summary["verdict"], summary["cases_to_settle"]) == ("unproven", None)
+
+
 def test_any_reply_is_read_or_refused_and_never_bills_a_negative_amount():
     chance = random.Random(7)
     keys = ["output", "text", "usage", "usd", "input_tokens", "prompt_tokens_details", "cached_tokens"]
@@ -372,7 +403,7 @@ def test_any_reply_is_read_or_refused_and_never_bills_a_negative_amount():
     outcomes = Counter()
     for _ in range(2000):
         try:
-            value = read_reply(anything(3), None)
+            value = read_reply(anything(3))
         except ValueError:
             outcomes["refused"] += 1
             continue
@@ -435,6 +466,13 @@ class TestCommand:
         assert (result.loss, set(result.failures)) == (pytest.approx(0.4), {"crash", "timeout"})
         assert "it broke" in result.failures["crash"]["example"]
         assert result.usd >= 0.5 and not Path("made").exists()
+
+    def test_a_kill_ends_the_programs_under_way_and_all_that_they_started(self):
+        write({"agent.sh": "sleep 600 & echo $! >> started.log; echo $$ >> started.log; wait"})
+        killed = start("eval", project(target={"command": "sh agent.sh"}, cases=2), "--workers", 0)
+        wait_until(lambda: len(lines("started.log")) == 4)
+        killed.kill()
+        wait_until(lambda: all(ended(int(pid)) for pid in lines("started.log")))
 
     def test_it_is_tuned_and_an_edit_starts_a_new_run(self):
         script = """read -r line; echo x >> "$1"; case "$line" in *'"level":2'*) echo yes;; *) echo no;; esac"""

@@ -136,7 +136,9 @@ class Search:
         if len(rejections) == len(lead.scores):
             # Asked again next time, when the cause may be gone.
             context.ledger.forget_failures()
-            raise InputError(f"Every request of the original agent was rejected. Check `model`. {rejections[0]}")
+            raise InputError(
+                f"Every request of the original agent was rejected. Check `model` or `target`. {rejections[0]}"
+            )
         context.allowance.plan(lead.scores)
         self._emit("baseline", loss=lead.loss, cases=len(lead.scores), metrics=context.loss.metrics(lead.scores))
 

@@ -1,5 +1,6 @@
 """Answers a case with the user's own agent, a call for each turn."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -104,7 +105,9 @@ class TargetAgent:
         hook = self._way(target.deploy, "deploy", None) if target.deploy else None
         if hook and not self._shared.original:
             self._shared.original = orjson.dumps(settings_of(_in_production(self._catalog.file).spec))
-        return Target(way.timeout, way, self._pricing(spec), target.version, hook, self._shared.original)
+        paths = filter(None, (metric.response_path for metric in spec.evaluations.metrics))
+        scored = tuple(sorted({re.split(r"[.\[]", path)[0] for path in paths}))
+        return Target(way.timeout, way, self._pricing(spec), target.version, scored, hook, self._shared.original)
 
     def _way(self, entry: Entry, kind: Kind, processes: int | None) -> Service:
         catalog = self._catalog

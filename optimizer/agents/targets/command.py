@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from optimizer.spec.identity import digest
 
 _SCRIPTS = frozenset({".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".pl", ".php", ".go", ".jar", ".R"})
 _STDERR_BYTES_KEPT = 600
+_REAPER = (sys.executable, "-I", "-S", Path(__file__).with_name("reaper.py"))
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class Command(Service):
                 f"{self.where}: '{program}' is not a program that can be run. One in the project needs "
                 "`./` before its name, and permission to execute."
             )
-        return _Launcher(self.argv, folder, {"PYTHONDONTWRITEBYTECODE": "1", **site.environment})
+        reaper = await asyncio.create_subprocess_exec(*_REAPER, stdin=asyncio.subprocess.PIPE, start_new_session=True)
+        return _Launcher(self.argv, folder, {"PYTHONDONTWRITEBYTECODE": "1", **site.environment}, reaper)
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class _Launcher:
     argv: Sequence[str]
     folder: Path
     environment: Mapping[str, str]
+    reaper: asyncio.subprocess.Process
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
         pipe = asyncio.subprocess.PIPE
@@ -80,7 +84,8 @@ class _Launcher:
             )
         except OSError as error:
             raise CallError(Fault.FATAL, f"it cannot be started: {error.strerror}.") from None
-        assert process.stdin and process.stdout and process.stderr
+        assert process.stdin and process.stdout and process.stderr and self.reaper.stdin
+        self.reaper.stdin.write(b"%d\n" % process.pid)
         complaints = asyncio.create_task(_tail(process.stderr))
         try:
             process.stdin.write(orjson.dumps(payload) + b"\n")
@@ -91,13 +96,17 @@ class _Launcher:
             kill_group(process)
             complaints.cancel()
             raise
+        finally:
+            self.reaper.stdin.write(b"%d\n" % -process.pid)
         if status:
             fault = Fault.UNAVAILABLE if status == os.EX_TEMPFAIL else Fault.CRASH
             raise CallError(fault, f"it {how_it_ended(status)}: {await complaints}".removesuffix(": "))
         return {"reply": parse(output.decode("utf-8-sig", errors="replace").rstrip("\r\n"))}
 
     async def aclose(self) -> None:
-        pass
+        assert self.reaper.stdin
+        self.reaper.stdin.close()
+        await self.reaper.wait()
 
 
 async def _tail(stream: asyncio.StreamReader) -> str:

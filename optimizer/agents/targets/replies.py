@@ -1,6 +1,6 @@
 """What a target returns: a bare answer, or one with usage, tool calls and retrieved text around it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +10,7 @@ from optimizer.models.calls import CallError, Fault
 
 MAX_REPLY_BYTES = 16 * 2**20
 
-_ANSWER_KEYS = ("output", "answer", "text")
+_ANSWER_KEYS = ("output", "answer", "text", "response")
 _EXTRA_KEYS = frozenset({"usage", "tool_calls", "retrieval_context", "retrieved"})
 
 
@@ -31,9 +31,9 @@ def parse(text: str) -> Any:
     return text
 
 
-def read_reply(reply: Any, schema: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Raises `ValueError` for a part that has the wrong shape."""
-    key = _answer_key(reply, (schema or {}).get("properties", {}))
+def read_reply(reply: Any, own_fields: Collection[str] = ()) -> dict[str, Any]:
+    """`own_fields` are known to belong to the answer. Raises `ValueError` for a part that has the wrong shape."""
+    key = _answer_key(reply, own_fields)
     answer, extras = (reply[key], reply) if key else (reply, {})
     retrieved = _listed(extras.get("retrieval_context") or extras.get("retrieved"))
     return {
@@ -44,7 +44,7 @@ def read_reply(reply: Any, schema: Mapping[str, Any] | None) -> dict[str, Any]:
     }
 
 
-def _answer_key(reply: Any, own_fields: Mapping[str, Any]) -> str | None:
+def _answer_key(reply: Any, own_fields: Collection[str]) -> str | None:
     """None if the whole reply is the answer, as a structured answer is."""
     if not isinstance(reply, dict):
         return None

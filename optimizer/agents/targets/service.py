@@ -42,6 +42,8 @@ class Target(Service):
     way: Service
     pricing: Pricing
     version: str | None
+    # The fields of an answer that metrics name in a `response_path`.
+    scored_fields: tuple[str, ...]
     hook: Service | None
     # The settings to put back, as JSON.
     original: bytes = field(repr=False)
@@ -58,10 +60,10 @@ class Target(Service):
 
     @property
     def identity(self) -> Any:
-        return [self.way.identity, self.version, self.hook and self.hook.identity]
+        return [self.way.identity, self.version, self.scored_fields, self.hook and self.hook.identity]
 
     async def open(self, site: Site) -> Connection:
-        return _Reading(await self.way.open(site))
+        return _Reading(await self.way.open(site), self.scored_fields)
 
     def worst_case(self, payload: Mapping[str, Any]) -> Bill:
         return self.pricing.ceiling()
@@ -84,11 +86,13 @@ class Target(Service):
 @dataclass(frozen=True)
 class _Reading:
     inner: Connection
+    scored_fields: tuple[str, ...]
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
         sent = await self.inner.send({key: v for key, v in payload.items() if key != "turns"}, attempt)
+        described = (payload["response_format"] or {}).get("properties", {})
         try:
-            value = read_reply(sent["reply"], payload["response_format"])
+            value = read_reply(sent["reply"], {*described, *self.scored_fields})
         except ValueError as error:
             raise CallError(Fault.CRASH, f"its reply cannot be read: {error}") from None
         return value | {"turns": payload["turns"], "read": sent.get("read", []), "seconds": sent.get("seconds")}

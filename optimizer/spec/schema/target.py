@@ -81,6 +81,15 @@ class TargetSpec(Entry):
     # Any text. Changing it starts a new run, for a change that no hash of the code can see.
     version: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _require_a_kind(cls, target: Any) -> Any:
+        if isinstance(target, str | list):
+            raise ValueError(
+                'say how it is reached, as in `{python: "app.py:answer"}`, `{http: URL}` or `{command: ...}`.'
+            )
+        return target
+
     @field_validator("deploy", mode="before", json_schema_input_type=Entry | list[str] | str | None)
     @classmethod
     def _accept_bare_hook(cls, hook: Any) -> Any:

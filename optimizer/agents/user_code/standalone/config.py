@@ -102,6 +102,9 @@ class Config:
             raise AttributeError(f"config has no '{name}'. It has {', '.join(Config.__annotations__)}.")
         return self._fields[name]
 
+    def __getitem__(self, name: str) -> Any:
+        return self._fields[name]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Config, tuple(self.as_dict().values())
 
