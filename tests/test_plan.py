@@ -78,6 +78,15 @@ def test_judges_are_in_the_estimate(server, tmp_path):
     assert dear["usd"] > 10 * cheap["usd"]
 
 
+def test_batches_make_large_passes_cheaper_in_the_estimate(server, tmp_path):
+    search = {"axes": {}, "candidates": [{"model.temperature": 0.0}], "acceptance": {"rule": "raw"}}
+    plain, batched = (
+        optimizer.plan(write_project(tmp_path, agent(server.url, top={"execution": {"batch": batch}}, **search))).high
+        for batch in (False, True)
+    )
+    assert (batched["calls"], batched["usd"]) == (plain["calls"], pytest.approx(plain["usd"] / 2))
+
+
 @pytest.mark.parametrize(("cases", "calls", "cause"), [(200, None, "This suite"), (2700, 600, "This budget")])
 def test_it_states_the_smallest_tolerance(server, tmp_path, cases, calls, cause):
     file = agent(server.url, goal="cost", tolerance=0.05, axes={}, candidates=[{"instructions.inline": "Go."}])

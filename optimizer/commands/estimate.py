@@ -11,7 +11,7 @@ from optimizer.commands.project import Project
 from optimizer.errors import InputError
 from optimizer.metrics.scored import Scored, total
 from optimizer.models.api import ModelApi
-from optimizer.models.calls import NOT_SENT, Bill, Call, Reply, Usage
+from optimizer.models.calls import BATCH_PRICE, NOT_SENT, Bill, Call, Reply, Usage
 from optimizer.rollouts.budget import NOTHING, Spend
 from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.cases import Case
@@ -73,6 +73,9 @@ class CasePrice:
     once: Spend = NOTHING
     # What a token more in the prompt costs, as a share of a fresh one. The cache makes it less than 1.
     prompt_discount: float = 1.0
+    # The share of each price that is paid in a pass that goes through batches.
+    agent_in_batches: float = 1.0
+    judges_in_batches: float = 1.0
 
     @classmethod
     async def guess(cls, project: Project, cases: Sequence[Case]) -> "CasePrice":
@@ -97,7 +100,8 @@ class CasePrice:
         agent, output = agent.times(1 / len(sample)), first.usage.output
         seconds = agent.calls * (_SECONDS_PER_CALL + output / _TOKENS_PER_SECOND)
         once = Spend.of(total(_likely(call, 0) for call in dry_run.shared))
-        return cls(agent, judges.times(1 / len(sample)), output * agent.calls, seconds, once)
+        shares = (_share_in_batches(calls) for calls in (dry_run.calls, grading.calls))
+        return cls(agent, judges.times(1 / len(sample)), output * agent.calls, seconds, once, 1.0, *shares)
 
     def measured(self, scores: Sequence[Scored], repeats: int) -> "CasePrice":
         own = total(scored.agent_bill for scored in scores)
@@ -132,6 +136,10 @@ async def _dry_answer(project: Project, candidate: Candidate, case: Case) -> _Dr
 
 def _judge_calls(project: Project, case: Case) -> int:
     return sum(entry.metric.calls_per_grade for _, entry in project.scorecard.plan(case))
+
+
+def _share_in_batches(calls: Sequence[Call]) -> float:
+    return BATCH_PRICE if calls and calls[0].service.takes_batches else 1.0
 
 
 def _likely(call: Call, output_tokens: int) -> Bill:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Unpack
 from optimizer.commands.blocking import finish
 from optimizer.commands.estimate import CHARS_PER_TOKEN, CasePrice
 from optimizer.commands.options import AgentSource, Keywords, Options
+from optimizer.commands.preflight import require_run_budget, run_warnings
 from optimizer.commands.rehearsal import Outlook, Rehearsed, rehearse
 from optimizer.commands.run import Run
 from optimizer.commands.session import one_off
@@ -80,7 +81,7 @@ class Plan:
         if self.unpriced:
             lines.append(f"The dollars leave out {', '.join(self.unpriced)}, for which no price is known.")
         for key, cap in (self.suggested_cap or {}).items():
-            lines.append(f"Only a cap bounds the bill. This one would do: --{key.replace('_', '-')} {cap:g}")
+            lines.append(f"Only a cap bounds the bill. This one would do: --{key.replace('_', '-')} {cap:.12g}")
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
     def _table(self) -> Iterator[str]:
@@ -109,7 +110,7 @@ def plan(agent: AgentSource, *, pilot: bool = False, **keywords: Unpack[Keywords
 
 async def _plan(run: Run, *, pilot: bool) -> Plan:
     project, spec = run.project, run.project.search
-    await run.require_budget()
+    await require_run_budget(project, run.splits)
     price = await CasePrice.guess(project, run.splits.train)
     answer = "x" * int(CHARS_PER_TOKEN * price.output_tokens / price.agent.calls + 1)
     outlook, variance, report = (Outlook(price, _GUESSED_QUALITY, _GUESSED_NOISE, answer), TYPICAL_VARIANCE, None)
@@ -124,7 +125,9 @@ async def _plan(run: Run, *, pilot: bool) -> Plan:
     gate = int(median(rehearsed.gate_cases for rehearsed in rehearsals))
     clusters = count_clusters(distinct(run.splits.validation)[:gate])
     smallest = smallest_provable_gain(clusters, spec.acceptance.alpha, variance)
-    warnings = list(run.warnings(gate, variance))
+    warnings = list(run_warnings(project, run.splits, gate, variance))
+    if project.spec.execution.batch:
+        warnings.append("The minutes leave out the wait for batches, which can take up to a day each.")
     if report and smallest and spec.goal == "quality" and report["loss"] < smallest:
         warnings.append("The pilot leaves less to gain than can be proved. Add harder cases, or try `goal: cost`.")
     return Plan(
@@ -154,6 +157,8 @@ async def _fly_pilot(run: Run, guessed: Outlook) -> _Pilot:
     share = min(1.0, affordable / (_PILOT_CASES + _PILOT_REPEATS))
     cases = distinct(run.splits.train)[: max(1, int(share * _PILOT_CASES))]
     async with one_off("pilot", [project], run.options, run.fingerprint) as dispatcher:
+        # A pilot measures the usual price and speed, and nobody should wait hours for it.
+        dispatcher.fleet.execution = project.spec.execution.model_copy(update={"batch": False})
         runner = Runner(project.agent_for, project.scorecard, dispatcher, repeats)
         first = await runner.score(ORIGINAL, cases, Scope("baseline"))
         failures = [scored.failure for scored in first if scored.failure and scored.failure.kind == "rejected"]
@@ -190,11 +195,8 @@ def _suggested_cap(run: Run, high: dict[str, float]) -> dict[str, float] | None:
         return None
     amount = _CAP_MARGIN * high[unit]
     step = 10.0 ** (math.floor(math.log10(amount)) - 1)
-    return {
-        f"max_{unit}": math.ceil(math.ceil(amount / step) * step)
-        if unit == "calls"
-        else float(f"{math.ceil(amount / step) * step:.2g}")
-    }
+    rounded = float(f"{math.ceil(amount / step) * step:.2g}")
+    return {f"max_{unit}": math.ceil(rounded) if unit == "calls" else rounded}
 
 
 def _amount(unit: str, value: float | None) -> str:

@@ -25,6 +25,7 @@ from optimizer.models.chat import Completion, Prompt
 from optimizer.rollouts.budget import NOTHING, Budget, Spend
 from optimizer.rollouts.dispatcher import Scope
 from optimizer.rollouts.ledger import Ledger
+from optimizer.rollouts.runner import goes_in_batches
 from optimizer.search.allowance import Allowance
 from optimizer.search.belief import Experience
 from optimizer.search.context import Context
@@ -158,8 +159,11 @@ class _World:
             self._prices[candidate] = await self._outlook.price.of(self._project, candidate, self._typical_case)
 
     def _answer(self, candidate: Candidate, cases: Sequence[Case], scope: Scope, judges: Spend) -> list[Scored]:
-        own, seconds = self._prices[candidate], self._outlook.price.seconds
-        each = own.plus(judges).times(self._repeats)
+        price, own = self._outlook.price, self._prices[candidate]
+        seconds, each = price.seconds, own.plus(judges)
+        if goes_in_batches(self._project.spec.execution, len(cases) * self._repeats):
+            each = each._replace(usd=own.usd * price.agent_in_batches + judges.usd * price.judges_in_batches)
+        each = each.times(self._repeats)
         # Only planning reads a bill, and it needs no whole numbers.
         bill = Bill(each.calls, Usage(each.tokens), each.usd)  # type: ignore[arg-type]
         keys = [(candidate.id, case.id, scope.salt) for case in cases]

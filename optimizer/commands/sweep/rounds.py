@@ -11,6 +11,7 @@ from typing import Any
 
 from optimizer.commands.listeners import traced_job
 from optimizer.commands.options import Options
+from optimizer.commands.preflight import least_run_budget
 from optimizer.commands.session import PausedError, Seat, open_dispatcher, open_fleet, reporting_errors
 from optimizer.commands.sweep.final import Finalist, pick, rivals, score_finalists
 from optimizer.commands.sweep.matrix import Entry
@@ -86,7 +87,7 @@ class Sweep:
 
     async def _require_budget(self) -> None:
         share = self._treasury.as_caps(self._treasury.share)
-        least = reduce(Spend.at_least, [await run.least_budget() for run in self._runs.values()])
+        least = reduce(Spend.at_least, [await least_run_budget(r.project, r.splits) for r in self._runs.values()])
         for key, cap in share.items():
             if (amount := getattr(least, key.removeprefix("max_"))) > cap:
                 whole = amount * len(self._runs) / RUNS_SHARE

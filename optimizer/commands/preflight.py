@@ -1,0 +1,59 @@
+"""What a run's budget and suite allow, said before any money is spent."""
+
+from collections.abc import Iterator
+
+from optimizer.commands.estimate import CasePrice, least_budget, require_budget
+from optimizer.commands.judging import calibration_calls
+from optimizer.commands.project import Project
+from optimizer.rollouts.budget import Budget, Spend
+from optimizer.search.allowance import held_out_samples, least_answers
+from optimizer.spec.splits import Splits, count_clusters, distinct
+from optimizer.stats.power import TYPICAL_VARIANCE, clusters_to_prove, smallest_provable_gain
+
+# A suite that cannot prove a gain of this size is small.
+_MODEST_GAIN = 0.15
+
+
+async def least_run_budget(project: Project, splits: Splits) -> Spend:
+    answers = least_answers(splits, project.search)
+    return await least_budget(project, splits.train, answers, _extra_calls(project, splits))
+
+
+async def require_run_budget(project: Project, splits: Splits) -> None:
+    answers, job = least_answers(splits, project.search), "a baseline, one trial and its verdict"
+    await require_budget(project, splits.train, answers, job, _extra_calls(project, splits))
+
+
+async def likely_gate_cases(project: Project, splits: Splits) -> int:
+    spec, price = project.search, await CasePrice.guess(project, splits.train)
+    room = Budget(spec.budget.caps).caps.holds(price.agent.plus(price.judges).times(spec.acceptance.repeats))
+    return held_out_samples(room, splits, spec).gate
+
+
+def run_warnings(
+    project: Project, splits: Splits, gate_cases: int, variance: float = TYPICAL_VARIANCE
+) -> Iterator[str]:
+    spec = project.search
+    if spec.acceptance.rule == "raw":
+        return
+    if dropped := len(project.suite.cases) - sum(map(len, vars(splits).values())):
+        yield f"{dropped} case(s) share an input or group with a more held-out file, and are left out."
+    alpha, clusters = spec.acceptance.alpha, count_clusters(distinct(splits.validation)[:gate_cases])
+    smallest = smallest_provable_gain(clusters, alpha, variance)
+    if smallest is not None and smallest <= (spec.tolerance or _MODEST_GAIN):
+        return
+    if spec.tolerance:
+        limit = f"a tolerance of about {smallest:.2g} at the smallest" if smallest else "no tolerance"
+        limit += f", and {spec.tolerance:g} takes about {clusters_to_prove(spec.tolerance, alpha, variance):,}"
+    else:
+        limit = f"only gains of about {100 * smallest:.0f} points or more" if smallest else "no gain"
+    cause = "suite" if clusters == count_clusters(splits.validation) else "budget"
+    yield (
+        f"This {cause} is small: {clusters:,} independent validation case(s) can prove {limit}. "
+        "A lead that stays unproven goes to candidate.yaml."
+    )
+
+
+def _extra_calls(project: Project, splits: Splits) -> int:
+    """A Critic's, an Applier's, and those that measure the judges."""
+    return 2 * bool(project.search.axes.textual) + calibration_calls(project, splits)
