@@ -11,11 +11,13 @@ import pytest
 import yaml
 
 import optimizer
+from optimizer.commands.sweep import treasury
 from optimizer.errors import InputError, RunStoppedError
 from optimizer.report.sweep_table import run_row
+from tests.support import own_code
 from tests.support.command import evaltune, start
 from tests.support.router import HEAT, KEY, TEXT, agent, router, write_project
-from tests.support.server import Fail
+from tests.support.server import Fail, Say
 
 HAIKU, SONNET = "claude-haiku-4-5", "claude-sonnet-4-5"
 
@@ -49,6 +51,7 @@ def test_a_sweep_ends_in_a_table_a_csv_and_a_plot(server, tmp_path):
 
     assert optimizer.sweep(path, workers=0).summary == result.summary
     assert len(server.requests) == result.summary["calls"]
+    assert f"The sweep set model.name to {HAIKU}" in (result.winners[0] / "report.md").read_text()
     optimizer.apply(result.winners[0])
     assert (tmp_path / "agent.yaml").read_text() == (result.winners[0] / "best.yaml").read_text()
 
@@ -141,6 +144,36 @@ def test_values_stay_text_and_a_matrix_alone_is_enough(server, tmp_path):
     assert '"\'=1+1"' in (result.folder / "sweep.csv").read_text()
     assert not ElementTree.parse(result.folder / "sweep.svg").findall(".//{*}script")
     assert result.winners[0].name == result.summary["runs"][1]["run_id"]
+
+
+def test_a_call_that_outlasts_a_runs_share_of_the_time_is_kept_and_the_run_goes_on(server, tmp_path, monkeypatch):
+    account = treasury.Account
+    monkeypatch.setattr(treasury, "Account", lambda share: account(share._replace(minutes=0.5 / 60)))
+    server.handler = lambda request: Say(router(request), delay=1.2 * (len(server.requests) == 1))
+    path = write_sweep(tmp_path, server, {"description": ["a"]}, {"max_minutes": 10}, 12, axes={})
+    result = optimizer.sweep(path, workers=0)
+    assert len(server.answered) == len(server.requests) == result.summary["calls"]
+    assert result.summary["runs"][0]["stop_reason"] == "no_move"
+
+
+def test_runs_take_turns_on_a_deploy_hook_and_the_users_own_settings_come_back():
+    code = """
+        import pathlib
+        def deploy(config):
+            with open("live.log", "a") as log:
+                print(config.params.level, config.params.tone, file=log)
+        def answer(input, config):
+            level, tone = pathlib.Path("live.log").read_text().split()[-2:]
+            assert (int(level), tone) == (config.params.level, config.params.tone)
+            return "yes" if int(input) % 10 < int(level) and tone != "rude" else "no"
+    """
+    search, params = {"candidates": [{"params.level": 9}]}, {"level": 1, "tone": "plain"}
+    path = own_code.project(code, target={"deploy": "app.py:deploy"}, cases=60, search=search, params=params)
+    result = optimizer.sweep({"agents": [str(path)], "matrix": {"params.tone": ["rude", "kind", "dry"]}}, workers=0)
+    assert [run["verdict"] for run in result.summary["runs"]] == ["unchanged", "improved", "improved"]
+    assert [run["final"]["failed"] for run in result.summary["runs"]] == [0, 0, 0]
+    assert own_code.lines("live.log")[-1] == "1 plain"
+    assert len(own_code.lines("live.log")) < result.summary["calls"] / 5
 
 
 def test_a_gain_must_hold_for_the_number_of_runs():

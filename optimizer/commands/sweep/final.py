@@ -1,5 +1,6 @@
 """The final: what each run ships answers the same validation cases, and a winner is picked."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from optimizer.commands.run import Run
 from optimizer.metrics.scored import Pair, Scored, total
 from optimizer.rollouts.budget import NOTHING, CapReachedError, Spend
 from optimizer.rollouts.dispatcher import Dispatcher, Scope
-from optimizer.rollouts.runner import Runner
+from optimizer.rollouts.runner import Runner, together
 from optimizer.search.evidence import describe
 from optimizer.search.gate import HELD_OUT
 from optimizer.search.savings import expense
@@ -65,13 +66,15 @@ async def score_finalists(group: Sequence[Finalist], dispatcher: Dispatcher, mon
     """The sample's size follows from `money` and prices, never from a score."""
     ledger, name = dispatcher.ledger, f"final/{digest([finalist.run_id for finalist in group])}"
     pool = distinct(group[0].run.splits.validation)[:_MOST_CASES]
+    # A run's own caps are laid on the one budget while it is scored, so then each needs it alone.
+    turns = [[finalist] for finalist in group] if any(min(f.own_left) < math.inf for f in group) else [group]
     done, size = 0, min(_FIRST_CASES, len(pool))
     while size > done and ledger.recall(f"{name}/cut") != size:
         cases = pool[done:size]
         ledger.remember(HELD_OUT, (ledger.recall(HELD_OUT) or {}) | {case.id: name for case in cases})
         try:
-            for finalist in group:
-                finalist.scores += await _score(finalist, cases, dispatcher)
+            for turn in turns:
+                await together([_score(finalist, cases, dispatcher) for finalist in turn])
         except CapReachedError:
             ledger.remember(f"{name}/cut", size)
             break
@@ -85,14 +88,14 @@ async def score_finalists(group: Sequence[Finalist], dispatcher: Dispatcher, mon
         del finalist.scores[done:]
 
 
-async def _score(finalist: Finalist, cases: Sequence[Case], dispatcher: Dispatcher) -> list[Scored]:
+async def _score(finalist: Finalist, cases: Sequence[Case], dispatcher: Dispatcher) -> None:
     project, budget = finalist.run.project, dispatcher.budget
     runner = Runner(project.agent_for, project.scorecard, dispatcher, project.search.acceptance.repeats)
     caps, used = budget.caps, budget.paid.plus(dispatcher.ledger.spent()[1])
     budget.caps = Spend(*map(min, caps, used.plus(finalist.own_left).plus(finalist.spent, -1)))
     try:
         # The gates' answers are not used again: a lead that passed was lucky with them.
-        return await runner.score(finalist.best, cases, Scope("final", salt="final"))
+        finalist.scores += await runner.score(finalist.best, cases, Scope("final", salt="final"))
     finally:
         budget.caps = caps
 

@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+from optimizer.commands.sweep.treasury import Grant
+from optimizer.events import Events
 from optimizer.models.calls import Reply
 from optimizer.rollouts.dispatcher import Dispatcher
 from optimizer.rollouts.errand import Errand
+from optimizer.rollouts.fleet import Fleet
 from optimizer.rollouts.ledger import Ledger
 from optimizer.search.gate import HELD_OUT
 
@@ -48,9 +51,12 @@ Turns = WeakValueDictionary[str | None, asyncio.Lock]
 class SharingDispatcher(Dispatcher):
     """Waits for another run's answer that is already on its way."""
 
-    def __init__(self, turns: Turns, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._turns = turns
+    def __init__(self, turns: Turns, fleet: Fleet, ledger: Ledger, grant: Grant, events: Events, lineage: str) -> None:
+        super().__init__(fleet, ledger, grant, events, lineage)
+        self._turns, self._overtime = turns, grant.overtime
+
+    def _minutes_to_cut_off(self) -> float:
+        return super()._minutes_to_cut_off() + self._overtime
 
     async def _obtain(self, errand: Errand) -> Reply | None:
         turn = self._turns.setdefault(errand.key, asyncio.Lock())

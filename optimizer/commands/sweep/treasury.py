@@ -16,6 +16,8 @@ from optimizer.rollouts.budget import NOTHING, Budget, CapReachedError, Spend
 
 # Of the sweep's caps and of each run's own. The rest is for comparing the runs at the end.
 RUNS_SHARE = 0.95
+# The final needs a few calls' time however short the sweep is: this many minutes, or this share of them all.
+_FINAL_MINUTES, _MOST_FINAL_SHARE = 0.5, 0.3
 _SMALLEST_SLICE = 0.25
 _FUNDED_IN_A_ROUND = 0.5
 # What the last round counts for, in the next.
@@ -25,9 +27,14 @@ _OTHERS_WEIGHT = 0.3
 
 
 class Grant(Budget):
-    def __init__(self, caps: Mapping[str, float], paid: Spend, keep: Spend, pausing: Iterable[str]) -> None:
-        """The search leaves `keep` untouched. The caps named in `pausing` may yet be raised."""
-        self._keep, self._pausing = keep, set(pausing)
+    def __init__(
+        self, caps: Mapping[str, float], paid: Spend, keep: Spend, pausing: Iterable[str], overtime: float
+    ) -> None:
+        """The search leaves `keep` untouched. The caps named in `pausing` may yet be raised.
+
+        Calls under way may take `overtime` minutes more, because only the sweep's time is a true limit.
+        """
+        self._keep, self._pausing, self.overtime = keep, set(pausing), overtime
         self.for_verdict = self.wanted = NOTHING
         super().__init__(caps, paid)
 
@@ -104,8 +111,10 @@ class Treasury:
         """`lanes` runs work at a time, so each minute of the sweep is worth that many of a run's."""
         self.caps, self._lanes = caps, min(lanes, len(run_ids))
         self._whole = Spend(*(caps.get(f"max_{unit}", 0) for unit in Spend._fields))
-        for_runs = self._whole.times(RUNS_SHARE)
-        self.share = for_runs._replace(minutes=for_runs.minutes * self._lanes).times(1 / len(run_ids))
+        minutes = self._whole.minutes
+        self._deadline = min(RUNS_SHARE * minutes, minutes - min(_FINAL_MINUTES, _MOST_FINAL_SHARE * minutes))
+        for_runs = self._whole.times(RUNS_SHARE)._replace(minutes=self._deadline * self._lanes)
+        self.share = for_runs.times(1 / len(run_ids))
         # Each gets its whole share first: a few trials cannot tell a slow starter from a run with no hope.
         self.accounts = {name: Account(self.share) for name in run_ids}
 
@@ -141,14 +150,16 @@ class Treasury:
     def budget(self, name: str, own_caps: Mapping[str, float], minutes: float) -> Grant:
         """`minutes` is how long the sweep has taken."""
         account = self.accounts[name]
-        deadline = account.paid.minutes + RUNS_SHARE * self._whole.minutes - minutes
+        deadline = account.paid.minutes + self._deadline - minutes
         granted = self.as_caps(account.grant._replace(minutes=min(account.grant.minutes, deadline)))
         caps = {key: RUNS_SHARE * cap for key, cap in own_caps.items()}
         binding = {key for key, cap in granted.items() if cap < caps.get(key, math.inf)}
+        latest = min(deadline, caps.get("max_minutes", math.inf))
+        overtime = latest - granted["max_minutes"] if "max_minutes" in binding else 0.0
         caps |= {key: granted[key] for key in binding}
         caps = {key: cap - getattr(account.reused, key.removeprefix("max_")) for key, cap in caps.items()}
         keep = Spend(*(kept * (f"max_{unit}" in binding) for unit, kept in account.verdict._asdict().items()))
-        return Grant(caps, account.paid, keep, () if account.last_grant else binding)
+        return Grant(caps, account.paid, keep, () if account.last_grant else binding, overtime)
 
     def pause(self, name: str, budget: Grant, standing: float, headroom: float) -> None:
         """`standing` is what the race believes that the lead has gained, and `headroom` what is left."""
@@ -184,7 +195,7 @@ class Treasury:
 
     def _left(self, own: Spend) -> Spend:
         for_runs = Spend(*map(min, self._whole.times(RUNS_SHARE), self._whole.plus(own, -1)))
-        minutes = (RUNS_SHARE * self._whole.minutes - own.minutes) * self._lanes
+        minutes = (self._deadline - own.minutes) * self._lanes
         return self._capped(for_runs.plus(self.paid, -1)._replace(minutes=minutes)).at_least(NOTHING)
 
     def _unused(self, account: Account) -> Spend:
