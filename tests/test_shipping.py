@@ -2,40 +2,40 @@
 
 import csv
 import json
-import os
-import pty
 import re
 import sys
 
 import numpy as np
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 import optimizer
+from optimizer.cli import app
 from optimizer.errors import InputError
 from optimizer.stats.sequential import running_interval
 from tests.support.command import evaltune
 from tests.support.router import FIRST_DRAFT, KEY, agent, chance, router, write_project
 
 
-def tuned(folder, server, cases=120, **top):
+def tuned(folder, server, cases=48, **top):
     path = write_project(folder, agent(server.url, top=top), cases)
     return path, optimizer.optimize(path, workers=0).folder
 
 
 def test_apply_keeps_a_backup_the_mode_and_a_link_and_works_once(server, tmp_path):
-    path = write_project(tmp_path, agent(server.url))
+    path = write_project(tmp_path, agent(server.url), 48)
     original, link = path.read_bytes(), tmp_path / "live.yaml"
     path.chmod(0o640)
     link.symlink_to(path)
     run = optimizer.optimize(link, workers=0).folder
-    refused = evaltune("apply", run, input="y\n")
+    refused = evaltune("apply", run, input="")
     assert (refused.returncode, path.read_bytes()) == (2, original)
     assert "--yes" in refused.stderr
     assert "Improved" in refused.stdout
     assert re.search(r"^\+.*Rule for", refused.stdout, re.MULTILINE)
 
-    assert evaltune("apply", run, "--yes").returncode == 0
+    assert evaltune("apply", run, input="y\n").returncode == 0
     assert link.is_symlink()
     assert path.read_bytes() == (run / "best.yaml").read_bytes() != original
     assert (tmp_path / "agent.yaml.bak").read_bytes() == original
@@ -44,16 +44,12 @@ def test_apply_keeps_a_backup_the_mode_and_a_link_and_works_once(server, tmp_pat
     assert len(list(tmp_path.glob("*.bak"))) == 1
 
 
-def test_apply_asks_on_a_terminal(server, tmp_path):
+def test_apply_takes_only_a_yes_for_a_yes(server, tmp_path):
     path, run = tuned(tmp_path, server)
     original = path.read_bytes()
-    for answer, code in ((b"\n", 1), (b"y\n", 0)):
-        keyboard, terminal = pty.openpty()
-        os.write(keyboard, answer)
-        assert evaltune("apply", run, stdin=terminal).returncode == code
+    for answer, code in (("\n", 1), ("n\n", 1), ("yes, but\n", 1), ("Yes\r\n", 0)):
+        assert CliRunner().invoke(app, ["apply", str(run)], input=answer).exit_code == code
         assert (path.read_bytes() == original) == bool(code)
-        os.close(keyboard)
-        os.close(terminal)
 
 
 def test_apply_refuses_a_changed_original_until_it_is_run_again(server, tmp_path):
@@ -95,7 +91,7 @@ def test_a_key_written_in_the_file_stays_there_and_out_of_the_diff(server, tmp_p
     file = agent(server.url)
     del file["model"]["api_key"]
     file["model"]["api_key"] = KEY
-    path = write_project(tmp_path, file)
+    path = write_project(tmp_path, file, 48)
     change = optimizer.apply(optimizer.optimize(path, workers=0).folder)
     assert "api_key: [secret]" in change.diff
     assert KEY in path.read_text()
@@ -117,7 +113,7 @@ def write_log(path, rows):
 
 
 def test_canary_waits_promotes_or_rolls_back_once(server, tmp_path):
-    path, run = tuned(tmp_path, server)
+    path, run = tuned(tmp_path, server, 6)
     # Added after the run. Without a shell, the last word stays one argument.
     rollback = [sys.executable, "-c", "import sys; open('undone', 'a').write(sys.argv[1])", "a; $(b)"]
     path.write_text(path.read_text() + yaml.safe_dump({"canary": {"log": "live.jsonl", "rollback": rollback}}))
@@ -129,7 +125,7 @@ def test_canary_waits_promotes_or_rolls_back_once(server, tmp_path):
     write_log(log, traffic(600, 0.9, 0.5, start=1000))
     with log.open("a") as file:
         file.write('{"cohort": "canary", "inp')
-    done = evaltune("canary", run, "--json", "--workers", 0)
+    done = evaltune("canary", run, "--log", log, "--json", "--workers", 0)
     assert (done.returncode, json.loads(done.stdout)["verdict"]) == (3, "roll back")
     assert "has run before" in optimizer.canary(run, workers=0).rollback
     assert (tmp_path / "undone").read_text() == "a; $(b)"
@@ -137,7 +133,7 @@ def test_canary_waits_promotes_or_rolls_back_once(server, tmp_path):
 
 
 def test_a_failed_rollback_is_reported_and_tried_again(server, tmp_path):
-    _, run = tuned(tmp_path, server, canary={"rollback": "./undo.sh now"})
+    _, run = tuned(tmp_path, server, 6, canary={"rollback": "./undo.sh now"})
     log = write_log(tmp_path / "live.jsonl", traffic(300, 1, 0))
     assert "FAILED" in optimizer.canary(run, log, workers=0).rollback
     (tmp_path / "undo.sh").write_text("#!/bin/sh\n")
@@ -146,7 +142,7 @@ def test_a_failed_rollback_is_reported_and_tried_again(server, tmp_path):
 
 
 def test_canary_reads_a_table_with_its_own_column_names(server, tmp_path):
-    _, run = tuned(tmp_path, server, canary={"columns": {"cohort": "arm", "output": "reply", "group": "user"}})
+    _, run = tuned(tmp_path, server, 6, canary={"columns": {"cohort": "arm", "output": "reply", "group": "user"}})
     rows = traffic(400, 0.5, 0.9)
     with (tmp_path / "live.csv").open("w", newline="", encoding="utf-8-sig") as file:
         table = [[r["cohort"].title(), r["input"], r["output"], "billing", r["time"] % 5] for r in rows]
@@ -165,7 +161,7 @@ def test_canary_reads_a_table_with_its_own_column_names(server, tmp_path):
     ],
 )
 def test_a_bad_log_is_refused(server, tmp_path, row, message):
-    _, run = tuned(tmp_path, server, cases=12)
+    _, run = tuned(tmp_path, server, 6)
     with pytest.raises(InputError, match=message):
         optimizer.canary(run, write_log(tmp_path / "live.jsonl", [row]), workers=0)
 

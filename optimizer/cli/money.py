@@ -13,6 +13,12 @@ from optimizer.errors import InputError
 if TYPE_CHECKING:
     from optimizer.commands.apply import Change
 
+_SWEEP_HELP = "A YAML file: {agents: [agent.yaml], matrix: {model.name: [a, b]}, budget: {max_usd: 20}}."
+_LOG_HELP = (
+    "Live traffic as JSON lines or CSV. A row has cohort (control or canary), input, output and, where a metric "
+    "needs it, ground_truth. Default: the file that the agent file's `canary: {log: ...}` names."
+)
+
 commands = typer.Typer()
 
 
@@ -32,7 +38,7 @@ def plan(
 @with_flags(shared, limits)
 def sweep(
     flags: Flags,
-    file: Annotated[Path, typer.Argument(metavar="SWEEP", help="The sweep file.")] = Path("sweep.yaml"),
+    file: Annotated[Path, typer.Argument(metavar="SWEEP", help=_SWEEP_HELP)] = Path("sweep.yaml"),
     json: Json = False,
 ) -> None:
     """Optimize a matrix of agents and settings under one budget, or resume that."""
@@ -49,9 +55,15 @@ def apply(
 
     def approve(change: "Change") -> bool:
         typer.echo(f"{change.diff}\n\n{change.evidence}")
-        if not (yes or sys.stdin.isatty()):
-            raise InputError("Nothing was changed, because there is no terminal to ask on. Add --yes.")
-        return yes or typer.confirm("Apply this?", err=True)
+        if yes:
+            return True
+        typer.echo("Apply this? [y/N]: ", nl=False, err=True)
+        answer = sys.stdin.readline() if sys.stdin else ""
+        if not (answer and sys.stdin.isatty()):
+            typer.echo(err=True)
+        if not answer:
+            raise InputError("Nothing was changed, because nobody answered. Add --yes to apply without being asked.")
+        return answer.strip().lower() in ("y", "yes")
 
     change = optimizer.apply(run, candidate=candidate, approve=approve)
     typer.echo(str(change))
@@ -64,11 +76,12 @@ def apply(
 def canary(
     flags: Flags,
     run: RunFolder,
-    log: Annotated[Path | None, typer.Argument(metavar="[LOG]", help="Default: canary.log.")] = None,
+    log: Annotated[Path | None, typer.Argument(metavar="LOG", help=_LOG_HELP)] = None,
+    named_log: Annotated[Path | None, typer.Option("--log", hidden=True)] = None,
     json: Json = False,
 ) -> None:
     """Grade logged live traffic, and answer promote, wait or roll back (exit 3)."""
-    result = optimizer.canary(run, log, **flags)
+    result = optimizer.canary(run, log or named_log, **flags)
     show(result, flags, json=json)
     if result.verdict == "roll back":
         raise typer.Exit(RED_VERDICT)

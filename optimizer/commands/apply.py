@@ -16,7 +16,7 @@ from optimizer.commands.run_files import content_hash, matrix_of, original_of
 from optimizer.errors import EvaltuneError, InputError
 from optimizer.report.run_folder import RunFolder
 from optimizer.report.tuned_files import patched_sources
-from optimizer.report.wording import remarks, verdict_sentence
+from optimizer.report.wording import remarks, sweep_remarks, verdict_sentence
 from optimizer.spec.agent_file import MANIFEST, AgentFile
 from optimizer.spec.variables import Redactor
 
@@ -39,7 +39,7 @@ class Change:
         if not self.applied:
             return "Nothing was changed." if self.files else f"{self.evidence}\nThere is nothing to change."
         return "\n".join(
-            f"Changed {path}. The original is now {backup}"
+            f"Changed {path}. Its old content is in {backup}"
             for path, backup in zip(self.files, self.backups, strict=True)
         )
 
@@ -133,9 +133,7 @@ def _changed(path: Path) -> InputError:
 
 
 def _evidence(folder: RunFolder, summary: Mapping[str, Any], *, candidate: bool) -> Iterator[str]:
-    if matrix := matrix_of(folder):
-        paths = ", ".join(".".join(map(str, location)) for location in matrix)
-        yield f"The sweep set {paths}. What follows compares agents that both have these values."
+    yield from sweep_remarks(folder.manifest)
     yield verdict_sentence(summary)
     yield from remarks(summary)
     if candidate:

@@ -89,7 +89,7 @@ def canary(run: str | Path, log: str | Path | None = None, **keywords: Unpack[Ke
         project = Project(options.agent_file(folder.path / "best.yaml"))
     settings, command = live.spec.canary, _rollback_command(live)
     if not (log or settings.log):
-        raise InputError("Name the log of live traffic: evaltune canary RUN LOG, or canary.log in the agent file.")
+        raise InputError(f"Name the log of live traffic: evaltune canary {run} LOG, or add `canary: {{log: FILE}}`.")
     path = Path(log) if log else live.root / (settings.log or "")
     check = _Check(project, read_traffic(path, settings.columns), path)
     books = RunFolder(folder.path / "canary" / check.name)

@@ -24,8 +24,10 @@ COST_GROUPS = {
     "tag": "case tag",
     "tool_result": "tool result (estimated)",
 }
+_LONGEST_VALUE = 40
 _STOPS = {
     "no_move": "a whole cycle left the lead where it was",
+    "no_progress": "the last cycles gained too little",
     "max_cycles": "it reached its last cycle",
     "plateau": "validation stopped improving",
     "target_loss": "it reached the target loss",
@@ -120,6 +122,15 @@ def remarks(summary: Mapping[str, Any]) -> list[str]:
     if lost := summary["unconfirmed"]["calls"]:
         found.append(f"{lost:,} calls were lost in flight, and count at their worst-case price.")
     return found
+
+
+def sweep_remarks(manifest: Mapping[str, Any]) -> list[str]:
+    """In a sweep, "the original" is not the user's file, and best.yaml holds more than the proven change."""
+    values = ", ".join(
+        f"{'.'.join(map(str, location))} to {clipped(printable(shown_value(value)), _LONGEST_VALUE)}"
+        for location, value in manifest["matrix"]
+    )
+    return [f"The sweep set {values}, in the original and the lead alike, and so in best.yaml."] if values else []
 
 
 def _drops(summary: Mapping[str, Any]) -> list[str]:
