@@ -32,7 +32,7 @@ def agent(server, tmp_path):
         return reply | {"summary": "\x1b[2J[bold]é"} if request.role == "applier" else reply
 
     server.handler = unruly
-    return router.write_project(tmp_path, router.agent(server.url, budget={"max_calls": 900}))
+    return router.write_project(tmp_path, router.agent(server.url, budget={"max_calls": 900}, max_cycles=1), 48)
 
 
 def stream(agent):

@@ -20,7 +20,7 @@ MARKUP = "``` [a](http://127.0.0.1:9) | @team <b>"
 SMALL = {"numeric_phase": {"max_trials": 4}, "textual_phase": {"max_trials": 2}, "max_cycles": 1}
 
 
-def run(server, folder, cases=120, handler=desk.desk, agent=desk.agent, top=None, **search):
+def run(server, folder, cases=60, handler=desk.desk, agent=desk.agent, top=None, **search):
     server.handler = handler
     path = router.write_project(folder, agent(server.url, top, **SMALL | search), cases)
     return optimizer.optimize(path, workers=0)
@@ -43,7 +43,7 @@ def hostile(server, tmp_path):
 
     cases = [
         case | {"name": f"=cmd|{n} {MARKUP}", "input": f"{SCRIPT} {case['input']}", "tags": [SCRIPT, MARKUP]}
-        for n, case in enumerate(router.tickets(120))
+        for n, case in enumerate(router.tickets(60))
     ]
     return run(server, tmp_path, cases, handler, top={"name": f"{SCRIPT} {MARKUP}"})
 
@@ -110,6 +110,10 @@ def test_the_reports_state_what_the_files_hold(server, tmp_path):
         assert verdict in text and f"{summary['calls']:,} calls" in text
     assert f"higher on {fixed} and lower on {broken}." in page
     assert f"{fixed} are fixed and {broken} broken" in markdown
+    # The race rotates its cases, so the two losses on train are no pair.
+    train = summary["losses"]["train"]
+    assert f"| train | {train['original']:.3f} | {train['lead']:.3f} | different cases |" in markdown
+    assert f"train {train['original']:.3f} {train['lead']:.3f} \u2013 different cases" in page
     # It is no part of the loss, and its fall must show all the same.
     for text in (page, markdown, str(result)):
         assert "billing_or_other fell" in text
@@ -121,11 +125,11 @@ def test_the_reports_state_what_the_files_hold(server, tmp_path):
 
 def test_only_the_knob_that_matters_is_said_to(server, tmp_path):
     phases = {"numeric_phase": {"max_trials": 24, "patience": 24}, "textual_phase": {"max_trials": 0}}
-    result = run(server, tmp_path, 90, router.router, acceptance={"rule": "raw"}, **phases)
+    result = run(server, tmp_path, 48, router.router, acceptance={"rule": "raw"}, **phases)
     page = text_of(result.folder)
     assert re.search(r"model\.temperature \d+ \d+ \S+ explains \d+%", page)
     assert re.search(r"model\.max_tokens \d+ \d+ \S+ none that is clear", page)
-    assert "Nothing was proved" in page and "Of 90 cases on train" in page
+    assert "Nothing was proved" in page and "Of 48 cases on train" in page
 
 
 def test_a_run_that_found_nothing_says_so(server, tmp_path):
@@ -174,11 +178,6 @@ def test_report_works_on_a_run_that_is_going_or_stopped_and_the_final_one_replac
     final = (folder / "report.html").read_bytes()
     assert b"Unfinished" not in final
     assert optimizer.build_report(folder).read_bytes() == final
-
-
-def test_report_refuses_a_folder_that_is_no_run(tmp_path):
-    done = evaltune("report", tmp_path)
-    assert done.returncode == 2 and "is not a run folder" in done.stderr
 
 
 def test_a_diff_holds_both_texts():

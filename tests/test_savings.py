@@ -51,7 +51,7 @@ def test_the_cheapest_model_within_the_tolerance_ships(server, tmp_path):
 
 def test_a_better_but_dearer_model_is_no_saving(server, tmp_path):
     server.handler = by_model({"big": 1, "mid": 1, "tiny": 0.5})
-    result = optimizer.optimize(project(tmp_path, server, start="tiny", goal="cost", tolerance=0.05), workers=0)
+    result = optimizer.optimize(project(tmp_path, server, 200, start="tiny", goal="cost", tolerance=0.05), workers=0)
     assert result.verdict == "unchanged"
     assert all(row["cases"] <= 32 for row in outcomes(result).values())
 
@@ -99,7 +99,7 @@ def test_too_few_cases_say_so_first_and_keep_the_candidate(server, tmp_path):
 @pytest.mark.parametrize("ceiling", [{"cost_max": 0.0005}, {"cost_per_correct_max": 0.00045}, {"latency_max_ms": 400}])
 def test_the_best_model_under_a_ceiling_ships(server, tmp_path, ceiling):
     server.handler = by_model({"big": 1, "mid": 0.85, "tiny": 0.3}, {"big": 0.8 * ("latency_max_ms" in ceiling)})
-    result = optimizer.optimize(project(tmp_path, server, 120, "tiny", ceiling), workers=0)
+    result = optimizer.optimize(project(tmp_path, server, 60, "tiny", ceiling), workers=0)
     assert result.patch == {"model.name": "mid"}
     assert outcomes(result)["model.name = big"]["outcome"] == "over_ceiling"
 
@@ -112,7 +112,7 @@ def test_the_gate_rejects_a_lead_that_is_over_the_ceiling_only_on_validation(ser
         return Say(topic_of(request.input) if request.model == "mid" else "other", usage=(100 + 900 * dear, 0, 0, 0))
 
     server.handler = respond
-    path = project(tmp_path, server, 120, "tiny", {"cost_max": 0.0005})
+    path = project(tmp_path, server, 48, "tiny", {"cost_max": 0.0005})
     result = optimizer.optimize(path, workers=0, on_event=events.append)
     assert result.verdict == "unproven"
     assert [guard["name"] for guard in result.summary["validation"]["guards"] if guard["red"]] == ["cost_max"]

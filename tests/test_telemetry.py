@@ -10,8 +10,9 @@ import pytest
 
 import optimizer
 from optimizer.report.otlp import spans as tracing
-from optimizer.report.otlp.settings import read_settings
+from optimizer.report.otlp.settings import ignored_keys, read_settings
 from optimizer.spec.agent_file import AgentFile
+from optimizer.spec.schema.observability import ObservabilitySpec
 from tests.support import desk, router
 from tests.support.collector import Collector, plain
 from tests.support.command import evaltune, rows, run_folders, start
@@ -198,6 +199,15 @@ def test_a_large_run_samples_and_links_its_rollouts_and_keeps_its_trials(project
     assert_agrees_with_files(collector, result.folder)
 
 
+def test_a_pass_too_large_for_the_burst_does_not_spend_it(server, tmp_path, collector, monkeypatch):
+    for name, value in {"BURST": 100, "SPANS_A_SECOND": 0}.items():
+        monkeypatch.setattr(tracing, name, value)
+    agent = router.agent(server.url, top={"execution": {"parallel_test_cases": 2}})
+    optimizer.evaluate(router.write_project(tmp_path, agent, 60), workers=0)
+    assert 0 < len(collector.spans("evaltune.rollout")) < 10
+    assert collector.total("evaltune.calls") == 60
+
+
 def test_off_imports_nothing_and_results_are_the_same(project, tmp_path, collector):
     agent = project()
     script = (
@@ -234,6 +244,20 @@ def test_eval_and_compare_get_a_trace_and_totals(server, project, collector):
     rollouts = Counter(roots[span.parent] for span in collector.spans("evaltune.rollout"))
     assert rollouts == {"evaltune.eval": 90, "evaltune.compare": 90}
     assert collector.total("evaltune.calls") == paid
+
+
+@pytest.mark.parametrize(
+    ("block", "named"),
+    [
+        ({"enabled": True, "logs": {"level": "INFO"}, "exporters": {"console": {}}}, ["logs", "exporters.console"]),
+        ({"exporters": {"prometheus": {"enabled": True}, "azure_monitor": {}}}, ["exporters.prometheus"]),
+        ({"enabled": True, "logs": {"enabled": False}, "exporters": {"console": {"enabled": False}}}, []),
+        ({"enabled": False, "logs": {"enabled": True}}, []),
+    ],
+)
+def test_a_holodeck_key_that_is_on_and_does_nothing_is_named(block, named):
+    warnings = ignored_keys(ObservabilitySpec.model_validate(block))
+    assert [warning.split()[0] for warning in warnings] == [f"observability.{key}" for key in named]
 
 
 def settings_of(monkeypatch, block, **variables):

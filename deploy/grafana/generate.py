@@ -78,7 +78,7 @@ def run() -> Dashboard:
     shown = ", ".join(f"span.evaltune.{key}" for key in ("trial_id", "outcome", "loss", "gain", "change"))
     panels = [
         figure("Lead's loss", q.last("best_loss"), "none", 3),
-        figure("Gain on train", q.last("improvement", more='split="train"'), "percentunit", 1),
+        figure("Rough gain on train", q.last("improvement", more='split="train"'), "percentunit", 1),
         figure("Gain on test", q.last("improvement", more='split="test"'), "percentunit", 1),
         figure("Trials", q.total("trials")),
         figure("Calls", q.total("calls")),

@@ -1,32 +1,27 @@
 """Who hears a command's events."""
 
 import logging
-import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from optimizer.commands.options import Options
 from optimizer.events import Event, Events, Listener
 from optimizer.report.journal import announce_settled, history
 from optimizer.report.otlp.settings import ignored_keys, read_settings
-from optimizer.report.terminal import json_lines, progress_display
+from optimizer.report.terminal import progress
 from optimizer.rollouts.dispatcher import Dispatcher
 from optimizer.spec.agent_file import AgentFile
 
 
 @contextmanager
 def listeners(file: AgentFile, options: Options) -> Iterator[list[Listener]]:
-    with ExitStack() as stack:
-        found: list[Listener] = [options.on_event] if options.on_event else []
-        if options.progress in ("json", "json-stderr"):
-            found.append(json_lines(sys.stdout if options.progress == "json" else sys.stderr))
-        elif options.progress:
-            live = options.progress == "auto" and sys.stderr.isatty()
-            found.append(stack.enter_context(progress_display(live=live)))
-        # First, so that a span is on its way even if a listener of the user's raises.
-        yield [*stack.enter_context(_telemetry(file, found)), *found]
+    with progress(options.progress) as shown:
+        audience = [options.on_event, *shown] if options.on_event else shown
+        with _telemetry(file, audience) as sent:
+            # First, so that a span is on its way even if a listener of the user's raises.
+            yield [*sent, *audience]
 
 
 @contextmanager

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from optimizer.report.diffs import line_diff
-from optimizer.report.outcomes import changed_cases
-from optimizer.report.record import Record
+from optimizer.report.record import Record, Row
 from optimizer.report.wording import (
     COST_GROUPS,
     LEAD_HOMES,
@@ -54,7 +53,7 @@ def _metrics(record: Record) -> Iterator[str]:
         return
     yield "## Before and after"
     losses = [
-        [split, f"{loss['original']:.3f}", f"{loss['lead']:.3f}", points(loss["original"] - loss["lead"])]
+        [split, f"{loss['original']:.3f}", f"{loss['lead']:.3f}", _gain(record, split, loss)]
         for split, loss in summary["losses"].items()
         if loss and None not in loss.values()
     ]
@@ -76,9 +75,14 @@ def _metrics(record: Record) -> Iterator[str]:
         yield f"Red guards: {', '.join(red)}." if red else "No guard is red."
 
 
+def _gain(record: Record, split: str, loss: Row) -> str:
+    # The race rotates its cases, so only the raw rule has a pair on train.
+    return points(loss["original"] - loss["lead"]) if split in record.metric_changes else "different cases"
+
+
 def _cases(record: Record) -> Iterator[str]:
     if record.pairs:
-        fixed, broken = changed_cases(record.pairs, "fixed"), changed_cases(record.pairs, "broken")
+        fixed, broken = record.fixed, record.broken
         names = ", ".join(_code(pair["name"]) for pair in broken[:_MOST_ROWS])
         yield (
             f"Of {len(record.pairs):,} cases that both answered, {len(fixed):,} are fixed and "

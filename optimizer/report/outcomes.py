@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from optimizer.report.record import Row
+Row = dict[str, Any]
 
 # With more, one answer in a cell of a matrix would be too small to read.
 _MOST_MATRIX_LABELS = 10
@@ -16,11 +16,11 @@ def case_gain(pair: Row) -> float:
     return 0.0 if None in (before, after) else round(after - before, 9)
 
 
-def changed_cases(pairs: Sequence[Row], way: Literal["fixed", "broken"]) -> list[Row]:
+def changed_cases(pairs: Sequence[Row], sign: Literal[1, -1]) -> list[Row]:
     """Those that score higher, or lower. The largest changes come first, and among equals those of test."""
-    sign = 1 if way == "fixed" else -1
-    changed = (pair for pair in pairs if sign * case_gain(pair) > 0)
-    return sorted(changed, key=lambda pair: (-sign * case_gain(pair), pair["split"] != "test"))
+    changed = (pair for pair in pairs if pair["lead"]["quality"] != pair["original"]["quality"])
+    found = [(gain, pair) for pair in changed if (gain := sign * case_gain(pair)) > 0]
+    return [pair for _, pair in sorted(found, key=lambda each: (-each[0], each[1]["split"] != "test"))]
 
 
 @dataclass(frozen=True)

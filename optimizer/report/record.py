@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from optimizer.report.outcomes import changed_cases
 from optimizer.report.run_folder import EVENTS, PAIRS, RunFolder
-from optimizer.report.spending import amounts
-from optimizer.report.wording import cost_sentence, remarks, verdict_sentence
+from optimizer.report.spending import spending
+from optimizer.report.wording import cost_sentence, remarks, sweep_remarks, verdict_sentence
 from optimizer.rollouts.ledger import LEDGER, Ledger
 
 Row = dict[str, Any]
@@ -53,9 +54,9 @@ class Record:
 
     @property
     def remarks(self) -> list[str]:
+        found = sweep_remarks(self.manifest)
         if self.summary:
-            return remarks(self.summary)
-        found = []
+            return found + remarks(self.summary)
         if self.events and self.events[-1]["event"] == "error":
             found.append(f"It stopped: {self.events[-1]['message']}")
         if unanswered := self.spending["unconfirmed"]["calls"]:
@@ -94,6 +95,14 @@ class Record:
     def pairs(self) -> list[Row]:
         return self.folder.read_rows(PAIRS) if self.summary else []
 
+    @cached_property
+    def fixed(self) -> list[Row]:
+        return changed_cases(self.pairs, 1)
+
+    @cached_property
+    def broken(self) -> list[Row]:
+        return changed_cases(self.pairs, -1)
+
     @property
     def metric_changes(self) -> dict[str, dict[str, Row]]:
         """By split, with test first."""
@@ -109,12 +118,4 @@ class Record:
         if self.summary:
             return self.summary
         with closing(Ledger.read_only(self.folder.path / LEDGER)) as ledger:
-            return {
-                **amounts(ledger.total("paid", "open")),
-                "unconfirmed": amounts(ledger.total("open")),
-                "reused": amounts(ledger.total("reused")),
-                "cost_by": {
-                    column: {name: amounts(bill) for name, bill in ledger.totals_by(column).items()}
-                    for column in ("role", "service", "phase", "tag", "tool_result")
-                },
-            }
+            return spending(ledger)

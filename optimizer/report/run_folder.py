@@ -33,7 +33,9 @@ class RunFolder:
     def open(cls, path: Path) -> "RunFolder":
         """An existing run, finished or not."""
         if not (path / MANIFEST).is_file():
-            raise InputError(f"{path} is not a run folder. Give one such as results/optimizer/<run-id>.")
+            # An output folder or a sweep's folder is an easy slip.
+            example = next((run.path for run in runs_in(path)), "results/optimizer/<run-id>")
+            raise InputError(f"{path} is not a run folder. Give one such as {example}.")
         folder = cls(path)
         if (version := folder.manifest["format"]) > FORMAT:
             raise InputError(f"{path} has format {version}, and this evaltune reads up to {FORMAT}. Upgrade it.")

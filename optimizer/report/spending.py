@@ -4,10 +4,9 @@ from typing import Any
 
 from optimizer.models.calls import Bill
 from optimizer.rollouts.ledger import Ledger
-from optimizer.search.loop import Finding
 
 
-def spending(ledger: Ledger, finding: Finding) -> dict[str, Any]:
+def spending(ledger: Ledger) -> dict[str, Any]:
     paid = ledger.total("paid", "open")
     return {
         **amounts(paid),

@@ -46,8 +46,6 @@ class Status:
             self._batches[data["scope"].trial_id if self._stage != "sweep" else None] = (data["done"], data["of"])
         elif name in OPENING_EVENTS:
             self._open(data, event.spent or {})
-        elif name == "sweep_started":
-            self._open({**data, "job": "sweep"}, data)
         elif name in ("baseline", "trial"):
             self._losses = [*self._losses[:1], data.get("best_loss", data["loss"])]
         elif name == "trial_started":

@@ -55,7 +55,7 @@ def summarize(finding: Finding, context: Context) -> dict[str, Any]:
         "accepted": finding.accepted,
         "cycles": finding.cycles,
         "caps": spec.budget.caps,
-        **spending(context.ledger, finding),
+        **spending(context.ledger),
     }
 
 

@@ -107,8 +107,14 @@ def _draw_points(svg: Element, points: Sequence[_Point], across: _Axis, up: _Axi
         x = _x(across, point.cost)
         _add(svg, "line", x1=x, x2=x, y1=_y(up, point.low), y2=_y(up, point.high), stroke=colour, opacity=0.4)
     # Runs often tie, and the winner must not be covered.
+    places: dict[tuple[float, float], list[_Point]] = {}
     for point in sorted(points, key=lambda point: (point.winner, point in frontier)):
-        _draw_mark(svg, point, _x(across, point.cost), _y(up, point.quality), colours[point])
+        place = _x(across, point.cost), _y(up, point.quality)
+        places.setdefault(place, []).append(point)
+        _draw_mark(svg, point, *place, colours[point])
+    for (x, y), (*covered, _) in places.items():
+        if covered:
+            _add(svg, "text", f"and {', '.join(str(p.number) for p in covered)}", x=x + 12, y=y - 8, fill=_FAINT)
     for row, point in enumerate(points):
         x, y = _LEFT + _WIDTH + 36, _TOP + _RADIUS + row * _LEGEND_LINE
         _draw_mark(svg, point, x, y, colours[point])

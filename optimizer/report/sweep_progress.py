@@ -1,12 +1,11 @@
 """A sweep's progress: a line for each run's turn for people, and every run's events for programs."""
 
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 
 from optimizer.events import Event, Events, Listener
-from optimizer.report.terminal import json_lines, progress_display
+from optimizer.report.terminal import JSON_STYLES, progress
 from optimizer.rollouts.budget import Spend
 
 
@@ -35,10 +34,6 @@ class SweepProgress:
 
 @contextmanager
 def sweep_progress(style: str | None, on_event: Listener | None) -> Iterator[SweepProgress]:
-    programs, people = [on_event] if on_event else [], []
-    with ExitStack() as stack:
-        if style in ("json", "json-stderr"):
-            programs.append(json_lines(sys.stdout if style == "json" else sys.stderr))
-        elif style:
-            people.append(stack.enter_context(progress_display(live=style == "auto" and sys.stderr.isatty())))
-        yield SweepProgress(programs, people)
+    own = [on_event] if on_event else []
+    with progress(style) as shown:
+        yield SweepProgress([*own, *shown], []) if style in JSON_STYLES else SweepProgress(own, shown)

@@ -9,7 +9,7 @@ import orjson
 from optimizer.report.run_folder import RunFolder
 from optimizer.report.spreadsheet import write_csv
 from optimizer.report.sweep_plot import plot
-from optimizer.report.wording import dollars, points
+from optimizer.report.wording import clipped, dollars, points, printable
 
 SWEEP_SUMMARY = "sweep.json"
 _LONGEST_VALUE = 32
@@ -21,11 +21,11 @@ def run_labels(cells: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
     """Names each (agent, values) by what tells it from the others."""
     several = len({agent for agent, _ in cells}) > 1
     paths = [path for path in cells[0][1] if len({repr(values[path]) for _, values in cells}) > 1]
-    keys = [path.rpartition(".")[2] for path in paths]
+    keys = [path.removesuffix(".name").rpartition(".")[2] for path in paths]
     names = keys if len(set(keys)) == len(keys) else paths
     return [
         " ".join(
-            [_printable(agent)] * (several or not paths)
+            [printable(agent)] * (several or not paths)
             + [f"{name}={_short(values[path])}" for name, path in zip(names, paths, strict=True)]
         )
         for agent, values in cells
@@ -64,10 +64,10 @@ def sweep_text(summary: Row, folder: Path) -> str:
     lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
     if any(row["verdict"] == "improved" and not row["proven_among_all"] for row in rows):
         lines.append(f"* Not proven once it is allowed for that {len(rows)} runs had a chance to be lucky.")
-    lines += [_printable(f"Run {n} {r['state']}: {r['error']}") for n, r in enumerate(rows, 1) if r["error"]]
+    lines += [printable(f"Run {n} {r['state']}: {r['error']}") for n, r in enumerate(rows, 1) if r["error"]]
     lines += [line for pick in summary["picks"] for line in _pick_lines(pick, rows, folder)]
     if not summary["picks"]:
-        lines.append("No winner: there were no validation cases, or no money was left to compare the runs.")
+        lines.append("No winner: the runs have no validation cases, or the budget left nothing to compare them.")
     if not summary["complete"]:
         lines.append("The same command resumes the runs that stopped.")
     unpriced = f" (no price is known for {', '.join(summary['unpriced'])})" * bool(summary["unpriced"])
@@ -119,9 +119,4 @@ def _csv_row(row: Row, winner: bool) -> dict[str, Any]:
 
 def _short(value: Any) -> str:
     named = value.get("name", value) if isinstance(value, dict) else value
-    text = _printable(named if isinstance(named, str) else orjson.dumps(named).decode())
-    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 1] + "…"
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else " " for char in text)
+    return clipped(printable(named if isinstance(named, str) else orjson.dumps(named).decode()), _LONGEST_VALUE)

@@ -13,11 +13,24 @@ from optimizer.events import DETAIL_EVENTS, Event, Listener
 from optimizer.report.status import Status
 from optimizer.report.wording import OUTCOMES, clipped, gain_with_interval, points, printable, shown_value
 
+JSON_STYLES = ("json", "json-stderr")
 _SECONDS_BETWEEN_PLAIN_STATUS = 15
 _LONGEST_SUMMARY = 90
 
 
-def json_lines(stream: TextIO) -> Listener:
+@contextmanager
+def progress(style: str | None) -> Iterator[list[Listener]]:
+    """The listener for a value of `--progress`, if it has one."""
+    if style in JSON_STYLES:
+        yield [_json_lines(sys.stdout if style == "json" else sys.stderr)]
+    elif style == "auto" and sys.stderr.isatty():
+        with _live(Status()) as listener:
+            yield [listener]
+    else:
+        yield [_plain(Status())] if style else []
+
+
+def _json_lines(stream: TextIO) -> Listener:
     def write(event: Event) -> None:
         # A finished run has nothing to say but its result, and says it each time.
         if event.name not in DETAIL_EVENTS and (not event.replayed or event.name == "run_completed"):
@@ -28,11 +41,7 @@ def json_lines(stream: TextIO) -> Listener:
 
 
 @contextmanager
-def progress_display(*, live: bool) -> Iterator[Listener]:
-    status = Status()
-    if not live:
-        yield _plain(status)
-        return
+def _live(status: Status) -> Iterator[Listener]:
     from rich.console import Console, Group
     from rich.live import Live
     from rich.text import Text

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -11,13 +12,35 @@ from optimizer.report import wording
 from optimizer.report.diffs import word_diff
 from optimizer.report.html import charts
 from optimizer.report.knobs import knobs
-from optimizer.report.outcomes import Confusion, case_gain, changed_cases
+from optimizer.report.outcomes import Confusion, case_gain
 from optimizer.report.record import Record
 
 _HERE = Path(__file__).parent
 
 
 def render_html(record: Record) -> str:
+    style, script = ((_HERE / name).read_text(encoding="utf-8") for name in ("report.css", "report.js"))
+    return (
+        _environment()
+        .get_template("report.html.j2")
+        .render(
+            record=record,
+            summary=record.summary,
+            knobs=knobs(record),
+            fixed=record.fixed,
+            broken=record.broken,
+            confusion=Confusion.of(record.pairs),
+            style=style,
+            script=script,
+            policy=f"default-src 'none'; style-src {_allowed(style)}; script-src {_allowed(script)}; "
+            "img-src data:; base-uri 'none'; form-action 'none'",
+        )
+    )
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    """Kept, because compiling the templates takes longer than filling them."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE),
         autoescape=True,
@@ -36,19 +59,7 @@ def render_html(record: Record) -> str:
         "moment": lambda time: f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M} UTC",
     }
     environment.globals |= {"charts": charts, "wording": wording, "word_diff": word_diff, "case_gain": case_gain}
-    style, script = ((_HERE / name).read_text(encoding="utf-8") for name in ("report.css", "report.js"))
-    return environment.get_template("report.html.j2").render(
-        record=record,
-        summary=record.summary,
-        knobs=knobs(record),
-        fixed=changed_cases(record.pairs, "fixed"),
-        broken=changed_cases(record.pairs, "broken"),
-        confusion=Confusion.of(record.pairs),
-        style=style,
-        script=script,
-        policy=f"default-src 'none'; style-src {_allowed(style)}; script-src {_allowed(script)}; "
-        "img-src data:; base-uri 'none'; form-action 'none'",
-    )
+    return environment
 
 
 def _allowed(source: str) -> str:

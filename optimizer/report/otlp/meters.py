@@ -8,6 +8,7 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from operator import add
 from typing import Any
 
 from opentelemetry.sdk.metrics import export as otel
@@ -31,7 +32,7 @@ INSTRUMENTS = {
     "trial.loss": ("gauge", "{loss}", ("phase", "slot"), "A trial's loss, sent once"),
     "best_loss": ("gauge", "{loss}", (), "The lead's loss on train"),
     "baseline_loss": ("gauge", "{loss}", (), "The original's loss on train"),
-    "improvement": ("gauge", "{loss}", ("split",), "The original's loss minus the lead's"),
+    "improvement": ("gauge", "{loss}", ("split",), "The original's loss minus the lead's; unpaired on train"),
     "budget.limit": ("gauge", "{amount}", ("cap",), "A cap"),
     "budget.used": ("gauge", "{amount}", ("cap",), "What has been paid toward that cap"),
     "workers": ("gauge", "{worker}", (), "Live workers"),
@@ -201,5 +202,4 @@ def _totals(rows: Sequence[Mapping[str, Any]]) -> dict[Labels, list[float]]:
 
 def _pay(paid: dict[Labels, list[float]], purpose: Labels, bill: Bill) -> None:
     sums = paid.get(purpose) or paid.setdefault(purpose, [0, 0, 0, 0, 0, 0.0])
-    for position, amount in enumerate((bill.calls, *bill.usage, bill.usd)):
-        sums[position] += amount
+    sums[:] = map(add, sums, (bill.calls, *bill.usage, bill.usd))

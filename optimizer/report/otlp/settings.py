@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Literal
 from urllib.parse import unquote, urlsplit
 
@@ -16,6 +17,13 @@ Signal = Literal["traces", "metrics"]
 
 _GRPC_PORT, _HTTP_PORT = 4317, 4318
 _HEADER_NAME = re.compile(r"[a-z0-9_.-]+")
+# HoloDeck's blocks that do nothing here: whether one that is written is on by default, and what serves instead.
+_UNUSED = {
+    "logs": (True, "A run's log is its events.jsonl."),
+    "exporters.console": (True, "--progress json prints the events."),
+    "exporters.prometheus": (False, "Have a collector forward OTLP to it."),
+    "exporters.azure_monitor": (False, "Have a collector forward OTLP to it."),
+}
 
 
 @dataclass(frozen=True)
@@ -80,12 +88,14 @@ def read_settings(file: AgentFile) -> Settings | None:
 
 def ignored_keys(block: ObservabilitySpec) -> Iterator[str]:
     """What the user has switched on, and will not get."""
-    if block.enabled:
-        for name in ("prometheus", "azure_monitor"):
-            if (getattr(block.exporters, name) or {}).get("enabled"):
-                yield f"observability.exporters.{name} is not used. Have a collector forward OTLP to it."
-        if block.traces.capture_content or block.traces.capture_evaluation_content:
-            yield "observability.traces asks for content, but spans never hold any. It is in report.html."
+    if block.enabled is False:
+        return
+    for key, (on_unless_stated, instead) in _UNUSED.items():
+        written = attrgetter(key)(block)
+        if written is not None and written.get("enabled", on_unless_stated):
+            yield f"observability.{key} is not used. {instead}"
+    if block.traces.capture_content or block.traces.capture_evaluation_content:
+        yield "observability.traces asks for content, but spans never hold any. It is in report.html."
 
 
 def _destination(file: AgentFile, env: Mapping[str, str], signal: Signal) -> Destination | None:

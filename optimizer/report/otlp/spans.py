@@ -94,6 +94,9 @@ class Spans:
         if name == "call":
             self._on_call(event)
         elif name == "rollout":
+            if 2 * data["of"] > BURST:
+                # The burst keeps small runs whole. A pass that it cannot cover is sampled evenly instead.
+                self._allowance = min(self._allowance, SPANS_A_SECOND)
             if calls := self._rollouts.pop(data["scope"].rollout, None):
                 self._write_rollout(calls, data["started"], event.time)
         elif name in _OPENERS:
