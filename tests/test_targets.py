@@ -468,7 +468,7 @@ class TestCommand:
         assert result.usd >= 0.5 and not Path("made").exists()
 
     def test_a_kill_ends_the_programs_under_way_and_all_that_they_started(self):
-        write({"agent.sh": "sleep 600 & echo $! >> started.log; echo $$ >> started.log; wait"})
+        write({"agent.sh": "read -r line; sleep 600 & echo $! >> started.log; echo $$ >> started.log; wait"})
         killed = start("eval", project(target={"command": "sh agent.sh"}, cases=2), "--workers", 0)
         wait_until(lambda: len(lines("started.log")) == 4)
         killed.kill()

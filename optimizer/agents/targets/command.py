@@ -85,6 +85,7 @@ class _Launcher:
         except OSError as error:
             raise CallError(Fault.FATAL, f"it cannot be started: {error.strerror}.") from None
         assert process.stdin and process.stdout and process.stderr and self.reaper.stdin
+        # Before it gets its input, so that one that the reaper never hears of has nothing to work on.
         self.reaper.stdin.write(b"%d\n" % process.pid)
         complaints = asyncio.create_task(_tail(process.stderr))
         try:
