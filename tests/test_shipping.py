@@ -156,6 +156,7 @@ def test_canary_reads_a_table_with_its_own_column_names(server, tmp_path):
     ("row", "message"),
     [
         ({"cohort": "blue", "input": "a", "output": "b"}, "the cohort is 'blue'"),
+        ({"cohort": "control", "question": "a", "output": "b"}, "canary: {columns: {input"),
         ({"cohort": "control", "input": "a"}, "no row has 'output'"),
         ({"cohort": "control", "input": "a", "output": "b"}, "can score any row"),
     ],

@@ -186,6 +186,7 @@ def test_a_gain_must_hold_for_the_number_of_runs():
     ("matrix", "budget", "message"),
     [
         ({"model.nmae": ["a"]}, None, "Did you mean 'model.name'"),
+        ({"model": {"name": ["a"]}}, None, "each whole path"),
         ({"seed": []}, None, "has no values"),
         ({"seed": [1, 1]}, None, "twice"),
         ({"seed": [1], "evaluations.optimizer.seed": [2]}, None, "also set"),

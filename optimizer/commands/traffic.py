@@ -1,7 +1,7 @@
 """A log of live traffic: what each cohort was asked, and what it answered."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,9 @@ class _LogColumns(Columns):
 
     def check_ignored(self, *_: Any, **__: Any) -> None:
         """Logs have many columns of their own."""
+
+    def _advice(self, names: Sequence[str]) -> str:
+        return "For another name, add to the agent file: canary: {columns: {input: NAME}}"
 
 
 def read_traffic(path: Path, columns: Mapping[str, str]) -> list[Exchange]:

@@ -60,7 +60,10 @@ class RunFolder:
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         path = self.path / name
-        return orjson.loads(path.read_bytes()) if path.is_file() else None
+        try:
+            return orjson.loads(path.read_bytes()) if path.is_file() else None
+        except orjson.JSONDecodeError as error:
+            raise InputError(f"{path} is damaged ({error}). Restore it, or remove its folder.") from None
 
     def read_rows(self, name: str) -> list[dict[str, Any]]:
         """A last line that is still being written, or that a kill tore, is left out."""

@@ -67,7 +67,7 @@ def sweep_text(summary: Row, folder: Path) -> str:
     lines += [printable(f"Run {n} {r['state']}: {r['error']}") for n, r in enumerate(rows, 1) if r["error"]]
     lines += [line for pick in summary["picks"] for line in _pick_lines(pick, rows, folder)]
     if not summary["picks"]:
-        lines.append("No winner: the runs have no validation cases, or the budget left nothing to compare them.")
+        lines.append("No winner: the runs have no validation cases, or the budget ran out. Raise it, and sweep again.")
     if not summary["complete"]:
         lines.append("The same command resumes the runs that stopped.")
     unpriced = f" (no price is known for {', '.join(summary['unpriced'])})" * bool(summary["unpriced"])

@@ -85,7 +85,8 @@ def verdict_sentence(summary: Mapping[str, Any]) -> str:
     test = summary["test"]
     tested = f" On {test['cases']:,} test cases the gain is {gain_with_interval(test)}." if test["cases"] else ""
     if summary["verdict"] == "unchanged":
-        return "Unchanged: nothing that was tried beat the original."
+        why = "nothing that was tried beat the original" if summary["trials"] else "the search ended before any trial"
+        return f"Unchanged: {why}."
     if summary["rule"] == "raw":
         train = summary["losses"]["train"]
         return (

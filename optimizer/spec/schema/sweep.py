@@ -32,6 +32,14 @@ class SweepSpec(Block):
     def _accept_one_agent(cls, agents: Any) -> Any:
         return [agents] if isinstance(agents, str) else agents
 
+    @field_validator("matrix", mode="before")
+    @classmethod
+    def _check_lists(cls, matrix: Any) -> Any:
+        for path, values in matrix.items() if isinstance(matrix, dict) else ():
+            if not isinstance(values, list):
+                raise ValueError(f"'{path}' has no list. Give each whole path its values, as in `model.name: [a, b]`.")
+        return matrix
+
     @model_validator(mode="after")
     def _check_size(self) -> Self:
         for key, values in {"agents": self.agents, **self.matrix}.items():
