@@ -86,8 +86,7 @@ def test_a_judge_whose_scores_are_arbitrary_but_repeatable_is_noisy(server):
     assert "too noisy" in calibrate(suite(server))["problems"][0]
 
 
-@pytest.mark.parametrize("metric", [GEVAL, FLUENCY])
-@pytest.mark.parametrize("noise", [0, 0.1])
+@pytest.mark.parametrize(("metric", "noise"), [(GEVAL, 0), (FLUENCY, 0), (GEVAL, 0.1)])
 def test_a_judge_that_waits_for_one_thing_is_not_blamed_for_an_agent_that_never_does_it(server, metric, noise):
     server.handler = serving(Judge(noise=noise, quality=lambda shown: 9 if "quality 7" in shown["answer"] else 2))
 

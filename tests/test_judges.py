@@ -137,11 +137,21 @@ def test_too_many_failures_stop_the_work(server):
         evaluate(agent(server.url, cases=questions(10)))
 
 
+def test_a_judge_that_fails_from_the_start_is_not_paid_for_a_whole_long_pass(server):
+    server.handler = serving(lambda request: "Hmm.")
+    spec = agent(server.url, cases=questions(1000)) | {"execution": {"parallel_test_cases": 2}}
+    with pytest.raises(RunStoppedError, match="no usable verdict on the first"):
+        evaluate(spec)
+    assert len(judge_requests(server)) < 150
+
+
 def test_a_run_stopped_for_its_judge_goes_on_once_that_has_recovered_and_asks_only_for_what_is_missing(server):
     def stumbling(request):
-        return "Hmm." if "first_answer" not in request.input and re.search(r"question \d*7\b", request.input) else None
+        return (
+            "Hmm." if "first_answer" not in request.input and re.search(r"question \d*[17]\b", request.input) else None
+        )
 
-    spec = agent(server.url, cases=questions(80), rivals=(7, 8), evaluations={"calibration": {"enabled": False}})
+    spec = agent(server.url, cases=questions(40), rivals=(7, 8), evaluations={"calibration": {"enabled": False}})
     server.handler = serving(lambda r: stumbling(r) or ("Hmm." if "first_answer" in r.input else Judge()(r)))
     for _ in range(2):
         with pytest.raises(RunStoppedError, match="no usable verdict"):

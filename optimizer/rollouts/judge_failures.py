@@ -10,12 +10,15 @@ from optimizer.rollouts.dispatcher import Tab
 from optimizer.rollouts.ledger import Ledger
 
 _FEWEST, _LARGEST_SHARE = 8, 0.2
+_HOPELESS = 32
 
 
 class JudgeFailures:
     def __init__(self, ledger: Ledger, deciding: Collection[str]) -> None:
         self._ledger, self._deciding = ledger, set(deciding)
-        self._graded = self._ungraded = 0
+        self._noted = self._graded = self._ungraded = 0
+        # Whether every rollout so far has lacked a verdict.
+        self._unbroken = True
         self._passes: dict[object, set[Hearing]] = {}
         # The search has built on these failures, so a resume must find them again.
         self._final: set[str] = set()
@@ -29,21 +32,34 @@ class JudgeFailures:
         finally:
             self._final |= _keys(self._passes.pop(name))
 
+    def note(self, scored: Scored) -> None:
+        """As each rollout ends, so that a judge who fails from the start is not paid for a whole long pass."""
+        self._noted += 1
+        self._unbroken = self._unbroken and self._lacks_verdict(scored)
+        if self._unbroken and self._noted >= _HOPELESS:
+            self._stop(f"the first {self._noted}", scored)
+
     def count(self, scores: Sequence[Scored]) -> None:
         """At the end of a pass, and inside `watching`."""
-        failed = [scored for scored in scores if self._deciding.intersection(scored.ungraded)]
+        failed = list(filter(self._lacks_verdict, scores))
         self._graded += len(scores)
         self._ungraded += len(failed)
         # With no verdict at all, however few the cases, there is no loss to report.
         if failed and self._ungraded >= min(max(_FEWEST, _LARGEST_SHARE * self._graded), self._graded):
-            for undecided in self._passes.values():
-                self._ledger.discard(_keys(undecided) - self._final)
-            key = failed[0].ungraded[0]
-            raise RunStoppedError(
-                f"The judge gave no usable verdict on {self._ungraded} of {self._graded} cases "
-                f"({key}: {failed[0].reasons.get(key, '')}). Use a stronger judge, or raise its max_tokens. "
-                "If the fault will pass, run the same command later: it asks for the missing verdicts again."
-            )
+            self._stop(f"{self._ungraded} of {self._graded}", failed[0])
+
+    def _lacks_verdict(self, scored: Scored) -> bool:
+        return not self._deciding.isdisjoint(scored.ungraded)
+
+    def _stop(self, how_many: str, example: Scored) -> None:
+        for undecided in self._passes.values():
+            self._ledger.discard(_keys(undecided) - self._final)
+        key = example.ungraded[0]
+        raise RunStoppedError(
+            f"The judge gave no usable verdict on {how_many} cases ({key}: {example.reasons.get(key, '')}). "
+            "Use a stronger judge, or raise its max_tokens. If the fault will pass, run the same command later: "
+            "it asks for the missing verdicts again."
+        )
 
 
 def _keys(hearings: set[Hearing]) -> set[str]:

@@ -68,6 +68,7 @@ class Runner:
         async def once(index: int, inner: Scope) -> Scored:
             answered, judges = await self._answer(agent, inner), Tab(self._dispatcher, inner)
             scored = await self._scorecard.score(cases[index], answered.answers, docket(judges))
+            self._judge_failures.note(scored)
             return _priced(scored, answered, judges)
 
         with self._judge_failures.watching() as docket:
@@ -86,6 +87,7 @@ class Runner:
             order: Order = "both" if scope.salt else "backward" if index % 2 else "forward"
             judges = Tab(self._dispatcher, inner)
             pair = await self._scorecard.score_pair(cases[index], old.answers, new.answers, docket(judges), order)
+            self._judge_failures.note(pair.after)
             return Pair(_priced(pair.before, old, None), _priced(pair.after, new, judges))
 
         with self._judge_failures.watching() as docket:
