@@ -33,6 +33,10 @@ class StudyStorage:
         self._storage: BaseStorage | None = None
         self._journal: BaseJournalBackend | None = None
 
+    def check(self) -> None:
+        with self._explained():
+            self._open()
+
     def new_study(self, name: str) -> optuna.Study:
         """An empty study that minimizes, in place of any other of that name."""
         verbosity = optuna.logging.get_verbosity()
@@ -98,12 +102,12 @@ class StudyStorage:
         cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
         if self.url is None:
             return f"Cannot write the study journal {self._path}: {cause}."
-        if isinstance(error, ImportError):
-            cause += ". For PostgreSQL, install evaltune[postgres]"
         scheme, _, rest = self.url.partition("://")
         login, _, server = rest.partition("?")[0].rpartition("@")
         for password in (login.partition(":")[2], *re.findall(r"password=([^&]*)", rest)):
             cause = cause.replace(password, "***") if password else cause
+        if isinstance(error, ImportError):
+            cause = f"{error.name} is not installed. For PostgreSQL, install evaltune with its 'postgres' extra"
         return f"Cannot use the study storage {scheme}://{server}: {cause}."
 
 

@@ -67,14 +67,27 @@ def test_a_mistake_is_named(tmp_path, server, changes, expected):
 
 
 @pytest.mark.parametrize("content", ["", "- a list", "name: [unclosed", "name: a\nname: b", None])
-def test_the_command_exits_2_without_a_traceback(tmp_path, content):
+def test_a_file_that_is_no_agent_is_named(tmp_path, content):
     if content is not None:
         (tmp_path / "agent.yaml").write_text(content)
+    with pytest.raises(optimizer.InputError, match=r"agent\.yaml"):
+        optimizer.optimize("agent.yaml")
+
+
+def test_the_command_exits_2_without_a_traceback(tmp_path):
+    (tmp_path / "agent.yaml").write_text("name: [unclosed")
 
     finished = evaltune("run", "agent.yaml")
 
     assert (finished.returncode, finished.stdout) == (2, "")
     assert "agent.yaml" in finished.stderr and "Traceback" not in finished.stderr
+
+
+def test_a_study_database_that_cannot_be_used_is_found_before_any_spending(tmp_path, server):
+    described = agent(server.url, axes=HEAT, top={"execution": {"storage": "postgresql://127.0.0.1:9/studies"}})
+    with pytest.raises(optimizer.InputError, match=r"execution\.storage.*127\.0\.0\.1:9"):
+        optimizer.optimize(write_project(tmp_path, described), workers=0)
+    assert not server.requests
 
 
 def test_a_case_without_ground_truth_is_named(tmp_path, server):

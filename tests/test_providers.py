@@ -55,6 +55,14 @@ def test_a_missing_key_names_its_variable(server):
     assert not server.requests
 
 
+def test_an_empty_key_is_not_replaced_by_another(server, monkeypatch):
+    monkeypatch.setenv("GATEWAY_KEY", "")
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+    with pytest.raises(InputError, match=r"\$\{GATEWAY_KEY\} is empty"):
+        evaluate(server.url, model={"api_key": "${GATEWAY_KEY}"})
+    assert not server.requests
+
+
 @both_providers
 @pytest.mark.parametrize(
     ("failure", "words"),

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cluster.pool import ClusterError
 from optimizer.agents.response_format import ResponseFormat
 from optimizer.commands.project import Project
 from optimizer.errors import InputError
@@ -51,7 +52,8 @@ class Proposers:
     def __init__(self, project: Project, folder: Path, dispatcher: Dispatcher, resources: ExitStack) -> None:
         self._project, self._folder, self._dispatcher, self._resources = (project, folder, dispatcher, resources)
         self._model = proposer_model(project)
-        self._storage: StudyStorage | None = None
+        # Now, so that a database that cannot be used is found before anything is spent.
+        self._storage = self._open_storage() if project.search.axes.numeric else None
 
     def build(self, context: Context, original: dict[str, Any], custom: Any) -> list[Proposer]:
         """`original` is the context's, and grows by the paths that a custom proposer moves."""
@@ -62,9 +64,9 @@ class Proposers:
             project.file.resolve(patch)
 
         found: list[Proposer] = [ListedProposer(spec.candidates)] if spec.candidates else []
-        if spec.axes.numeric:
+        if self._storage:
             name = f"{project.spec.name}/{self._folder.name}"
-            found.append(NumericProposer(spec.axes.numeric, self._open_storage(), context.ledger, name, spec.seed))
+            found.append(NumericProposer(spec.axes.numeric, self._storage, context.ledger, name, spec.seed))
         if self._model:
             small = self._model.spec.provider == "local"
             found.append(TextualProposer(context, self._complete, _SMALL_BRIEFING_CHARS if small else BRIEFING_CHARS))
@@ -94,9 +96,14 @@ class Proposers:
         url = url and expand_text(url, file.environment, f"{file.source}: execution.storage")
         if url and "://" not in url:
             raise InputError(f"{file.source}: execution.storage must be a URL, such as postgresql://HOST/DATABASE.")
-        self._storage = StudyStorage(url or self._folder / _JOURNAL)
-        self._resources.callback(self._storage.close)
-        return self._storage
+        storage = StudyStorage(url or self._folder / _JOURNAL)
+        self._resources.callback(storage.close)
+        if url:
+            try:
+                storage.check()
+            except ClusterError as error:
+                raise InputError(f"{file.source}: execution.storage or EVALTUNE_STORAGE: {error}") from None
+        return storage
 
     async def _complete(self, prompt: Prompt, chars: int, variant: Any) -> Completion:
         assert self._model

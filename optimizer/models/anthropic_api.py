@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from optimizer.errors import InputError
 from optimizer.models.anthropic_batches import BatchingConnection
 from optimizer.models.api import ModelApi, SdkConnection
 from optimizer.models.calls import Failure, Site
@@ -34,6 +35,9 @@ class AnthropicApi(ModelApi):
         import httpx2
 
         key = self.key(site, "ANTHROPIC_API_KEY")
+        if self.api_key and not key:
+            # The SDK would send whatever other credentials it finds, perhaps to someone else's endpoint.
+            raise InputError(f"api_key of {self.name}: {self.api_key} is empty. Export the key, or put it in .env.")
         client = anthropic.AsyncAnthropic(
             api_key=key,
             auth_token=None if key else site.environment.get("ANTHROPIC_AUTH_TOKEN"),
