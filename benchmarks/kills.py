@@ -36,7 +36,7 @@ def _slowly(request):
     return Say(reply if isinstance(reply, str) else json.dumps(reply), delay=0.02)
 
 
-def measure(folder: Path, kills: int, workers: int, cases: int = 240, seed: int = 0) -> Result:
+def measure(folder: Path, kills: int, workers: int, cases: int = 240, seed: int = 0, longest_wait: float = 4) -> Result:
     dice = random.Random(seed)
     with ModelServer(_slowly) as server:
         top = {"execution": {"parallel_test_cases": IN_FLIGHT}}
@@ -48,7 +48,7 @@ def measure(folder: Path, kills: int, workers: int, cases: int = 240, seed: int 
             with start(*command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
                 wait_until(lambda: len(server.requests) >= point or process.poll() is not None)  # noqa: B023
                 # Into what follows the call, or into start-up and replay if the point has been passed.
-                time.sleep(dice.random() * (0.05 if server.in_flight else 4))
+                time.sleep(dice.random() * (0.05 if server.in_flight else longest_wait))
                 killed += process.poll() is None
                 process.kill()
         last = evaltune(*command)

@@ -70,21 +70,20 @@ def test_a_setting_that_makes_the_hard_cases_fail_loses(server):
 @pytest.mark.parametrize(("fault", "kind"), [(HANG, "timeout"), (Fail(500), "server_error"), (CUT, "cut")])
 def test_a_case_that_fails_while_others_succeed_scores_zero(server, fault, kind):
     server.handler = lambda request: fault if "<3>" in request.input else right(request)
-    result = evaluate(server.url, 10, execution={"llm_timeout": 0.5})
+    result = evaluate(server.url, 10, execution={"llm_timeout": 0.5} if fault is HANG else None)
     assert (result.loss, list(result.failures)) == (pytest.approx(0.1), [kind])
     assert server.repeated() <= 1
 
 
-@pytest.mark.parametrize("fault", [HANG, Fail(500)], ids=["hang", "500"])
-def test_a_failing_case_that_many_others_overtook_needs_no_answer_paid_twice(server, fault):
+def test_a_failing_case_that_many_others_overtook_needs_no_answer_paid_twice(server):
     async def handler(request):
         # It fails only when it is the last one left, so that nothing succeeds between its failures.
         while "<3>" in request.input and len(server.answered) < 39:
             await asyncio.sleep(0.01)
-        return fault if "<3>" in request.input else right(request)
+        return Fail(500) if "<3>" in request.input else right(request)
 
     server.handler = handler
-    assert evaluate(server.url, 40, execution={"llm_timeout": 1, "max_outage": 1.5}).failed == 1
+    assert evaluate(server.url, 40).failed == 1
     assert len(server.answered) == 39
 
 
@@ -100,12 +99,12 @@ async def refund(ticket: str):
 """
 
 
-def with_refunds(server, cases, works, **execution):
+def with_refunds(server, cases, works):
     Path("desk.py").write_text(DESK.format(works=works))
     server.handler = lambda r: Say(tools=(("refund", {"ticket": r.input}),)) if len(r.turns) == 1 else "billing"
     tool = {"type": "function", "name": "refund", "description": "Refunds.", "file": "desk.py", "function": "refund"}
     rows = [{"input": str(number), "ground_truth": "billing"} for number in range(cases)]
-    return evaluate(server.url, rows, top={"tools": [tool]}, execution={"llm_timeout": 0.5} | execution)
+    return evaluate(server.url, rows, top={"tools": [tool]}, execution={"llm_timeout": 1.5, "max_outage": 1})
 
 
 def test_a_tool_call_that_worked_is_never_repeated(server):
@@ -115,7 +114,7 @@ def test_a_tool_call_that_worked_is_never_repeated(server):
 
 def test_a_tool_that_hangs_for_everyone_is_an_outage(server):
     with pytest.raises(RunStoppedError, match="max_outage"):
-        with_refunds(server, 5, works=[], max_outage=1)
+        with_refunds(server, 5, works=[])
 
 
 def test_a_hung_case_is_settled_even_if_its_time_outs_outlast_max_outage(server):

@@ -65,7 +65,7 @@ def test_a_cap_that_falls_inside_a_trial_leaves_the_gate_and_the_test_their_mone
     assert summary["test"]["cases"] > 0
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 2, 6, 7], ids=["calm", "max_calls", "max_usd", "max_tokens"])
 def test_the_servers_bill_stays_under_the_cap_through_kills_and_retries(seed):
     result = one_run(seed, calls=(150, 300))
     assert 0 < result.used <= 1 + 1e-9

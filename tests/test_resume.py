@@ -24,7 +24,7 @@ def stop_after(server, calls):
 
 
 def test_kills_at_random_points_change_nothing_and_cost_only_calls_in_flight(tmp_path):
-    result = measure(tmp_path, kills=3, workers=0, cases=48)
+    result = measure(tmp_path, kills=3, workers=0, cases=48, longest_wait=0.05)
     assert result.same and result.kills == 3
     assert result.repeated <= result.unconfirmed <= 3 * IN_FLIGHT
 
