@@ -36,7 +36,7 @@ def hostile(server, tmp_path):
     """A run in which every text that users and models control is markup, or a formula."""
 
     def handler(request):
-        reply = desk.desk(request)
+        reply = router.router(request)
         if request.role == "applier":
             return {"new_text": f"{reply['new_text']}\n{MARKUP}\n{SCRIPT}", "summary": f"=cmd {SCRIPT}"}
         return reply
