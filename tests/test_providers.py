@@ -1,11 +1,17 @@
 """What is sent to each provider through its real SDK, and what its errors mean."""
 
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
 from aiohttp import web
 
+import optimizer
 from optimizer.errors import InputError, RunStoppedError
+from optimizer.models import local
 from tests.support.evals import evaluate, right
-from tests.support.router import KEY, tickets
+from tests.support.router import KEY, agent, tickets, write_project
 from tests.support.server import Fail, Say, render
 
 OPENAI = {"provider": "openai", "name": "gpt-4o-mini"}
@@ -47,6 +53,22 @@ def test_each_model_gets_only_the_settings_that_it_takes(server, model, sent):
     evaluate(server.url, 1, model=model)
     body = server.requests[0].body
     assert {key: body[key] for key in body.keys() - {"model", "messages", "system"}} == sent
+
+
+def test_two_projects_share_one_local_server_which_ends_with_them(server, monkeypatch):
+    @contextmanager
+    def serve(name, notify):
+        life.append("started")
+        yield SimpleNamespace(base_url=f"{server.url}/v1", api_key="local")
+        life.append("ended")
+
+    life, server.handler = [], right
+    monkeypatch.setattr(local, "serve", serve)
+    monkeypatch.setattr(local, "check_installed", lambda: None)
+    model = {"model": {"provider": "local", "name": "small"}}
+    a, b = (write_project(Path(name), agent(server.url, top=model | {"name": name}), 2) for name in "ab")
+    assert optimizer.compare(a, b, workers=0).b["loss"] == 0
+    assert life == ["started", "ended"]
 
 
 def test_a_missing_key_names_its_variable(server):
