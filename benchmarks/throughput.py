@@ -167,9 +167,7 @@ def scale():
         killed = b.run(command, kill_after=97_000)
         r = b.run(command)
     again = r["answered"] - 100_000
-    print(
-        f"Killed at {killed['answered']:,} of 100,000: done in {r['seconds']:.1f} s, {again} calls paid again.\n"
-    )
+    print(f"Killed at {killed['answered']:,} of 100,000: done in {r['seconds']:.1f} s, {again} calls paid again.\n")
 
 
 def throttled():

@@ -15,6 +15,7 @@ from optimizer.search.proposal import Lead
 from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.cases import Case
 from optimizer.spec.splits import distinct
+from optimizer.stats.power import fewest_clusters
 
 # In the ledger: {case id: the candidate that it was last held out for}.
 HELD_OUT = "held_out"
@@ -106,7 +107,10 @@ class Gate:
         paired = context.loss.judged and context.spec.goal == "quality"
         train_gain = lead.standing if paired else before.mean - after.mean
         doubt = math.hypot(before.error, after.error, evidence.contrast.estimate.error)
-        overfitted = (train_gain - evidence.gain) / doubt > NormalDist().inv_cdf(1 - context.spec.acceptance.alpha)
+        level = context.spec.acceptance.alpha
+        overfitted = evidence.contrast.clusters >= fewest_clusters(level) and (
+            (train_gain - evidence.gain) / doubt > NormalDist().inv_cdf(1 - level)
+        )
         passed = proven and not any(guard.red for guard in evidence.guards)
         look = Look(len(self.looks) + 1, lead, evidence, alpha, passed, train_gain, overfitted and not proven)
         self.looks.append(look)
