@@ -164,7 +164,9 @@ async def _fly_pilot(run: Run, guessed: Outlook) -> _Pilot:
         failures = [scored.failure for scored in first if scored.failure and scored.failure.kind == "rejected"]
         if len(failures) == len(first):
             dispatcher.ledger.forget_failures()
-            raise InputError(f"Every request of the agent was rejected. Check `model`. {failures[0].message}")
+            raise InputError(
+                f"Every request of the agent was rejected. Check `model` or `target`. {failures[0].message}"
+            )
         again = await runner.score(ORIGINAL, cases[: int(share * _PILOT_REPEATS)], Scope("pilot", salt="again"))
         paid = dispatcher.ledger.total("paid", "open")
     qualities = [[loss.quality(scored) for scored in side] for side in (first, again)]

@@ -250,4 +250,5 @@ class Race(Contest):
         entrant.outcome = "lead"
         self._track.hand_over(entrant.scores)
         self._set_lead(entrant.candidate, list(self._track.known.values()), entrant.standing or 0.0)
+        entrant.loss = self.lead.loss
         self._context.allowance.reprice(self.lead.scores)

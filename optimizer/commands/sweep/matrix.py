@@ -16,7 +16,7 @@ from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.paths import Location, locate
 from optimizer.spec.schema.base import validate
 from optimizer.spec.schema.sweep import SweepBudget, SweepSpec
-from optimizer.spec.variables import VARIABLE, expand, read_dotenv, secret_fields
+from optimizer.spec.variables import expand, read_dotenv, secret_fields
 from optimizer.spec.yaml_file import read_yaml
 
 _BUDGET: Location = (*SEARCH, "budget")
@@ -58,7 +58,6 @@ def read_sweep(source: str | Path | Mapping[str, Any], options: Options) -> tupl
             entry.error = str(error)
     if not any(entry.run for entry in entries):
         raise InputError(entries[0].error)
-    _check_one_value_for_each_key(list(files.values()))
     _name_runs_and_share_splits(entries)
     return spec.model_copy(update={"name": spec.name or name}), entries
 
@@ -96,20 +95,6 @@ def _prepare(entry: Entry, file: AgentFile, spec: SweepSpec, options: Options, w
     # Under the sweep's dollar cap, every model needs a price.
     caps = {(*_BUDGET, key): min(cap, entry.caps.get(key, cap)) for key, cap in spec.budget.caps.items()}
     entry.run = Run(file.with_settings(caps), options, matrix=matrix)
-
-
-def _check_one_value_for_each_key(files: Sequence[AgentFile]) -> None:
-    """The workers have one environment, and a run must not be billed to another's account."""
-    used = {name for file in files for secret in file.secrets for name in VARIABLE.findall(secret)}
-    first: dict[str, AgentFile] = {}
-    for file in files:
-        for name, value in file.dotenv.items():
-            other = first.setdefault(name, file)
-            if other.dotenv[name] != value and (name in used or name.endswith("_API_KEY")):
-                raise InputError(
-                    f"The .env files of {other.source} and {file.source} give {name} different values, "
-                    "and a sweep's runs share their workers. Rename the variable for one of them."
-                )
 
 
 def _name_runs_and_share_splits(entries: Sequence[Entry]) -> None:
