@@ -16,7 +16,7 @@ from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.paths import Location, locate
 from optimizer.spec.schema.base import validate
 from optimizer.spec.schema.sweep import SweepBudget, SweepSpec
-from optimizer.spec.variables import expand, read_dotenv, secret_fields
+from optimizer.spec.variables import VARIABLE, expand, read_dotenv, secret_fields
 from optimizer.spec.yaml_file import read_yaml
 
 _BUDGET: Location = (*SEARCH, "budget")
