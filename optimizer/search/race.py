@@ -201,7 +201,9 @@ class Race(Contest):
         measured = self._track.measure(gains, sample, experience)
         # Luck excuses no more than the trial wins elsewhere, so one that only does harm never leads.
         wins = sum(gain for gain in gains.values() if gain > 0) / max(1, len(gains))
-        excused = min(wins, self._luck.on({case.id for case in sample}))
+        # Where fresh cases soon replace the lucky ones, excusing it only lets harmful trials through.
+        stuck = len(self._track) <= 2 * self._stretch
+        excused = min(wins, self._luck.on({case.id for case in sample})) if stuck else 0.0
         lane.measured = measured = measured._replace(gain=measured.gain + excused)
         lane.won_a_case = wins > 0
         lane.guess = experience.prior.after(measured.gain, measured.error)
