@@ -119,6 +119,8 @@ class Machines:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
             "RAY_TMPDIR": str(self._temp),
+            # Under `uv run`, Ray's own daemons would try to upload their working directory.
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
         }

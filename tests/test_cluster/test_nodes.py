@@ -73,6 +73,8 @@ def test_a_submitted_job_runs_and_a_stranger_is_told_how_to_join(tmp_path):
         command = shlex.join([sys.executable, "-P", program.__file__, json.dumps({"files": ["app.py"]})])
         submit = [RAY, "job", "submit", "--address=http://127.0.0.1:8265", f"--working-dir={tmp_path}", "--"]
         job = machines.on_head([*submit, "sh", "-c", f"echo {{}} | {command}"])
-        lines = subprocess.run(job, capture_output=True, text=True, check=True).stdout.splitlines()
+        finished = subprocess.run(job, capture_output=True, text=True)
+        assert finished.returncode == 0, finished.stdout + finished.stderr
+        lines = finished.stdout.splitlines()
         seen = next(json.loads(line)["done"] for line in lines if line.startswith('{"done"'))
         assert seen["name"].startswith(node.name) and seen["files"] == {"app.py": "code"}
