@@ -28,7 +28,9 @@ def timings(size, server):
     )
     write_project(Path(), described, size)
     Path("sweep.yaml").write_text("{agents: [agent.yaml], matrix: {seed: [1, 2]}, budget: {max_calls: 1000}}")
-    log = [row | {"cohort": ("control", "canary")[n % 2], "output": "billing"} for n, row in enumerate(tickets(size))]
+    log = [
+        row | {"cohort": ("control", "canary")[n // 6 % 2], "output": "billing"} for n, row in enumerate(tickets(size))
+    ]
     Path("live.jsonl").write_text("\n".join(map(json.dumps, log)))
     seconds = {}
 
