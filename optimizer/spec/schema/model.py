@@ -32,9 +32,6 @@ class ModelSpec(Block):
             return not self.name.startswith("claude-") or bool(_CLAUDE_WITH_SAMPLING.match(self.name))
         return self.provider in ("ollama", "local") or not _OPENAI_REASONING.match(self.name)
 
-    def same_model(self, other: "ModelSpec") -> bool:
-        return (self.provider, self.name) == (other.provider, other.name)
-
     @model_validator(mode="after")
     def _check_provider(self) -> Self:
         if self.provider == "azure_openai" and not self.endpoint:
