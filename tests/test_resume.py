@@ -106,7 +106,8 @@ def test_two_live_processes_never_share_a_folder_and_a_dead_ones_is_taken_over(s
     assert [optimizer.optimize(path, workers=0).folder] == run_folders()
 
 
-def test_a_signal_that_comes_twice_still_keeps_the_answers_in_flight(server):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+def test_a_signal_that_comes_twice_still_keeps_the_answers_in_flight(server, number):
     async def handler(request):
         while not signalled:
             await asyncio.sleep(0.01)
@@ -117,8 +118,8 @@ def test_a_signal_that_comes_twice_still_keeps_the_answers_in_flight(server):
     with start("eval", path, "--workers", 0, "--progress", "json") as process:
         wait_until(lambda: server.in_flight == 16)
         for _ in range(2):
-            process.send_signal(signal.SIGTERM)
-            time.sleep(0.2)
+            process.send_signal(number)
+            time.sleep(0.05)
         signalled = True
         output, errors = process.communicate()
     assert process.returncode == 130 and "Traceback" not in errors

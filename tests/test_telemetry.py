@@ -4,18 +4,20 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 
 import pytest
 
 import optimizer
 from optimizer.report.otlp import spans as tracing
+from optimizer.report.otlp.outbox import RECEIPTS
 from optimizer.report.otlp.settings import ignored_keys, read_settings
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.schema.observability import ObservabilitySpec
 from tests.support import desk, router
 from tests.support.collector import Collector, plain
-from tests.support.command import evaltune, rows, run_folders, start
+from tests.support.command import evaltune, rows, run_folders, start, wait_until
 from tests.support.server import Say
 
 SMALL = {"numeric_phase": {"max_trials": 4}, "textual_phase": {"max_trials": 2}, "max_cycles": 1}
@@ -77,24 +79,23 @@ def summary_of(folder):
     return json.loads((folder / "summary.json").read_text())
 
 
-def stop_in_a_trial(server, agent, stop, *flags, **options):
-    """Sends `stop` to a run while its first rewrite is being raced."""
-    running = start("run", agent, *flags, **options)
+def stop_in_a_trial(server, agent, stop, settled, *flags):
+    """Sends `stop` once, while the first rewrite is being raced and no span is on its way."""
+    held, stopped = [], False
 
     async def handler(request):
         if request.role == "agent" and server.of_role("applier"):
-            server.handler = desk.desk
-            await asyncio.sleep(0.3)
-            os.killpg(running.pid, stop)
+            held.append(request)
+            while not stopped:
+                await asyncio.sleep(0.01)
         return desk.desk(request)
 
-    async def slow_applier(request):
-        # Gives the spans of the trials before it the time to leave.
-        await asyncio.sleep(0.3 * (request.role == "applier"))
-        return await handler(request)
-
-    server.handler = slow_applier
-    running.communicate()
+    server.handler = handler
+    with start("run", agent, *flags) as running:
+        wait_until(lambda: running.poll() is not None or (held and settled()))
+        os.killpg(running.pid, stop)
+        stopped = True
+        running.communicate()
     assert running.returncode != 0
     assert rows(run_folders()[0] / "trials.jsonl")
 
@@ -130,7 +131,11 @@ def test_a_run_on_two_actors_sends_the_whole_tree(server, project):
 @pytest.mark.parametrize(("stop", "workers"), [(signal.SIGKILL, 2), (signal.SIGINT, 0)])
 def test_a_resume_completes_the_tree_and_repeats_no_trial(server, project, collector, stop, workers):
     agent = project()
-    stop_in_a_trial(server, agent, stop, "--workers", workers)
+
+    def rewrite_has_arrived():
+        return any(span.attributes["evaltune.phase"] == "textual" for span in collector.spans("evaltune.propose"))
+
+    stop_in_a_trial(server, agent, stop, rewrite_has_arrived, "--workers", workers)
     before = len(collector.spans("evaltune.trial"))
     ended = [span.attributes.get("error.type") for span in collector.spans("evaltune.run")]
     assert ended == ([] if stop == signal.SIGKILL else ["interrupted"])
@@ -146,7 +151,12 @@ def test_a_resume_completes_the_tree_and_repeats_no_trial(server, project, colle
 
 def test_trial_spans_that_the_collector_missed_come_with_the_resume(server, project, collector):
     agent, collector.mode = project(), "refuse"
-    stop_in_a_trial(server, agent, signal.SIGKILL, "--workers", 0)
+
+    def refusals_are_noted():
+        receipts = run_folders()[0] / RECEIPTS
+        return receipts.read_text().split()[-1].startswith("-") and time.time() - receipts.stat().st_mtime > 0.5
+
+    stop_in_a_trial(server, agent, signal.SIGKILL, refusals_are_noted, "--workers", 0)
     collector.mode = "ok"
     result = optimizer.optimize(agent, workers=0)
     assert_one_tree(collector.spans())

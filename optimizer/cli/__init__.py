@@ -42,6 +42,7 @@ def main() -> None:
         sys.exit(error.exit_code)
     except SystemExit as ending:
         if ending.code == _INTERRUPTED:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
             command = "the same command without --fresh" if "--fresh" in sys.argv else "the same command"
             print(f"Interrupted. What was paid for is kept, and {command} resumes.", file=sys.stderr)
         raise

@@ -1,11 +1,17 @@
 """Runs a command's coroutine to its end, from a script or from a notebook's running loop."""
 
 import asyncio
+import signal
+import threading
+import time
 from collections.abc import Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import FrameType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_ECHO_SECONDS = 1.0
 
 
 def finish(work: Coroutine[Any, Any, T]) -> T:
@@ -16,7 +22,26 @@ def finish(work: Coroutine[Any, Any, T]) -> T:
         pass
     else:
         return _finish_in_thread(work)
-    return asyncio.run(work)
+    return asyncio.run(_deaf_to_echoes(work))
+
+
+async def _deaf_to_echoes(work: Coroutine[Any, Any, T]) -> T:
+    """`timeout` and `uv run` can pass one Ctrl-C on twice, and a second one would drop the answers in flight."""
+    interrupt = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(interrupt):
+        return await work
+    heard: list[float] = []
+
+    def hear(number: int, frame: FrameType | None) -> None:
+        heard.append(time.monotonic())
+        if len(heard) == 1 or heard[-1] - heard[0] > _ECHO_SECONDS:
+            interrupt(number, frame)
+
+    signal.signal(signal.SIGINT, hear)
+    try:
+        return await work
+    finally:
+        signal.signal(signal.SIGINT, interrupt)
 
 
 def _finish_in_thread(work: Coroutine[Any, Any, T]) -> T:
