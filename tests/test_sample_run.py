@@ -7,6 +7,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ import pytest
 import optimizer
 from optimizer.errors import InputError
 from optimizer.rollouts.ledger import Ledger
+from optimizer.spec.project_files import project_files
+from tests.support.evals import project
 
 
 @pytest.fixture
@@ -61,10 +64,61 @@ def test_a_newer_format_is_refused_by_name(run, command):
         command(run)
 
 
-def test_a_damaged_file_is_named(run):
-    (run / "summary.json").write_text("{")
-    with pytest.raises(InputError, match=r"summary\.json is damaged"):
-        optimizer.apply(run)
+@pytest.mark.parametrize("content", ["", "{", "[]", "null", "{}", '{"format": "1"}', '{"format": 1}'])
+@pytest.mark.parametrize("name", ["run.json", "summary.json", "events.jsonl", "pairs.jsonl"])
+def test_a_damaged_file_is_named(run, name, content):
+    (run / name).write_text(content + "\n")
+    more = {"run.json": [optimizer.apply, optimizer.canary], "summary.json": [optimizer.apply]}
+    for command in [optimizer.build_report, *more.get(name, [])]:
+        with pytest.raises(InputError, match=f"{name} is damaged"):
+            command(run)
+
+
+@pytest.mark.parametrize("name", ["run.json", "summary.json"])
+def test_no_missing_key_gives_a_traceback(run, name):
+    whole, refused = read(run / name), set()
+    for key in whole:
+        (run / name).write_text(json.dumps({k: value for k, value in whole.items() if k != key}))
+        for command in (optimizer.build_report, partial(optimizer.apply, approve=lambda change: False)):
+            try:
+                command(run)
+            except InputError as error:
+                assert key in str(error)
+                refused.add(key)
+    assert refused & {"format", "verdict"}
+
+
+def test_a_damaged_ledger_is_not_reported_as_nothing_spent(run):
+    (run / "summary.json").unlink()
+    (run / "ledger.sqlite").write_text("no database" * 100)
+    with pytest.raises(InputError, match=r"ledger\.sqlite is damaged"):
+        optimizer.build_report(run)
+
+
+@pytest.mark.parametrize("name", ["run.json", "events.jsonl", "trials.jsonl", "ledger.sqlite"])
+def test_a_damaged_run_is_not_resumed_and_is_in_no_other_runs_way(server, name):
+    path = project(server.url, 24, max_cycles=1)
+    folder = optimizer.optimize(path, workers=0).folder
+    (folder / "summary.json").unlink()
+    (folder / name).write_text("{}\n" * 100 if name == "ledger.sqlite" else "{}\n")
+    server.requests.clear()
+    with pytest.raises(InputError, match=f"{name} is damaged"):
+        optimizer.optimize(path, workers=0)
+    assert not server.requests
+    assert optimizer.optimize(path, workers=0, fresh=True).folder != folder
+
+
+def test_another_programs_run_json_makes_no_run_folder(run):
+    Path("project/data").mkdir()
+    for folder in ("project", "project/data"):
+        Path(folder, "run.json").write_text('{"project": "theirs"}')
+    shutil.copy(run / "best.yaml", "project")
+    assert "Rule for refund" in optimizer.load("project/best.yaml").instructions
+    assert optimizer.apply(run).applied
+    shipped = set(project_files(Path("project")))
+    assert Path("project/data/run.json") in shipped and run / "run.json" not in shipped
+    with pytest.raises(InputError, match="is not a run folder"):
+        optimizer.build_report("project")
 
 
 def test_the_folder_above_a_run_is_refused_with_the_runs_name(run):

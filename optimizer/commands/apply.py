@@ -17,7 +17,8 @@ from optimizer.errors import EvaltuneError, InputError
 from optimizer.report.run_folder import RunFolder
 from optimizer.report.tuned_files import patched_sources
 from optimizer.report.wording import remarks, sweep_remarks, verdict_sentence
-from optimizer.spec.agent_file import MANIFEST, AgentFile
+from optimizer.spec.agent_file import AgentFile
+from optimizer.spec.stored import is_run_folder
 from optimizer.spec.variables import Redactor
 
 # The hashes of what was put in place. It is written first, so that a kill between two files can be mended.
@@ -67,7 +68,7 @@ def apply(run: str | Path, *, candidate: bool = False, approve: Callable[[Change
     evidence = "\n".join(_evidence(folder, summary, candidate=candidate))
     if not (edits := [edit for edit in sources if edit.new != edit.old]):
         return Change(evidence + " It is in place already." * bool(patch), "")
-    written = folder.read_json(_APPLIED) or {}
+    written = folder.read_json(_APPLIED, {}) or {}
     for edit in sources:
         if content_hash(edit.old) not in (folder.manifest["sources"].get(edit.source), written.get(edit.source)):
             raise _changed(edit.path)
@@ -101,7 +102,7 @@ def _original(folder: RunFolder) -> AgentFile:
             "Read its best.yaml with optimizer.load."
         )
     path = (folder.project / name).resolve()
-    if (path.parent / MANIFEST).is_file():
+    if is_run_folder(path.parent):
         raise InputError(
             f"{folder.path} tuned {path}, which is another run's result and stays as it is. "
             "Copy this run's best.yaml over your agent file."

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import orjson
-
 from optimizer.errors import InputError
 from optimizer.report.pages import write_reports
 from optimizer.report.run_folder import RunFolder
@@ -16,7 +14,5 @@ def build_report(run: str | Path) -> Path:
     """
     try:
         return write_reports(RunFolder.open(Path(run)))
-    except orjson.JSONDecodeError as error:
-        raise InputError(f"A file in {run} is damaged ({error}). Restore it, or run with --fresh.") from None
     except OSError as error:
         raise InputError(f"{error.filename or run}: {error.strerror}. Report on a copy of the folder.") from None

@@ -5,6 +5,7 @@ from typing import Any
 
 from optimizer.commands.options import Options
 from optimizer.commands.project import Project
+from optimizer.errors import InputError
 from optimizer.events import Events
 from optimizer.report.journal import history
 from optimizer.report.run_folder import RunFolder, runs_in
@@ -42,8 +43,12 @@ def explain_new_run(events: Events, folder: RunFolder, options: Options) -> None
     """Says why the agent's latest run is not the one that goes on."""
     own = folder.manifest
     for other in runs_in(options.output):
-        if other != folder and other.manifest["agent"] == own["agent"]:
-            changed = [name for name, part in own["parts"].items() if other.manifest["parts"].get(name) != part]
+        try:
+            theirs = other.manifest
+        except InputError:
+            continue
+        if other != folder and theirs.get("agent") == own["agent"]:
+            changed = [name for name, part in own["parts"].items() if theirs["parts"].get(name) != part]
             cause = f"changed: {', '.join(changed)}" if changed else "--fresh" if options.fresh else "a cap was raised"
             events.notice(f"This is a new run beside {other.run_id} ({cause}).")
             return

@@ -9,14 +9,15 @@ from typing import Any
 import orjson
 
 from optimizer.commands.project import Project
-from optimizer.report.run_folder import FORMAT, PAIRS, SUMMARY, RunFolder
+from optimizer.report.run_folder import PAIRS, SUMMARY, RunFolder
 from optimizer.report.summary import pair_rows, summarize
 from optimizer.report.tuned_files import tuned_files
 from optimizer.search.context import Context
 from optimizer.search.loop import Finding
-from optimizer.spec.agent_file import MANIFEST, AgentFile
+from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.paths import Location
 from optimizer.spec.splits import Splits
+from optimizer.spec.stored import FORMAT, MANIFEST
 
 
 @dataclass(frozen=True)

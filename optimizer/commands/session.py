@@ -12,14 +12,14 @@ from cluster.pool import ClusterError
 from optimizer.commands.listeners import listeners
 from optimizer.commands.options import Options
 from optimizer.commands.project import Project
-from optimizer.errors import EvaltuneError, RunStoppedError
+from optimizer.errors import EvaltuneError, InputError, RunStoppedError
 from optimizer.events import Events
 from optimizer.report.journal import announce_settled, history
 from optimizer.report.run_folder import EVALS, RunFolder, earlier_ledgers
 from optimizer.rollouts.budget import Budget, CapReachedError
 from optimizer.rollouts.dispatcher import Dispatcher
 from optimizer.rollouts.fleet import Fleet
-from optimizer.rollouts.ledger import LEDGER, Ledger
+from optimizer.rollouts.ledger import LEDGER, Ledger, is_damage
 from optimizer.spec.identity import digest
 
 _FINISHED = "finished"
@@ -87,6 +87,10 @@ def reporting_errors(events: Events) -> Iterator[None]:
             if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise RunStoppedError(f"Cannot write the run's files: {error}. Is the disk full?") from None
+        except sqlite3.DatabaseError as error:
+            if not is_damage(error):
+                raise
+            raise InputError(f"A {LEDGER} in the output folder is damaged ({error}). Restore or remove it.") from None
     except PausedError:
         events.emit("run_paused")
         raise

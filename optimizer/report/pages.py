@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from optimizer.errors import InputError
 from optimizer.report.markdown import render_markdown
 from optimizer.report.outcomes import case_gain
 from optimizer.report.record import Record, Row
@@ -17,15 +18,22 @@ _TRIAL_COLUMNS = (
 
 def write_reports(folder: RunFolder) -> Path:
     """Needs no lock. Gives the path of report.html."""
+    from jinja2 import UndefinedError
+
     from optimizer.report.html import render_html
 
-    record = Record(folder)
-    folder.write("trials.csv", write_csv(_trial_rows(record)))
-    if record.pairs:
-        folder.write("cases.csv", write_csv(_case_rows(record)))
-    folder.write("report.html", render_html(record).encode())
-    # Last, because a finished run that has it writes no reports again.
-    folder.write("report.md", render_markdown(record).encode())
+    try:
+        record = Record(folder)
+        pages = {"trials.csv": write_csv(_trial_rows(record))}
+        if record.pairs:
+            pages["cases.csv"] = write_csv(_case_rows(record))
+        # report.md is last, because a finished run that has it writes no reports again.
+        pages |= {"report.html": render_html(record).encode(), "report.md": render_markdown(record).encode()}
+    except (LookupError, TypeError, AttributeError, ValueError, UndefinedError) as error:
+        # Reports read nothing but the folder, and go deeper into its files than their shapes are checked.
+        raise InputError(f"The files in {folder.path} lack what a report needs ({error!r}). Restore them.") from error
+    for name, content in pages.items():
+        folder.write(name, content)
     if record.summary is None and folder.summary:
         # The run has finished meanwhile, and its own reports may just have been overwritten.
         return write_reports(folder)

@@ -14,15 +14,27 @@ import orjson
 
 from optimizer.errors import EvaltuneError, InputError
 from optimizer.rollouts.ledger import LEDGER
-from optimizer.spec.agent_file import MANIFEST
+from optimizer.spec.files import read_bytes
+from optimizer.spec.stored import MANIFEST, RUN_ID, Shape, parse, read_manifest
 
-FORMAT = 1
 SUMMARY, EVENTS, TRIALS, PAIRS = "summary.json", "events.jsonl", "trials.jsonl", "pairs.jsonl"
 EVALS = ".evals"
 # Each earlier ledger is asked about every new call.
 _MOST_EARLIER_LEDGERS = 32
-# Other programs write a run.json too.
-_RUN_ID = re.compile(r"[0-9a-f]{12}(-\d+)?")
+_NUMBER = int | float
+_SUMMARY: Shape = {
+    **dict.fromkeys(("run_id", "verdict", "stop_reason", "rule", "goal"), str),
+    **dict.fromkeys(("calls", "usd", "trials", "accepted", "cycles", "held_out_seen"), _NUMBER),
+    **dict.fromkeys(("patch", "caps", "tokens", "metric_changes"), dict),
+    **dict.fromkeys(("candidate_patch", "validation"), dict | None),
+    **dict.fromkeys(("tolerance", "cases_to_settle", "train_test_gap"), _NUMBER | None),
+    **dict.fromkeys(("quarantined", "pasted_cases"), list),
+    "reused": {"calls": _NUMBER},
+    "unconfirmed": {"calls": _NUMBER},
+    "test": {"cases": int} | dict.fromkeys(("gain", "low", "high"), _NUMBER | None),
+    "losses": {"train": dict.fromkeys(("original", "lead"), _NUMBER | None)},
+}
+_ROWS: dict[str, Shape] = {EVENTS: {"event": str, "time": _NUMBER}, TRIALS: {"trial_id": int}, PAIRS: {"name": str}}
 
 
 @dataclass(frozen=True)
@@ -32,14 +44,11 @@ class RunFolder:
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
         """An existing run, finished or not."""
-        if not (path / MANIFEST).is_file():
+        if not read_manifest(path):
             # An output folder or a sweep's folder is an easy slip.
             example = next((run.path for run in runs_in(path)), "results/optimizer/<run-id>")
             raise InputError(f"{path} is not a run folder. Give one such as {example}.")
-        folder = cls(path)
-        if (version := folder.manifest["format"]) > FORMAT:
-            raise InputError(f"{path} has format {version}, and this evaltune reads up to {FORMAT}. Upgrade it.")
-        return folder
+        return cls(path)
 
     @property
     def run_id(self) -> str:
@@ -47,28 +56,26 @@ class RunFolder:
 
     @property
     def manifest(self) -> dict[str, Any]:
-        return self.read_json(MANIFEST) or {}
+        return read_manifest(self.path) or {}
 
     @property
     def summary(self) -> dict[str, Any] | None:
         """None until the run has finished."""
-        return self.read_json(SUMMARY)
+        return self.read_json(SUMMARY, _SUMMARY)
 
     @property
     def project(self) -> Path:
         return (self.path / str(self.manifest["project"])).resolve()
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
+    def read_json(self, name: str, shape: Shape) -> dict[str, Any] | None:
         path = self.path / name
-        try:
-            return orjson.loads(path.read_bytes()) if path.is_file() else None
-        except orjson.JSONDecodeError as error:
-            raise InputError(f"{path} is damaged ({error}). Restore it, or remove its folder.") from None
+        return parse(read_bytes(path), shape, path) if path.is_file() else None
 
     def read_rows(self, name: str) -> list[dict[str, Any]]:
         """A last line that is still being written, or that a kill tore, is left out."""
         path = self.path / name
-        return list(map(orjson.loads, path.read_bytes().split(b"\n")[:-1])) if path.is_file() else []
+        lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
+        return [parse(line, _ROWS[name], path) for line in lines]
 
     def write(self, name: str, content: bytes) -> None:
         write_whole(self.path / name, content)
@@ -113,7 +120,7 @@ def write_whole(path: Path, content: bytes) -> None:
 def runs_in(output: Path) -> list[RunFolder]:
     """Newest first."""
     manifests = sorted(output.glob(f"*/{MANIFEST}"), key=lambda path: path.stat().st_mtime_ns, reverse=True)
-    return [RunFolder(path.parent) for path in manifests if _RUN_ID.fullmatch(path.parent.name)]
+    return [RunFolder(path.parent) for path in manifests if RUN_ID.fullmatch(path.parent.name)]
 
 
 def choose_folder(output: Path, fingerprint: str, caps: Mapping[str, float], *, fresh: bool) -> RunFolder:
@@ -126,10 +133,12 @@ def choose_folder(output: Path, fingerprint: str, caps: Mapping[str, float], *, 
     taken = [int(name[1] or 1) for name in names if name]
     if not taken:
         return numbered(1)
+    if fresh:
+        return numbered(max(taken) + 1)
     latest = RunFolder.open(numbered(max(taken)).path)
     summary = latest.summary
     raised = summary is not None and any(caps.get(key, float("inf")) > old for key, old in summary["caps"].items())
-    return numbered(max(taken) + 1) if fresh or raised else latest
+    return numbered(max(taken) + 1) if raised else latest
 
 
 def earlier_ledgers(output: Path, own: Path) -> list[Path]:

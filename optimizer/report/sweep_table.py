@@ -12,6 +12,7 @@ from optimizer.report.sweep_plot import plot
 from optimizer.report.wording import clipped, dollars, points, printable
 
 SWEEP_SUMMARY = "sweep.json"
+SWEEP_SHAPE = {"complete": bool, "caps": dict, "runs": list, "picks": list, "calls": int, "unpriced": list}
 _LONGEST_VALUE = 32
 
 Row = Mapping[str, Any]

@@ -14,6 +14,7 @@ import orjson
 
 from optimizer.models.calls import Bill, Failure, Reply, Usage
 from optimizer.rollouts.budget import Spend
+from optimizer.spec.stored import damaged
 
 T = TypeVar("T")
 
@@ -61,8 +62,10 @@ class Ledger:
         self._db = db = sqlite3.connect(path or ":memory:", check_same_thread=False)
         try:
             db.executescript(_SCHEMA)
-        except sqlite3.Error:
+        except sqlite3.Error as error:
             db.close()
+            if path and is_damage(error):
+                raise damaged(path, str(error)) from None
             raise
         # In memory, because most questions are answered with no, and must not wait for a commit.
         self._keys: set[str] = {key for (key,) in db.execute("SELECT key FROM replies")}
@@ -84,7 +87,7 @@ class Ledger:
     def read_only(cls, path: Path) -> "Ledger":
         """For looking at a run that another process may be working on. Empty if there is nothing yet."""
         ledger = cls(None)
-        if db := _open_for_reading(path):
+        if db := _open_for_reading(path, own=True):
             ledger._current().close()
             ledger._db, ledger._decisions = db, dict(db.execute("SELECT name, value FROM decisions"))
         return ledger
@@ -235,11 +238,18 @@ class Ledger:
         self._saver = asyncio.create_task(self._save()) if self._waiters else None
 
 
-def _open_for_reading(path: Path) -> sqlite3.Connection | None:
+def is_damage(error: BaseException) -> bool:
+    """SQLite's other failures, such as a full disk, have subclasses of their own."""
+    return type(error) is sqlite3.DatabaseError
+
+
+def _open_for_reading(path: Path, *, own: bool = False) -> sqlite3.Connection | None:
     try:
         db = sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)
         db.execute("SELECT 1 FROM replies, decisions LIMIT 1")
-    except sqlite3.Error:
+    except sqlite3.Error as error:
+        if own and is_damage(error):
+            raise damaged(path, str(error)) from None
         # Another run's ledger that is damaged, or not written yet, has nothing to offer.
         return None
     return db

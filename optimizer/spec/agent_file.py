@@ -16,11 +16,10 @@ from optimizer.spec.holodeck import user_folder, with_project_config
 from optimizer.spec.paths import Location, locate, value_at, with_value
 from optimizer.spec.schema.agent import AgentSpec, Instructions
 from optimizer.spec.schema.base import validate
+from optimizer.spec.stored import read_manifest
 from optimizer.spec.variables import expand, expand_text, read_dotenv, secret_fields
 from optimizer.spec.yaml_file import read_yaml
 
-# Marks a run folder, and says where the project of the agent files in it lies.
-MANIFEST = "run.json"
 INSTRUCTIONS: Location = ("instructions", "inline")
 _INSTRUCTION_PATHS = ("instructions", "instructions.inline", "instructions.file")
 
@@ -45,8 +44,8 @@ class AgentFile:
         if not isinstance(data, dict):
             raise InputError(f"{path}: an agent file is a block of keys. `evaltune init` writes an example.")
         root = path.resolve().parent
-        if (root / MANIFEST).is_file() and path.stem in ("best", "candidate"):
-            root = (root / orjson.loads((root / MANIFEST).read_bytes())["project"]).resolve()
+        if path.stem in ("best", "candidate") and (manifest := read_manifest(root)):
+            root = (root / manifest["project"]).resolve()
         cases = data.pop("test_cases", None)
         written = with_project_config(data, root)
         dotenv = read_dotenv(root, Path.cwd(), user_folder())

@@ -4,17 +4,17 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from optimizer.spec.agent_file import MANIFEST
+from optimizer.spec.stored import is_run_folder
 
 _SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules"})
-# A virtual environment, a conda one, or a run folder.
-_SKIPPED_MARKERS = frozenset({"pyvenv.cfg", "conda-meta", MANIFEST})
+# A virtual environment, or a conda one.
+_SKIPPED_MARKERS = frozenset({"pyvenv.cfg", "conda-meta"})
 
 
 def project_files(root: Path) -> Iterator[Path]:
     """Git-ignored files too. Hidden ones and `.env` files never leave the driver."""
     for folder, folders, names in os.walk(root, followlinks=True):
-        if Path(folder) != root and _SKIPPED_MARKERS.intersection(names + folders):
+        if Path(folder) != root and (_SKIPPED_MARKERS.intersection(names + folders) or is_run_folder(Path(folder))):
             folders.clear()
             continue
         folders[:] = sorted(name for name in folders if name not in _SKIPPED_FOLDERS and name[0] != ".")

@@ -19,10 +19,11 @@ from optimizer.errors import InputError
 from optimizer.models.calls import Call, Caller, Failure, Service
 from optimizer.models.catalog import Catalog
 from optimizer.models.prices import Tariff
-from optimizer.spec.agent_file import MANIFEST, AgentFile
+from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.cases import Case
 from optimizer.spec.schema.agent import AgentSpec
 from optimizer.spec.schema.target import Entry
+from optimizer.spec.stored import read_manifest
 
 
 @dataclass
@@ -146,5 +147,5 @@ def _in_production(file: AgentFile) -> AgentFile:
         return file
     if file.path.resolve().parent == file.root:
         return AgentFile.read(file.path)
-    name = orjson.loads((file.path.resolve().parent / MANIFEST).read_bytes())["file"]
+    name = (read_manifest(file.path.resolve().parent) or {}).get("file")
     return AgentFile.read(file.root / name) if name else file

@@ -19,9 +19,9 @@ from optimizer.commands.sweep.sharing import SharingDispatcher, SharingLedger, T
 from optimizer.commands.sweep.treasury import RUNS_SHARE, Account, Grant, Treasury
 from optimizer.errors import EvaltuneError, InputError, RunStoppedError
 from optimizer.events import Event, Events
-from optimizer.report.run_folder import FORMAT, RunFolder, earlier_ledgers
+from optimizer.report.run_folder import RunFolder, earlier_ledgers
 from optimizer.report.sweep_progress import SweepProgress, sweep_progress
-from optimizer.report.sweep_table import SWEEP_SUMMARY, run_labels, run_row, write_sweep_reports
+from optimizer.report.sweep_table import SWEEP_SHAPE, SWEEP_SUMMARY, run_labels, run_row, write_sweep_reports
 from optimizer.rollouts.budget import NOTHING, Budget, Spend
 from optimizer.rollouts.dispatcher import Dispatcher
 from optimizer.rollouts.fleet import Fleet
@@ -30,6 +30,7 @@ from optimizer.rollouts.runner import together
 from optimizer.spec.candidate import Candidate
 from optimizer.spec.identity import digest
 from optimizer.spec.schema.sweep import SweepSpec
+from optimizer.spec.stored import FORMAT
 
 # Enough to keep the fleet busy while a run waits for its proposer.
 _RUNS_AT_A_TIME = 4
@@ -53,7 +54,7 @@ class Sweep:
 
     async def execute(self) -> dict[str, Any]:
         folder, options = self.folder, self._options
-        if (summary := folder.read_json(SWEEP_SUMMARY)) and summary["complete"]:
+        if (summary := folder.read_json(SWEEP_SUMMARY, SWEEP_SHAPE)) and summary["complete"]:
             return summary
         if not (folder.path / LEDGER).exists():
             await self._require_budget()
@@ -80,7 +81,7 @@ class Sweep:
             return latest
         while (following := next(paths)).exists():
             latest = RunFolder(following)
-        summary = latest.read_json(SWEEP_SUMMARY)
+        summary = latest.read_json(SWEEP_SUMMARY, SWEEP_SHAPE)
         final = summary["caps"] if summary and summary["complete"] else {}
         raised = any(self._caps.get(key, float("inf")) > cap for key, cap in final.items())
         return RunFolder(following) if raised or self._options.fresh else latest
