@@ -29,6 +29,11 @@ class JudgeRejectedError(EvaltuneError):
     exit_code = 3
 
 
+def counted(number: int, noun: str, several: str = "") -> str:
+    """Such as "1 case" and "1,200 cases". `several` is for what an s does not make plural."""
+    return f"{number:,} {noun if number == 1 else several or noun + 's'}"
+
+
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """The sentence that follows a name that does not exist."""
     names = sorted(set(known))

@@ -8,6 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import optimizer
+from optimizer.errors import counted
 from optimizer.report.diffs import word_diff
 from optimizer.report.spreadsheet import write_csv
 from tests.support import desk, router
@@ -29,6 +30,23 @@ def run(server, folder, cases=60, handler=desk.desk, agent=desk.agent, top=None,
 def text_of(folder):
     page = (folder / "report.html").read_text().partition("<body>")[2].partition("<script>")[0]
     return " ".join(re.sub(r"<[^>]*>", " ", page).split())
+
+
+def test_one_of_anything_is_singular(server, tmp_path):
+    search = {"axes": {}, "candidates": [{"instructions.inline": "Rule for every topic."}]}
+    split = {"train": 0.34, "validation": 0.33, "test": 0.33}
+
+    def handler(request):
+        return router.topic_of(request.input) if "every" in request.system else "other"
+
+    server.handler = handler
+    path = router.write_project(tmp_path, router.agent(server.url, split=split, **search), 3)
+    done = evaltune("run", path, "--workers", 0)
+    [folder] = run_folders()
+    texts = [done.stdout, done.stderr, text_of(folder), (folder / "report.md").read_text(), str(optimizer.plan(path))]
+    texts.append(str(optimizer.evaluate(lambda input: "a", cases=[("q", "a")], metrics=["equality"])))
+    assert "On 1 test case the gain" in done.stdout
+    assert not re.findall(r"(?<![\d.,])1 (?:\w+ ){0,2}(?:case|call|trial|answer|run)s\b|\w\(s\)", "\n".join(texts))
 
 
 @pytest.fixture
@@ -170,7 +188,7 @@ def test_report_works_on_a_run_that_is_going_or_stopped_and_the_final_one_replac
         run(server, tmp_path, handler=handler)
     [folder], [done] = run_folders(), seen
     assert (done.returncode, done.stdout) == (0, f"{folder}/report.html\n")
-    assert f"Unfinished: {len(rows(folder / 'trials.jsonl'))} trial(s) so far" in text_of(folder)
+    assert f"Unfinished: {counted(len(rows(folder / 'trials.jsonl')), 'trial')} so far" in text_of(folder)
     optimizer.build_report(folder)
     assert f"taken {len(server.answered)} calls" in text_of(folder) and "bad key" in text_of(folder)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from optimizer.agents.answer import Answer, ToolUse
 from optimizer.agents.response_format import ResponseFormat
 from optimizer.agents.tools import Toolbox, ToolFailedError
-from optimizer.errors import InputError
+from optimizer.errors import InputError, counted
 from optimizer.models.calls import Caller, Failure
 from optimizer.models.catalog import Catalog
 from optimizer.models.chat import Completion, Message, Prompt, ToolRequest, ToolResult
@@ -86,7 +86,9 @@ class BuiltInAgent:
                     for number, request in enumerate(completion.tool_requests)
                 ]
                 messages.append(Message("user", tool_results=tuple(results)))
-        return "", Failure("max_turns", f"still calling tools after {self._max_turns} model calls (max_turns)")
+        return "", Failure(
+            "max_turns", f"still calling tools after {counted(self._max_turns, 'model call')} (max_turns)"
+        )
 
     async def _with_passages(self, question: str, conversation: _Conversation) -> str:
         """For a model that cannot call tools, each source is searched with the question itself."""

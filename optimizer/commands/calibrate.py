@@ -13,7 +13,7 @@ from optimizer.commands.measure import Paid, paid_by
 from optimizer.commands.options import Options
 from optimizer.commands.project import Project
 from optimizer.commands.session import one_off
-from optimizer.errors import InputError
+from optimizer.errors import InputError, counted
 from optimizer.report.wording import cost_sentence
 from optimizer.rollouts.runner import together
 from optimizer.spec.agent_file import AgentFile
@@ -61,13 +61,14 @@ async def _calibrate(file: AgentFile, options: Options) -> Calibration:
 
 
 def _describe(key: str, found: dict[str, Any]) -> Iterator[str]:
-    yield f"{key} ({found['judge']}): {'passed' if found['passed'] else 'failed'} on {found['cases']} answers"
+    verdict = "passed" if found["passed"] else "failed"
+    yield f"{key} ({found['judge']}): {verdict} on {counted(found['cases'], 'answer')}"
     figures = {
         "noise": "noise {:.3f}",
         "position_bias": "position bias {:+.3f}",
         "caught": "caught {:.0%} of broken answers",
         "verdicts": "usable verdicts {:.0%}",
-        "agreement": f"agreement {{:.2f}} on {found['labels']} labels",
+        "agreement": "agreement {:.2f} on " + counted(found["labels"] or 0, "label"),
     }
     yield "  " + ", ".join(text.format(found[name]) for name, text in figures.items() if found[name] is not None)
     yield from (f"  Problem: {problem}" for problem in found["problems"])

@@ -20,7 +20,7 @@ from optimizer.commands.project import Project
 from optimizer.commands.run_files import original_of
 from optimizer.commands.session import open_dispatcher, reporting_errors
 from optimizer.commands.traffic import Exchange, paired, read_traffic
-from optimizer.errors import InputError
+from optimizer.errors import InputError, counted
 from optimizer.events import Events
 from optimizer.metrics.scorecard import Scorecard
 from optimizer.models.catalog import Catalog
@@ -65,17 +65,19 @@ class CanaryResult:
     rollback: str | None = None
 
     def __str__(self) -> str:
-        lines = [f"Verdict: {self.verdict}. {self.pairs:,} pairs were graded, from {self.rows:,} rows."]
+        lines = [f"Verdict: {self.verdict}. Graded {counted(self.pairs, 'pair')}, from {counted(self.rows, 'row')}."]
         if self.control is not None and self.canary is not None:
             lines.append(
                 f"The canary scores {self.canary:.3f}, the control {self.control:.3f}: {points(self.gain)} "
                 f"points (interval {points(self.low)} to {points(self.high)}, valid at every check)."
             )
-        lines += [f"{self.unscorable:,} rows lack what the metrics need."] * bool(self.unscorable)
-        lines += [f"The judge failed on {self.ungraded:,} pairs, which are left out."] * bool(self.ungraded)
+        if self.unscorable:
+            lines.append(f"{counted(self.unscorable, 'row lacks', 'rows lack')} what the metrics need.")
+        if self.ungraded:
+            lines.append(f"Left out because the judge failed: {counted(self.ungraded, 'pair')}.")
         if self.cap:
             lines.append(f"{self.cap} left rows ungraded. Raise it with --{self.cap.replace('_', '-')}.")
-        lines.append(f"All checks so far took {self.calls:,} calls and {dollars(self.usd)}.")
+        lines.append(f"All checks so far took {counted(self.calls, 'call')} and {dollars(self.usd)}.")
         return "\n".join(lines + [self.rollback or ""] * bool(self.rollback))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from optimizer.commands.examiner import Examiner, Subject, enlarged, subjects
 from optimizer.commands.project import Project
-from optimizer.errors import JudgeRejectedError, RunStoppedError
+from optimizer.errors import JudgeRejectedError, RunStoppedError, counted
 from optimizer.metrics.judges.calibration import Findings
 from optimizer.metrics.judges.probes import Probe
 from optimizer.rollouts.budget import NOTHING, CapReachedError, Spend
@@ -102,7 +102,7 @@ class Judging:
         if spec.min_delta < floor:
             self._dispatcher.events.notice(
                 f"min_delta is {spec.min_delta:g}, and judge noise alone can make a gain of {floor:.3f} "
-                f"on {cases} cases. Raise it, or set `min_delta: auto`.",
+                f"on {counted(cases, 'case')}. Raise it, or set `min_delta: auto`.",
                 warning=True,
             )
         return spec.min_delta

@@ -9,6 +9,7 @@ from optimizer.commands.estimate import require_budget
 from optimizer.commands.options import Options
 from optimizer.commands.project import Project
 from optimizer.commands.session import one_off
+from optimizer.errors import counted
 from optimizer.metrics.judges.choice import require_independent
 from optimizer.report.spending import amounts
 from optimizer.report.wording import cost_sentence, gain_with_interval
@@ -47,10 +48,12 @@ class Evaluation(Paid):
     ungraded: int
 
     def __str__(self) -> str:
-        lines = [f"Loss {self.loss:.3f} (95% interval {self.low:.3f} to {self.high:.3f}) on {self.cases:,} cases."]
+        lines = [
+            f"Loss {self.loss:.3f} (95% interval {self.low:.3f} to {self.high:.3f}) on {counted(self.cases, 'case')}."
+        ]
         lines += [f"  {name}: {value:.3f}" for name, value in self.metrics.items()]
         lines += [
-            f"{of['cases']:,} failed and score 0 ({kind}): {of['example']!r}" for kind, of in self.failures.items()
+            f"{of['cases']:,} failed and scored 0 ({kind}): {of['example']!r}" for kind, of in self.failures.items()
         ]
         lines += [f"The judge failed on {self.ungraded:,}, which its metric leaves out."] * bool(self.ungraded)
         return "\n".join([*lines, cost_sentence(vars(self))])
@@ -69,9 +72,8 @@ class Comparison(Paid):
     b: dict[str, Any]
 
     def __str__(self) -> str:
-        lines = [
-            f"Verdict: {self.verdict}. B's gain over A is {gain_with_interval(vars(self))} on {self.cases:,} cases."
-        ]
+        gain = gain_with_interval(vars(self))
+        lines = [f"Verdict: {self.verdict}. B's gain over A is {gain} on {counted(self.cases, 'case')}."]
         lines += [
             f"  {name}: {value:.3f} to {self.b['metrics'][name]:.3f}"
             for name, value in self.a["metrics"].items()

@@ -13,7 +13,7 @@ from optimizer.commands.preflight import require_run_budget, run_warnings
 from optimizer.commands.rehearsal import Outlook, Rehearsed, rehearse
 from optimizer.commands.run import Run
 from optimizer.commands.session import one_off
-from optimizer.errors import InputError
+from optimizer.errors import InputError, counted
 from optimizer.metrics.scored import Scored
 from optimizer.report.wording import dollars
 from optimizer.rollouts.budget import Budget, Spend
@@ -64,18 +64,19 @@ class Plan:
 
     def __str__(self) -> str:
         splits = ", ".join(f"{count:,} {name}" for name, count in self.cases.items() if count)
-        lines = [f"{self.agent} is ready to run, with {splits} cases."]
+        lines = [f"{self.agent} is ready to run, with {counted(sum(self.cases.values()), 'case')}: {splits}."]
         if pilot := self.pilot:
             lines.append(
-                f"Pilot on {pilot['cases']} train cases: loss {pilot['loss']:.2f} ({pilot['low']:.2f} to "
+                f"Pilot on {counted(pilot['cases'], 'train case')}: loss {pilot['loss']:.2f} ({pilot['low']:.2f} to "
                 f"{pilot['high']:.2f}), which is all that can be gained."
             )
             if pilot["noise"] is not None:
                 lines.append(f"  Asked again, a case's score moves by {pilot['noise']:.2f} (standard deviation).")
             lines.append(
-                f"  It took {pilot['calls']:,} calls and {dollars(pilot['usd'])}. The run reuses its first answers."
+                f"  It took {counted(pilot['calls'], 'call')} and {dollars(pilot['usd'])}. "
+                "The run reuses its first answers."
             )
-        lines += ["", *self._table(), "", f"That is about {self.trials:,} trials. {self._provable()}"]
+        lines += ["", *self._table(), "", f"That is about {counted(self.trials, 'trial')}. {self._provable()}"]
         if not self.pilot:
             lines.append("Answer lengths, speed and headroom are guessed. --pilot measures them on a few cases.")
         if self.unpriced:
@@ -97,9 +98,9 @@ class Plan:
         if self.rule == "raw":
             return "The raw rule proves nothing."
         if self.smallest_provable is None:
-            return f"{self.gate_cases:,} validation cases can prove no {what}."
+            return f"{counted(self.gate_cases, 'validation case')} can prove no {what}."
         size = f"{100 * self.smallest_provable:.1f} points" if what == "gain" else f"{self.smallest_provable:.3f}"
-        return f"The smallest {what} that {self.gate_cases:,} validation cases can prove is about {size}."
+        return f"The smallest {what} that {counted(self.gate_cases, 'validation case')} can prove is about {size}."
 
 
 def plan(agent: AgentSource, *, pilot: bool = False, **keywords: Unpack[Keywords]) -> Plan:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from optimizer.commands.estimate import CasePrice, least_budget, require_budget
 from optimizer.commands.judging import calibration_calls
 from optimizer.commands.project import Project
+from optimizer.errors import counted
 from optimizer.rollouts.budget import Budget, Spend
 from optimizer.search.allowance import held_out_samples, least_answers
 from optimizer.spec.splits import Splits, count_clusters, distinct
@@ -37,7 +38,7 @@ def run_warnings(
     if spec.acceptance.rule == "raw":
         return
     if dropped := len(project.suite.cases) - sum(map(len, vars(splits).values())):
-        yield f"{dropped} case(s) share an input or group with a more held-out file, and are left out."
+        yield f"Left out for sharing an input or group with a more held-out file: {counted(dropped, 'case')}."
     alpha, clusters = spec.acceptance.alpha, count_clusters(distinct(splits.validation)[:gate_cases])
     smallest = smallest_provable_gain(clusters, alpha, variance)
     if smallest is not None and smallest <= (spec.tolerance or _MODEST_GAIN):
@@ -49,7 +50,7 @@ def run_warnings(
         limit = f"only gains of about {100 * smallest:.0f} points or more" if smallest else "no gain"
     cause = "suite" if clusters == count_clusters(splits.validation) else "budget"
     yield (
-        f"This {cause} is small: {clusters:,} independent validation case(s) can prove {limit}. "
+        f"This {cause} is small: {counted(clusters, 'independent validation case')} can prove {limit}. "
         "A lead that stays unproven goes to candidate.yaml."
     )
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from optimizer.agents.targets.agent import TargetAgent
 from optimizer.agents.user_code.service import PythonFunction
 from optimizer.commands.project import Project
-from optimizer.errors import InputError
+from optimizer.errors import InputError, counted
 from optimizer.models.calls import Call, Reply
 from optimizer.rollouts.budget import CapReachedError
 from optimizer.rollouts.dispatcher import Dispatcher, Scope
@@ -47,7 +47,7 @@ async def require_reads(project: Project, space: Space, train: Sequence[Case], d
     if probe.unread and probe.answered:
         fields = " or ".join(map(_as_code, probe.unread.values()))
         raise InputError(
-            f"{project.file.source}: {function.name} never read {fields} in {probe.answered} answers, "
+            f"{project.file.source}: {function.name} never read {fields} in {counted(probe.answered, 'answer')}, "
             f"so tuning {' and '.join(probe.unread)} would change nothing. Use it in the function, or remove "
             "the axis. If only rare cases read it, set `check_reads: false` under `target`."
         )

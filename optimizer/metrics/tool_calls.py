@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from optimizer.agents.answer import ToolUse
+from optimizer.errors import counted
 from optimizer.metrics.metric import Attempt, Grade, Metric
 from optimizer.models.calls import Caller
 from optimizer.spec.cases import ExpectedTool, Turn
@@ -43,7 +44,7 @@ def _miss(tool: ExpectedTool, uses: tuple[ToolUse, ...]) -> str | None:
     if found >= tool.count:
         return None
     if found:
-        return f"{tool.name} was called {found} of {tool.count} times"
+        return f"{tool.name} was called {found} of {counted(tool.count, 'time')}"
     return f"{tool.name} was not called" + (f" with {wanted}" if named else "")
 
 

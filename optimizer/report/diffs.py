@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher, unified_diff
 from typing import Literal, NamedTuple
 
+from optimizer.errors import counted
+
 # Matching is quadratic, so a longer block is shown as replaced whole.
 _MOST_WORDS = 1500
 # Below this share of common words, marking them would only be noise.
@@ -64,4 +66,4 @@ def _folded(pieces: Sequence[Piece]) -> Iterator[Piece]:
         head = text[:_CONTEXT_CHARS] if index else ""
         tail = text[-_CONTEXT_CHARS:] if index < len(pieces) - 1 else ""
         left_out = len(text) - len(head) - len(tail)
-        yield from (Piece("same", head), Piece("gap", f"{left_out:,} unchanged characters"), Piece("same", tail))
+        yield from (Piece("same", head), Piece("gap", counted(left_out, "unchanged character")), Piece("same", tail))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from optimizer.errors import counted
 from optimizer.report.diffs import line_diff
 from optimizer.report.record import Record, Row
 from optimizer.report.wording import (
@@ -85,7 +86,7 @@ def _cases(record: Record) -> Iterator[str]:
         fixed, broken = record.fixed, record.broken
         names = ", ".join(_code(pair["name"]) for pair in broken[:_MOST_ROWS])
         yield (
-            f"Of {len(record.pairs):,} cases that both answered, {len(fixed):,} are fixed and "
+            f"Of {counted(len(record.pairs), 'case')} that both answered, {counted(len(fixed), 'is', 'are')} fixed and "
             f"{len(broken):,} broken{': ' * bool(broken)}{names}{', …' if len(broken) > _MOST_ROWS else '.'}"
         )
 
@@ -113,7 +114,7 @@ def _cost(record: Record) -> Iterator[str]:
 
 def _closing(record: Record) -> str:
     stop = f" {_text(stop_sentence(record.summary['stop_reason']))}" if record.summary else ""
-    run = f"Run {_code(record.folder.run_id)}, {len(record.trials):,} trial(s)."
+    run = f"Run {_code(record.folder.run_id)}, {counted(len(record.trials), 'trial')}."
     return f"{run}{stop} `report.html` has the trials and the cases."
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from optimizer.errors import counted
 from optimizer.report.outcomes import changed_cases
 from optimizer.report.run_folder import EVENTS, PAIRS, RunFolder
 from optimizer.report.spending import spending
@@ -43,7 +44,7 @@ class Record:
             return verdict_sentence(self.summary)
         moves = sum(trial["accepted"] for trial in self.trials)
         return (
-            f"Unfinished: {len(self.trials):,} trial(s) so far, of which {moves:,} took the lead. "
+            f"Unfinished: {counted(len(self.trials), 'trial')} so far, of which {moves:,} took the lead. "
             "There is no verdict yet, so best.yaml is the original."
         )
 
@@ -60,7 +61,7 @@ class Record:
         if self.events and self.events[-1]["event"] == "error":
             found.append(f"It stopped: {self.events[-1]['message']}")
         if unanswered := self.spending["unconfirmed"]["calls"]:
-            found.append(f"{unanswered:,} calls have no answer yet, and count at their worst-case price.")
+            found.append(f"The worst-case price counts for {counted(unanswered, 'call')} with no answer yet.")
         return found
 
     @cached_property

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from optimizer.errors import counted
 from optimizer.events import OPENING_EVENTS, Event
 from optimizer.models.calls import Fault
 from optimizer.report.wording import dollars
@@ -120,13 +121,15 @@ class Status:
             show, unit = (dollars, "") if cap == "max_usd" else ("{:,.0f}".format, f" {cap[4:]}")
             if cap in self._caps:
                 parts.append(f"{show(self._spent(cap))} of {show(self._caps[cap])}{unit}")
-            elif cap == "max_calls" or (cap == "max_usd" and self._used[cap]):
-                parts.append(show(self._spent(cap)) + unit)
+            elif cap == "max_calls":
+                parts.append(counted(int(self._used[cap]), "call"))
+            elif cap == "max_usd" and self._used[cap]:
+                parts.append(dollars(self._used[cap]))
         return parts
 
     def _trouble(self) -> list[str]:
-        counts = {"throttled": self._throttled, "failed tries": self._failed}
-        return [f"{count:,} {what}" for what, count in counts.items() if count]
+        failed = counted(self._failed, "failed try", "failed tries")
+        return [f"{self._throttled:,} throttled"] * bool(self._throttled) + [failed] * bool(self._failed)
 
     def _rate(self) -> float:
         now, calls, readings = time.monotonic(), self._used["max_calls"], self._readings

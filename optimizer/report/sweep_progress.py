@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from optimizer.errors import counted
 from optimizer.events import Event, Events, Listener
 from optimizer.report.terminal import JSON_STYLES, progress
 from optimizer.rollouts.budget import Spend
@@ -19,7 +20,7 @@ class SweepProgress:
         self.events.spent = lambda: {"calls": int(paid.calls), "usd": paid.usd}
         self.events.emit("job_started", job="sweep", sweep=name, runs=labels, caps=caps, minutes=paid.minutes)
         self.events.spent = lambda: None
-        self.events.notice(f"{'Resuming' if paid.calls else 'Starting'} {name}: {len(labels)} runs")
+        self.events.notice(f"{'Resuming' if paid.calls else 'Starting'} {name}: {counted(len(labels), 'run')}")
 
     def hear(self, run_id: str, event: Event) -> None:
         for listener in self._programs:

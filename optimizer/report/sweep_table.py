@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from optimizer.errors import counted
 from optimizer.report.run_folder import RunFolder
 from optimizer.report.spreadsheet import write_csv
 from optimizer.report.sweep_plot import plot
@@ -72,7 +73,7 @@ def sweep_text(summary: Row, folder: Path) -> str:
     if not summary["complete"]:
         lines.append("The same command resumes the runs that stopped.")
     unpriced = f" (no price is known for {', '.join(summary['unpriced'])})" * bool(summary["unpriced"])
-    cost = f"It took {summary['calls']:,} calls and {dollars(summary['usd'])}{unpriced}."
+    cost = f"It took {counted(summary['calls'], 'call')} and {dollars(summary['usd'])}{unpriced}."
     return "\n".join([*lines, f"{cost} Files: {folder}"])
 
 
@@ -95,10 +96,11 @@ def _pick_lines(pick: Row, rows: Sequence[Row], folder: Path) -> Iterator[str]:
     why = "the lowest loss" if pick["goal"] == "quality" else f"the lowest {pick['goal']} within the tolerance"
     yield (
         f"Winner: run {number} ({rows[number - 1]['label']}), with {why} "
-        f"of {len(pick['runs'])} run(s) on the same {pick['cases']:,} validation cases."
+        f"of {counted(len(pick['runs']), 'run')} on the same {counted(pick['cases'], 'validation case')}."
     )
     if pick["goal"] == "quality" and len(pick["runs"]) > 1:
-        yield (f"  It is not proven better than run(s) {tied}." if tied else "  It is proven better than the rest.")
+        runs = "runs" if len(pick["tied"]) > 1 else "run"
+        yield (f"  It is not proven better than {runs} {tied}." if tied else "  It is proven better than the rest.")
     yield f"  To use it: evaltune apply {folder / pick['winner']}"
 
 

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 import orjson
 
+from optimizer.errors import counted
 from optimizer.events import DETAIL_EVENTS, Event, Listener
 from optimizer.report.status import Status
 from optimizer.report.wording import OUTCOMES, clipped, gain_with_interval, points, printable, shown_value
@@ -77,13 +78,13 @@ def describe(event: Event) -> str | None:
             judges = data["judges"] or {}
             line = "Judges: " + ", ".join(f"{n} {'passed' if j['passed'] else 'failed'}" for n, j in judges.items())
         case "baseline":
-            line = f"Baseline: loss {data['loss']:.3f} on {data['cases']:,} cases"
+            line = f"Baseline: loss {data['loss']:.3f} on {counted(data['cases'], 'case')}"
         case "phase_started":
             line = f"Cycle {data['cycle'] + 1}, {data['phase']} phase"
         case "trial":
             line = _trial_line(data)
         case "gate":
-            result = f"{gain_with_interval(data)} on {data['cases']:,} cases, p = {data['p_value']:.2g}"
+            result = f"{gain_with_interval(data)} on {counted(data['cases'], 'case')}, p = {data['p_value']:.2g}"
             line = f"Gate {'passed' if data['passed'] else 'not passed'}: {result}"
         case _:
             return None
@@ -96,7 +97,7 @@ def _trial_line(trial: Mapping[str, Any]) -> str:
     if trial["gain"] is None:
         result = trial["error"] or change
     else:
-        result = f"{points(trial['gain']):>6} on {trial['cases']:>3} cases  {change}"
+        result = f"{points(trial['gain']):>6} on {counted(trial['cases'], 'case'):>9}  {change}"
     return f"  {trial['trial_id']:>3}  {OUTCOMES[trial['outcome']]:<12} {clipped(result, _LONGEST_SUMMARY)}"
 
 

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from optimizer.errors import counted
+
 OUTCOMES = {
     "lead": "new lead",
     "dropped": "dropped",
@@ -69,7 +71,7 @@ def gain_with_interval(result: Mapping[str, Any]) -> str:
 
 
 def cost_sentence(result: Mapping[str, Any]) -> str:
-    sentence = f"It took {result['calls']:,} calls"
+    sentence = f"It took {counted(result['calls'], 'call')}"
     if unpriced := result.get("unpriced"):
         sentence += (
             f" and {dollars(result['usd'])}" * bool(result["usd"]) + f" (no price is known for {', '.join(unpriced)})"
@@ -77,13 +79,15 @@ def cost_sentence(result: Mapping[str, Any]) -> str:
     else:
         sentence += f" and {dollars(result['usd'])}"
     if reused := result["reused"]["calls"]:
-        sentence += f", and reused {reused:,} answers that were paid for before (--fresh asks again)"
+        sentence += f", and reused {counted(reused, 'answer')} paid for before (--fresh asks again)"
     return sentence + "."
 
 
 def verdict_sentence(summary: Mapping[str, Any]) -> str:
     test = summary["test"]
-    tested = f" On {test['cases']:,} test cases the gain is {gain_with_interval(test)}." if test["cases"] else ""
+    tested = (
+        f" On {counted(test['cases'], 'test case')} the gain is {gain_with_interval(test)}." if test["cases"] else ""
+    )
     if summary["verdict"] == "unchanged":
         why = "nothing that was tried beat the original" if summary["trials"] else "the search ended before any trial"
         return f"Unchanged: {why}."
@@ -96,7 +100,7 @@ def verdict_sentence(summary: Mapping[str, Any]) -> str:
     if summary["verdict"] == "unproven":
         return f"Unproven: {_why_unproven(summary)}, so best.yaml is the original.{tested}"
     if summary["goal"] == "quality":
-        return f"Improved: the gain was proven on {summary['validation']['cases']:,} validation cases.{tested}"
+        return f"Improved: the gain was proven on {counted(summary['validation']['cases'], 'validation case')}.{tested}"
     before, after = (summary["validation"][who][_EXPENSES[summary["goal"]]] for who in ("original", "lead"))
     return (
         f"Improved: {summary['goal']} is {1 - after / before:.0%} lower, and quality was proven to be within "
@@ -112,16 +116,17 @@ def remarks(summary: Mapping[str, Any]) -> list[str]:
     if summary["quarantined"]:
         found.append("Quarantined as overfitted: a lead gained far more on train than on validation.")
     if cases := summary["cases_to_settle"]:
-        found.append(f"A suite of about {cases:,} cases, with the budget to score them, would settle it.")
+        found.append(f"A suite of about {counted(cases, 'case')}, with the budget to score them, would settle it.")
     if pasted := summary["pasted_cases"]:
         names = ", ".join(pasted[:5]) + ", …" * (len(pasted) > 5)
-        found.append(f"The lead's text has the input of {len(pasted)} train case(s) pasted into it: {names}.")
+        found.append(f"The lead's text has the input of {counted(len(pasted), 'train case')} pasted into it: {names}.")
     if seen := summary["held_out_seen"]:
         found.append(
-            f"{seen} earlier run(s) have seen some of these held-out cases. Each such run is one more chance of luck."
+            f"{counted(seen, 'earlier run has', 'earlier runs have')} seen some of these held-out cases. "
+            "Each such run is one more chance of luck."
         )
     if lost := summary["unconfirmed"]["calls"]:
-        found.append(f"{lost:,} calls were lost in flight, and count at their worst-case price.")
+        found.append(f"The worst-case price counts for {counted(lost, 'call')} lost in flight.")
     return found
 
 
@@ -154,4 +159,4 @@ def _why_unproven(summary: Mapping[str, Any]) -> str:
         return "the budget ran out before the lead could be tested"
     if red := [guard["name"] for guard in validation["guards"] if guard["red"]]:
         return f"the lead has a red guard ({', '.join(red)})"
-    return f"on {validation['cases']:,} validation cases the lead's gain is {gain_with_interval(validation)}"
+    return f"on {counted(validation['cases'], 'validation case')} the lead's gain is {gain_with_interval(validation)}"

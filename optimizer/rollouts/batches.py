@@ -13,7 +13,7 @@ from uuid import uuid4
 
 import orjson
 
-from optimizer.errors import RunStoppedError
+from optimizer.errors import RunStoppedError, counted
 from optimizer.events import Events
 from optimizer.models.calls import BATCH_PRICE, Call, Fault, Reply, Service
 from optimizer.rollouts.accounts import Accounts, Attempt, Reservation
@@ -150,7 +150,7 @@ class Batches:
                     batch.submitted_at = None
                     raise self._outage(batch, outcome)
         await self._record(batch)
-        self._events.notice(f"Submitted batch {batch.id} of {len(batch.payloads):,} calls.")
+        self._events.notice(f"Submitted batch {batch.id} of {counted(len(batch.payloads), 'call')}.")
 
     async def _find(self, batch: _Batch) -> str | None:
         """A batch whose submission went unanswered. A wrong match costs only time."""
@@ -186,7 +186,7 @@ class Batches:
             batch.id = batch.id or await self._find(batch)
             if batch.id:
                 await self._record(batch)
-                self._events.notice(f"Collecting batch {batch.id} of {len(reservations):,} calls.")
+                self._events.notice(f"Collecting batch {batch.id} of {counted(len(reservations), 'call')}.")
                 await self._collect(batch)
             else:
                 batch.submitted_at = None

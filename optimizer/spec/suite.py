@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from optimizer.errors import InputError
+from optimizer.errors import InputError, counted
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.case_files import read_cases
 from optimizer.spec.cases import Case, parse_cases
@@ -53,7 +53,7 @@ class Suite:
             splits = split_by_shares(self.cases, list(search.split.parts.values()), search.seed)
         if not (splits.train and splits.validation):
             raise InputError(
-                f"{self.source}: the cases form {count_clusters(self.cases)} cluster(s) by input and `group`, "
+                f"{self.source}: the cases form {counted(count_clusters(self.cases), 'cluster')} by input and `group`, "
                 "which leaves train or validation empty. Add cases that differ, or set `acceptance.rule: raw`."
             )
         return splits

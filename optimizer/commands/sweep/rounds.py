@@ -17,7 +17,7 @@ from optimizer.commands.sweep.final import Finalist, pick, rivals, score_finalis
 from optimizer.commands.sweep.matrix import Entry
 from optimizer.commands.sweep.sharing import SharingDispatcher, SharingLedger, Turns
 from optimizer.commands.sweep.treasury import RUNS_SHARE, Account, Grant, Treasury
-from optimizer.errors import EvaltuneError, InputError, RunStoppedError
+from optimizer.errors import EvaltuneError, InputError, RunStoppedError, counted
 from optimizer.events import Event, Events
 from optimizer.report.run_folder import RunFolder, earlier_ledgers
 from optimizer.report.sweep_progress import SweepProgress, sweep_progress
@@ -93,7 +93,8 @@ class Sweep:
             if (amount := getattr(least, key.removeprefix("max_"))) > cap:
                 whole = amount * len(self._runs) / RUNS_SHARE
                 raise InputError(
-                    f"The sweep's budget.{key} is {self._caps[key]:g}, and its {len(self._runs)} runs need "
+                    f"The sweep's budget.{key} is {self._caps[key]:g}, "
+                    f"and its {counted(len(self._runs), 'run needs', 'runs need')} "
                     f"at least {whole if key == 'max_usd' else math.ceil(whole):g}. Raise it."
                 )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jinja2
 
+from optimizer.errors import counted
 from optimizer.report import wording
 from optimizer.report.diffs import word_diff
 from optimizer.report.html import charts
@@ -54,6 +55,7 @@ def _environment() -> jinja2.Environment:
         "clipped": wording.clipped,
         "shown": wording.shown_value,
         "count": "{:,}".format,
+        "counted": counted,
         "score": lambda value: "–" if value is None else f"{value:.3f}",
         "share": lambda value: "–" if value is None else f"{value:.0%}",
         "moment": lambda time: f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M} UTC",

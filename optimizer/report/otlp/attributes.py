@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from optimizer.errors import InputError
+from optimizer.errors import InputError, counted
 from optimizer.models.api import ModelApi
 from optimizer.models.calls import Bill, Call
 from optimizer.rollouts.worker import Outcome
@@ -70,12 +70,12 @@ class Changes:
         if isinstance(value, bool | float) or (isinstance(value, int) and abs(value) < 2**63):
             return value
         if isinstance(value, list | dict):
-            return f"{len(value)} items"
+            return counted(len(value), "item")
         text = "null" if value is None else str(value)
         if _WORD.fullmatch(text) and self._redact(text) == text and not path.startswith("instructions"):
             return text
         choices = self._choices.get(path, [])
-        return f"choice {choices.index(value) + 1}" if value in choices else f"{len(text)} characters"
+        return f"choice {choices.index(value) + 1}" if value in choices else counted(len(text), "character")
 
     def _edit(self, path: str, value: Any) -> str:
         try:
@@ -84,7 +84,7 @@ class Changes:
             return "rewritten"
         before, after = Counter(old.split()), Counter(new.split())
         words = f"+{(after - before).total()} -{(before - after).total()} words"
-        return f"{words}, {len(old)} to {len(new)} characters"
+        return f"{words}, {len(old):,} to {counted(len(new), 'character')}"
 
 
 def describe_call(call: Call, outcome: Outcome, bill: Bill) -> tuple[str, Attributes]:

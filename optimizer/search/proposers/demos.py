@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
 
+from optimizer.errors import counted
 from optimizer.metrics.loss import Loss
 from optimizer.search.proposal import Lead, Proposal, Trial
 from optimizer.spec.candidate import DEMOS
@@ -41,7 +42,7 @@ class DemosProposer:
             demos, summary = self._draw(lead)
             if demos and (agent := digest({**lead.values, DEMOS: demos})) not in self._tried:
                 self._tried.add(agent)
-                return [Proposal({DEMOS: demos}, f"{len(demos)} demos: {summary}")]
+                return [Proposal({DEMOS: demos}, f"{counted(len(demos), 'demo')}: {summary}")]
         return []
 
     def tell(self, trial: Trial) -> None:
