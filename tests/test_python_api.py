@@ -49,6 +49,15 @@ def test_a_function_is_tuned_in_this_process_and_the_result_is_its_config():
     assert optimizer.compare(answer, (answer, result.config), **SUITE).verdict == "better"
 
 
+def test_an_unproven_lead_has_a_config_of_its_own():
+    search = SUITE | {"axes": {"params.level": [1, 10]}}
+    unproven = optimizer.optimize(levelled, **search | {"cases": CASES[1:9]})
+    assert unproven.verdict == "unproven"
+    assert (unproven.config.params, unproven.candidate_config.params) == ({"level": 1}, {"level": 10})
+    proven = optimizer.optimize(levelled, **search)
+    assert (proven.config.params, proven.candidate_config) == ({"level": 10}, None)
+
+
 def test_instructions_and_demos_are_tuned_with_a_model_block_as_the_proposer(server):
     server.handler = router.router
 
