@@ -35,6 +35,8 @@ class Errand:
     task: asyncio.Task[None] | None = None
     # With a worker right now, so that cancelling it would lose an answer that is being paid for.
     sending: bool = False
+    # When its last attempt came back. The wait for the disk that follows says nothing about the service.
+    returned_at: float = 0.0
     # Attempts that crashed, timed out or were cut.
     mishaps: int = 0
 

@@ -105,7 +105,7 @@ class Retries:
     async def _persist(self, errand: Errand, health: _Health, outcome: Outcome) -> Reply | None:
         # `waited` leaves out time in the limiter's queue, which says nothing about the service.
         strikes, lost, waited, backoff = 0, 0, 0.0, _FIRST_BACKOFF
-        began = time.monotonic() - outcome.seconds
+        began = errand.returned_at - outcome.seconds
         vouched = out_of_time = False
         while errand.wanted:
             assert outcome.fault
@@ -141,7 +141,7 @@ class Retries:
 
     async def _attempt(self, errand: Errand, health: _Health) -> Attempt:
         attempt = await self._sender.attempt(errand)
-        now, fault = time.monotonic(), attempt.outcome.fault
+        now, fault = errand.returned_at, attempt.outcome.fault
         if fault is None:
             health.successes, health.blamed = health.successes + 1, 0
             health.recent.append(now - attempt.outcome.seconds)
@@ -150,7 +150,7 @@ class Retries:
         if fault in (None, Fault.REJECTED):
             health.failing_since, health.outage_noticed = None, False
         else:
-            health.failing_since = health.failing_since or now
+            health.failing_since = health.failing_since or time.monotonic()
         return attempt
 
     async def _blame(self, errand: Errand, outcome: Outcome) -> Reply:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Hashable
 from typing import Literal
 
@@ -93,7 +94,7 @@ class Sender:
         try:
             return await self._fleet.run(errand.call, errand.mishaps, errand.scope.study_trial, errand.thread)
         finally:
-            errand.sending = False
+            errand.sending, errand.returned_at = False, time.monotonic()
 
 
 class _Firsts:
