@@ -13,6 +13,7 @@ from tests.support.command import outcome_of, start, wait_until
 from tests.support.evals import evaluate, project, right
 from tests.support.router import router
 from tests.support.server import Fail, Say
+from tests.support.timing import budget_clock
 
 BATCH = {"batch": True}
 # A dollar for a million tokens, on 30 tokens a call.
@@ -106,10 +107,14 @@ def test_a_submission_whose_reply_was_lost_is_found_again(server):
     assert evaluate(server.url, 100, execution=BATCH).calls == len(server.entries) == 100
 
 
-def test_max_minutes_does_not_wait_for_a_batch_and_a_resume_collects_it(server):
-    server.held = True
+def test_max_minutes_does_not_wait_for_a_batch_and_a_resume_collects_it(server, monkeypatch):
+    server.held, clock = True, budget_clock(monkeypatch)
+
+    def use_up_the_time(event):
+        clock.seconds += 60 * ("Submitted" in event.data.get("message", ""))
+
     with pytest.raises(RunStoppedError, match="max_minutes"):
-        evaluate(server.url, 100, execution=BATCH, budget={"max_minutes": 0.05})
+        evaluate(server.url, 100, execution=BATCH, budget={"max_minutes": 1}, on_event=use_up_the_time)
     server.held = False
     assert evaluate(server.url, 100).calls == len(server.entries) == 100
 

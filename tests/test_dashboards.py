@@ -1,5 +1,6 @@
 """Every query of the dashboards and alerts, on a real Prometheus that holds what real runs sent."""
 
+import asyncio
 import itertools
 import json
 import math
@@ -36,8 +37,11 @@ def killed_in_trouble(folder, server, collector, top):
     """An eval that gets 37 of its 40 calls, of which 20 are rejected. The rest hang."""
     numbers = itertools.count()
 
-    def failing(_):
+    async def failing(_):
         number = next(numbers)
+        # `increase` counts from a first sample.
+        while not used_of_cap(collector, "troubled"):
+            await asyncio.sleep(0.3)
         return Say("billing", delay=0.2) if number < 17 else HANG if number >= 37 else Fail(400)
 
     server.handler = failing

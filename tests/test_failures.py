@@ -1,7 +1,6 @@
 """The world's failures are never scored, and the candidate's always are."""
 
 import asyncio
-import random
 import resource
 import subprocess
 from pathlib import Path
@@ -14,6 +13,7 @@ from tests.support.command import evaltune, outcome_of, run_folders
 from tests.support.evals import evaluate, optimize, project, right
 from tests.support.router import FIRST_DRAFT, HEAT, TEXT, chance, router
 from tests.support.server import CUT, HANG, Fail, Say
+from tests.support.timing import Dice, only_hangs_time_out
 
 ROOM = 400_000
 SHORT = {"max_cycles": 1, "numeric_phase": {"max_trials": 3}, "textual_phase": {"max_trials": 2}}
@@ -30,11 +30,13 @@ def calm_and_troubled(server, troubled):
 
 
 def test_a_fifth_of_calls_refused_or_cut_changes_nothing(server):
-    dice = random.Random(1)
-    faults = [Fail(429), Fail(529), CUT]
-    calm, troubled = calm_and_troubled(
-        server, lambda request: dice.choice(faults) if dice.random() < 0.2 else router(request)
-    )
+    dice = Dice()
+
+    def handler(request):
+        roll = dice.roll(request.key)
+        return (Fail(429), Fail(529), CUT)[int(roll * 15)] if roll < 0.2 else router(request)
+
+    calm, troubled = calm_and_troubled(server, handler)
     # A long run of cuts is checked by repeating one call that worked.
     assert calm <= troubled <= calm + 1
 
@@ -68,7 +70,8 @@ def test_a_setting_that_makes_the_hard_cases_fail_loses(server):
 
 
 @pytest.mark.parametrize(("fault", "kind"), [(HANG, "timeout"), (Fail(500), "server_error"), (CUT, "cut")])
-def test_a_case_that_fails_while_others_succeed_scores_zero(server, fault, kind):
+def test_a_case_that_fails_while_others_succeed_scores_zero(server, monkeypatch, fault, kind):
+    only_hangs_time_out(monkeypatch, 0.5, lambda payload: "<3>" in payload)
     server.handler = lambda request: fault if "<3>" in request.input else right(request)
     result = evaluate(server.url, 10, execution={"llm_timeout": 0.5} if fault is HANG else None)
     assert (result.loss, list(result.failures)) == (pytest.approx(0.1), [kind])
@@ -99,7 +102,9 @@ async def refund(ticket: str):
 """
 
 
-def with_refunds(server, cases, works):
+def with_refunds(server, monkeypatch, cases, works):
+    hung = [f'"ticket": "{number}"' for number in range(cases) if str(number) not in works]
+    only_hangs_time_out(monkeypatch, 1.5, lambda payload: "messages" not in payload and any(h in payload for h in hung))
     Path("desk.py").write_text(DESK.format(works=works))
     server.handler = lambda r: Say(tools=(("refund", {"ticket": r.input}),)) if len(r.turns) == 1 else "billing"
     tool = {"type": "function", "name": "refund", "description": "Refunds.", "file": "desk.py", "function": "refund"}
@@ -107,17 +112,18 @@ def with_refunds(server, cases, works):
     return evaluate(server.url, rows, top={"tools": [tool]}, execution={"llm_timeout": 1.5, "max_outage": 1})
 
 
-def test_a_tool_call_that_worked_is_never_repeated(server):
-    assert with_refunds(server, 3, works=["0", "1"]).failed == 1
+def test_a_tool_call_that_worked_is_never_repeated(server, monkeypatch):
+    assert with_refunds(server, monkeypatch, 3, works=["0", "1"]).failed == 1
     assert sorted(Path("refunds.log").read_text().split())[:3] == ["0", "1", "2"]
 
 
-def test_a_tool_that_hangs_for_everyone_is_an_outage(server):
+def test_a_tool_that_hangs_for_everyone_is_an_outage(server, monkeypatch):
     with pytest.raises(RunStoppedError, match="max_outage"):
-        with_refunds(server, 5, works=[])
+        with_refunds(server, monkeypatch, 5, works=[])
 
 
-def test_a_hung_case_is_settled_even_if_its_time_outs_outlast_max_outage(server):
+def test_a_hung_case_is_settled_even_if_its_time_outs_outlast_max_outage(server, monkeypatch):
+    only_hangs_time_out(monkeypatch, 0.6, lambda payload: "<3>" in payload)
     server.handler = lambda request: HANG if "<3>" in request.input else right(request)
     assert evaluate(server.url, 10, execution={"llm_timeout": 0.6, "max_outage": 0.5}).failed == 1
 
@@ -135,7 +141,12 @@ def test_an_outage_stops_the_run_and_is_never_scored(server, fault):
 
 
 def test_an_outage_on_the_very_last_call_is_not_blamed_on_it(server):
-    server.handler = lambda request: right(request) if len(server.requests) < 10 else Fail(500)
+    async def handler(request):
+        while "<9>" in request.input and len(server.answered) < 9:
+            await asyncio.sleep(0.01)
+        return right(request) if len(server.answered) < 9 else Fail(500)
+
+    server.handler = handler
     with pytest.raises(RunStoppedError, match="max_outage"):
         evaluate(server.url, 10, execution={"max_outage": 2})
 

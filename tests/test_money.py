@@ -5,10 +5,12 @@ import pytest
 import optimizer
 from benchmarks.caps import one_run
 from optimizer.errors import InputError, RunStoppedError
+from optimizer.rollouts import dispatcher
 from tests.support.evals import evaluate, optimize, project, right
 from tests.support.metered import Meter, learner
 from tests.support.router import tickets
 from tests.support.server import HANG, Fail, Say
+from tests.support.timing import budget_clock
 
 OWN_PRICES = {"prices": {"m": {"input": 2, "cache_write": 3, "cache_read": 0.5, "output": 10}}}
 
@@ -108,19 +110,33 @@ def test_what_each_tools_results_cost_is_estimated(server, tmp_path, model):
 @pytest.mark.parametrize("stall", [HANG, Fail(429, headers={"retry-after": "600"})], ids=["hang", "long wait"])
 def test_max_minutes_ends_calls_that_hang_or_wait_and_holds_across_resumes(server, stall):
     server.handler = lambda request: stall
-    for _ in range(2):
-        server.requests.clear()
+    settings = {"budget": {"max_minutes": 0.02}, "execution": {"llm_timeout": 3600}}
+    for key in ("first", "resumed"):
         with pytest.raises(RunStoppedError, match="max_minutes"):
-            evaluate(server.url, budget={"max_minutes": 0.02}, execution={"llm_timeout": 3600})
-    assert not server.requests
+            evaluate(server.url, model={"api_key": key}, **settings)
+    assert not any("resumed" in str(request.headers) for request in server.requests)
 
 
-def test_a_search_that_hangs_still_leaves_time_for_a_verdict(server):
+def test_a_search_that_hangs_still_leaves_time_for_a_verdict(server, monkeypatch):
+    """An answer takes ten seconds, and so does each of the dispatcher's ticks while a call hangs."""
+    clock, tick, hung = budget_clock(monkeypatch), dispatcher.Dispatcher._tick, []
+
     def handler(request):
-        return HANG if request.system.count("Step.") >= 3 else Say(learner(request, 0.3), delay=0.2)
+        if request.system.count("Step.") >= 3:
+            hung.append(request)
+            return HANG
+        clock.seconds += 10
+        return learner(request, 0.3)
 
+    def ticking(self):
+        clock.seconds += 10 * any(str(e.call.payload).count("Step.") >= 3 for e in self._errands.values() if hung)
+        tick(self)
+
+    monkeypatch.setattr(dispatcher.Dispatcher, "_tick", ticking)
+    monkeypatch.setattr(dispatcher, "_TICK_SECONDS", 0.002)
     server.handler = handler
-    summary = optimize(server.url, 120, budget={"max_minutes": 0.2}, execution={"llm_timeout": 3600}).summary
+    summary = optimize(server.url, 120, budget={"max_minutes": 120}, execution={"llm_timeout": 3600}).summary
+    assert hung
     assert (summary["stop_reason"], summary["verdict"]) == ("max_minutes", "improved")
 
 

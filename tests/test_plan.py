@@ -11,6 +11,7 @@ from optimizer.errors import InputError
 from tests.support.command import evaltune
 from tests.support.router import DEMOS, HEAT, TEXT, agent, router, topic_of, write_project
 from tests.support.server import Fail, Say
+from tests.support.timing import Dice
 
 
 def test_a_plan_calls_nothing_writes_nothing_and_starts_no_ray(server, tmp_path):
@@ -51,7 +52,8 @@ def test_a_pilot_sees_noise_and_no_headroom(server, tmp_path):
     server.handler = lambda request: topic_of(request.input)
     steady = optimizer.plan(path, pilot=True, workers=0)
     assert any("less to gain" in warning for warning in steady.warnings)
-    server.handler = lambda request: topic_of(request.input) if len(server.requests) % 3 else "other"
+    dice = Dice()
+    server.handler = lambda request: topic_of(request.input) if dice.roll(request.key) > 1 / 3 else "other"
     noisy = optimizer.plan(path, pilot=True, workers=0, fresh=True)
     assert noisy.pilot["noise"] > 0.2
     assert noisy.smallest_provable > 2 * steady.smallest_provable

@@ -1,15 +1,17 @@
+import asyncio
 import json
 import os
 import pty
 import re
 import subprocess
+import time
 from contextlib import suppress
 
 import pytest
 
 from tests.support import router
 from tests.support.command import EVALTUNE, evaltune, rows, run_folders
-from tests.support.server import Fail, Say
+from tests.support.server import Fail
 
 # What HoloDeck's readers expect of each event.
 HOLODECK = {
@@ -71,8 +73,12 @@ def test_plain_progress_goes_to_stderr_and_cannot_steer_a_terminal(agent):
 
 
 def test_a_terminal_gets_a_live_panel(server, agent):
-    answer = server.handler
-    server.handler = lambda r: Say(json.dumps(answer(r)), delay=0.3) if r.role == "critic" else answer(r)
+    async def handler(request, answer=server.handler):
+        while request.role == "critic" and b"textual, proposing" not in shown and time.time() < request.arrived + 30:
+            await asyncio.sleep(0.01)
+        return answer(request)
+
+    server.handler = handler
     screen, terminal = pty.openpty()
     environment, shown = os.environ | {"TERM": "xterm", "COLUMNS": "100"}, b""
     with subprocess.Popen([EVALTUNE, "run", agent, "--workers=0"], stderr=terminal, env=environment) as running:

@@ -1,5 +1,7 @@
 """What is sent to each provider through its real SDK, and what its errors mean."""
 
+import asyncio
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +12,7 @@ from aiohttp import web
 import optimizer
 from optimizer.errors import InputError, RunStoppedError
 from optimizer.models import local
+from optimizer.rollouts import sender
 from tests.support.evals import evaluate, right
 from tests.support.router import KEY, agent, tickets, write_project
 from tests.support.server import Fail, Say, render
@@ -160,23 +163,33 @@ LONG = {"instructions": {"inline": "Route the ticket with care. " * 200}}
 SONNET = {"name": "claude-sonnet-5-6"}
 
 
-def overlap_with_first(server, **settings):
-    """How many calls arrived while the first was unanswered."""
-    server.handler = lambda request: Say(right(request), delay=0 if server.requests[1:] else 0.5)
+def overlap_with_first(server, seconds, **settings):
+    """How many calls arrived while the first was unanswered. It waits up to `seconds` for one."""
+    overlap = []
+
+    async def handler(request):
+        if request is server.requests[0]:
+            while not server.requests[1:] and time.time() < request.arrived + seconds:
+                await asyncio.sleep(0.01)
+            overlap.extend(server.requests[1:])
+        return right(request)
+
+    server.handler = handler
     assert evaluate(server.url, 6, **settings).calls == len(server.requests) == 6
-    return sum(request.arrived < server.requests[0].arrived + 0.5 for request in server.requests[1:])
+    return len(overlap)
 
 
 def test_a_long_prefix_is_marked_and_its_first_real_call_goes_alone(server):
-    assert overlap_with_first(server, model=SONNET, top=LONG) == 0
+    assert overlap_with_first(server, 0.5, model=SONNET, top=LONG) == 0
     for request in server.requests:
         assert request.body["system"][0]["cache_control"] == {"type": "ephemeral"}
         assert "cache_control" not in str(request.body["messages"])
 
 
 @pytest.mark.parametrize("settings", [{"model": SONNET}, {"top": LONG}], ids=["short", "short for Haiku 4.5"])
-def test_nothing_waits_for_a_prefix_that_is_too_short_to_cache(server, settings):
-    assert overlap_with_first(server, **settings) > 0
+def test_nothing_waits_for_a_prefix_that_is_too_short_to_cache(server, monkeypatch, settings):
+    monkeypatch.setattr(sender, "_LONGEST_HEAD_START", 600)
+    assert overlap_with_first(server, 30, **settings) > 0
 
 
 def test_the_mark_stands_after_the_last_demo(server):

@@ -18,6 +18,7 @@ import optimizer
 from optimizer.errors import InputError
 from tests.support import router
 from tests.support.own_code import project, write
+from tests.support.timing import only_hangs_time_out
 
 CASES = [(str(number), "yes") for number in range(120)]
 SUITE = {"cases": CASES, "metrics": ["equality"], "params": {"level": 1}}
@@ -91,7 +92,8 @@ def test_an_async_function_inside_a_running_loop_keeps_its_loop_from_call_to_cal
     assert (asyncio.run(notebook()), len(loops)) == ([0, 0], 1)
 
 
-def test_a_function_that_raises_or_hangs_fails_that_case_only():
+def test_a_function_that_raises_or_hangs_fails_that_case_only(monkeypatch):
+    only_hangs_time_out(monkeypatch, 0.3, lambda payload: '"input": "2"' in payload)
     release = threading.Event()
 
     def answer(input, config):

@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 import optimizer
+from optimizer.models.api import ModelApi
 from tests.support.command import rows
 from tests.support.router import agent, chance, text_of, topic_of, write_project
 from tests.support.savings import desk, write_desk
@@ -19,10 +20,14 @@ def project(folder, server, cases=400, start="big", budget=None, **search):
     return write_project(folder, file, cases)
 
 
-def by_model(skills, delays=None):
+def add_latency(monkeypatch, seconds):
+    """By model, and so much that the load of the machine is nothing beside it."""
+    monkeypatch.setattr(ModelApi, "latency", lambda self, value, measured: measured + seconds[self.name])
+
+
+def by_model(skills, delay=0):
     def respond(request):
         right = chance(request.input) < skills[request.model]
-        delay = (delays or {}).get(request.model, 0)
         return Say(topic_of(request.input) if right else "other", usage=(100, 0, 0, 0), delay=delay)
 
     return respond
@@ -69,10 +74,12 @@ def test_small_losses_do_not_add_up_past_the_tolerance(server, tmp_path):
     assert optimizer.optimize(write_project(tmp_path, file, 500), workers=0).patch == {"model.max_tokens": 128}
 
 
-def test_the_fastest_model_ships(server, tmp_path):
-    server.handler = by_model(dict.fromkeys(PRICES, 0.9), {"big": 0.15, "mid": 0.0, "tiny": 0.3})
+def test_the_fastest_model_ships(server, tmp_path, monkeypatch):
+    add_latency(monkeypatch, {"big": 1500, "mid": 0, "tiny": 3000})
+    server.handler = by_model(dict.fromkeys(PRICES, 0.9), delay=0.05)
     result = optimizer.optimize(project(tmp_path, server, 120, goal="latency", tolerance=0.2), workers=0)
     assert result.patch == {"model.name": "mid"}
+    assert result.summary["validation"]["lead"]["latency_ms"] >= 49
 
 
 def test_a_shorter_text_ships_and_the_critic_sees_the_tokens(server, tmp_path):
@@ -96,9 +103,10 @@ def test_too_few_cases_say_so_first_and_keep_the_candidate(server, tmp_path):
     assert (result.verdict, result.summary["candidate_patch"]) == ("unproven", {"model.name": "tiny"})
 
 
-@pytest.mark.parametrize("ceiling", [{"cost_max": 0.0005}, {"cost_per_correct_max": 0.00045}, {"latency_max_ms": 400}])
-def test_the_best_model_under_a_ceiling_ships(server, tmp_path, ceiling):
-    server.handler = by_model({"big": 1, "mid": 0.85, "tiny": 0.3}, {"big": 0.8 * ("latency_max_ms" in ceiling)})
+@pytest.mark.parametrize("ceiling", [{"cost_max": 0.0005}, {"cost_per_correct_max": 0.00045}, {"latency_max_ms": 4e5}])
+def test_the_best_model_under_a_ceiling_ships(server, tmp_path, monkeypatch, ceiling):
+    add_latency(monkeypatch, {"big": 800, "mid": 0, "tiny": 0})
+    server.handler = by_model({"big": 1, "mid": 0.85, "tiny": 0.3})
     result = optimizer.optimize(project(tmp_path, server, 60, "tiny", ceiling), workers=0)
     assert result.patch == {"model.name": "mid"}
     assert outcomes(result)["model.name = big"]["outcome"] == "over_ceiling"

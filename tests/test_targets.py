@@ -20,6 +20,7 @@ from optimizer.errors import InputError, RunStoppedError
 from tests.support.command import evaltune, run_folders, start, wait_until
 from tests.support.own_code import LEVEL, LEVELLED, lines, numbers, project, write
 from tests.support.server import Fail, ModelServer
+from tests.support.timing import only_hangs_time_out
 
 LOG = """
 def log(text, name="calls.log"):
@@ -122,7 +123,7 @@ def test_a_crash_or_hang_fails_that_case_only(kind, act, failure):
             {pause}
             return "yes"
     """
-    result = evaluate(project(code, cases=5, target={"timeout": 0.7}))
+    result = evaluate(project(code, cases=5, target={"timeout": 0.7 if failure == "timeout" else 60}))
     assert (result.failed, list(result.failures), result.loss) == (1, [failure], pytest.approx(0.2))
     assert not [child for child in psutil.Process().children() if "start.py" in " ".join(child.cmdline())]
 
@@ -163,7 +164,7 @@ def test_calls_overlap_in_one_process():
         import threading
         together = threading.Barrier(8)
         def answer(input, config):
-            together.wait(20)
+            together.wait(120)
             return "yes"
     """
     result = evaluate(project(code, cases=8))
@@ -178,20 +179,22 @@ def test_code_that_is_not_thread_safe_runs_one_to_a_process_and_waiting_is_no_ti
             global current
             current = input
             db.execute("select 1")
-            time.sleep(0.2)
+            time.sleep(0.1)
             log(os.getpid())
             return "yes" if current == input else "mixed up"
     """
-    target = {"thread_safe": False, "processes": 2, "timeout": 1}
-    result = evaluate(project(code + LOG.replace("\n", "\n        "), cases=14, target=target))
-    assert (result.loss, result.calls, len(set(lines("calls.log")))) == (0, 14, 2)
+    # The queue grows to more than three seconds.
+    target, execution = {"thread_safe": False, "processes": 2, "timeout": 3}, {"parallel_test_cases": 128}
+    result = evaluate(project(code + LOG.replace("\n", "\n        "), cases=128, target=target, execution=execution))
+    assert (result.loss, result.calls, len(set(lines("calls.log")))) == (0, 128, 2)
 
 
 def test_latency_leaves_out_the_start_of_a_process():
-    code = "import time\ntime.sleep(1)\ndef answer(input, config): return 'yes'"
+    code = "import time\ntime.sleep(1)\nREADY = time.time()\ndef answer(input, config): return str(READY)"
     events = []
     evaluate(project(code, cases=2, target={"thread_safe": False}), on_event=events.append)
-    assert max(event.data["outcome"].seconds for event in events if event.name == "call") < 1
+    calls = [(event.data["outcome"], event.time) for event in events if event.name == "call"]
+    assert [outcome.seconds <= ended_at - float(outcome.value["text"]) for outcome, ended_at in calls] == [True] * 2
 
 
 def test_a_providers_errors_inside_the_target_are_the_worlds(server):
@@ -450,7 +453,8 @@ class TestHttp:
 
 
 class TestCommand:
-    def test_text_passes_through_no_shell_and_a_crash_or_hang_fails_one_case(self):
+    def test_text_passes_through_no_shell_and_a_crash_or_hang_fails_one_case(self, monkeypatch):
+        only_hangs_time_out(monkeypatch, 0.5, lambda payload: '"input": "hang"' in payload)
         code = """
             import json, sys, time
             text = json.load(sys.stdin)["input"]
@@ -461,7 +465,7 @@ class TestCommand:
         """
         texts = ["$(touch made); `touch made`", "1.50", "json", "crash", "hang"]
         cases = [{"input": text, "ground_truth": text} for text in texts]
-        target = {"command": [sys.executable, "-S", "app.py"], "timeout": 1.5}
+        target = {"command": [sys.executable, "-S", "app.py"], "timeout": 0.5}
         result = evaluate(project(code, target=target, cases=cases))
         assert (result.loss, set(result.failures)) == (pytest.approx(0.4), {"crash", "timeout"})
         assert "it broke" in result.failures["crash"]["example"]

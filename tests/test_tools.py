@@ -2,10 +2,8 @@
 
 import json
 import shutil
-import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,6 +15,7 @@ from aiohttp import web
 import optimizer
 from optimizer.errors import InputError, RunStoppedError
 from tests.support.server import Fail, ModelServer, Say
+from tests.support.timing import listening_port
 from tests.support.tools import calling, offered, results, write_agent
 
 SHOP = Path(__file__).parent / "support" / "mcp_shop.py"
@@ -303,15 +302,10 @@ def test_namesakes_get_their_blocks_name(tmp_path, server):
 
 @contextmanager
 def listening_shop(transport):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "shop.py", transport, str(port)]
+    command = [sys.executable, "shop.py", transport, "0"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
-            while not psutil.Process(process.pid).net_connections():
-                assert process.poll() is None
-                time.sleep(0.05)
-            yield f"http://127.0.0.1:{port}"
+            yield f"http://127.0.0.1:{listening_port(process)}"
         finally:
             process.kill()
 

@@ -4,6 +4,9 @@ import random
 import re
 from dataclasses import dataclass, field
 
+from tests.support.router import chance
+from tests.support.timing import Dice
+
 JUDGE = "claude-sonnet-4-5"
 GEVAL = {"type": "geval", "name": "helpful", "criteria": "The answer helps."}
 
@@ -39,14 +42,17 @@ class Judge:
     drift: float = 0.0
     quality: object = stated_quality
     digits: int = 2
-    rng: random.Random = field(default_factory=lambda: random.Random(0))
+    # Without one, the noise does not depend on the order in which requests arrive.
+    rng: random.Random | None = None
+    dice: Dice = field(default_factory=Dice)
 
     def __call__(self, request):
         return verdicts(request.input, self.grade)
 
     def grade(self, shown, side):
         place = {"first": 0.5, "second": -0.5, None: 0}[side]
-        score = self.quality(shown) + self.drift + self.bias * place + self.rng.gauss(0, self.noise)
+        rng = self.rng or random.Random(self.dice.roll(chance(shown, side)))
+        score = self.quality(shown) + self.drift + self.bias * place + rng.gauss(0, self.noise)
         return {"reason": "It could be more specific.", "score": round(min(10, max(0, score)), self.digits)}
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import time
 from collections import defaultdict
@@ -15,6 +14,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 from tests.support.collector import plain
+from tests.support.timing import listening_port
 
 
 def program(name):
@@ -63,8 +63,6 @@ def prometheus(points, folder, rules):
     (folder / "config.yaml").write_text(json.dumps({"rule_files": [str(rules)]}))
     load = [tool, "tsdb", "create-blocks-from", "openmetrics", "points.txt", "data"]
     subprocess.run(load, cwd=folder, check=True, capture_output=True)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
 
     def ask(path, **parameters):
         with build_opener(ProxyHandler({})).open(
@@ -72,9 +70,10 @@ def prometheus(points, folder, rules):
         ) as reply:
             return json.load(reply)["data"]
 
-    flags = ["--config.file=config.yaml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+    flags = ["--config.file=config.yaml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"]
     with subprocess.Popen([server, *flags, "--log.level=error"], cwd=folder) as process:
         try:
+            address = f"127.0.0.1:{listening_port(process)}"
             while process.poll() is None:
                 with suppress(OSError):
                     ask("rules")

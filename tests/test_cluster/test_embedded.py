@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -61,12 +62,19 @@ def nap(seconds, value=None):
     return job
 
 
+def each(things, look):
+    """Ray's idle processes and passing files can go at any moment."""
+    for thing in things:
+        with suppress(psutil.NoSuchProcess, FileNotFoundError):
+            yield look(thing)
+
+
 def alive(processes):
-    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    return any(each(processes, lambda p: p.is_running() and p.status() != psutil.STATUS_ZOMBIE))
 
 
 def scratch_of(processes):
-    command = next(p.cmdline() for p in processes if p.name() == "raylet")
+    command = next(filter(None, each(processes, lambda p: p.name() == "raylet" and p.cmdline())))
     return Path(next(part for part in command if part.startswith("--temp_dir=")).partition("=")[2])
 
 
@@ -206,14 +214,15 @@ def test_embedded_ray_is_private_survives_ctrl_c_and_ends_with_its_driver(tmp_pa
 
         me = psutil.Process(driver.process.pid)
         processes = me.children(recursive=True)
-        ends = {end.ip for p in [me, *processes] for c in p.net_connections() for end in (c.laddr, c.raddr) if end}
+        connections = [c for found in each([me, *processes], psutil.Process.net_connections) for c in found]
+        ends = {end.ip for c in connections for end in (c.laddr, c.raddr) if end}
         assert ends and ends <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
         # The one that would call cloud metadata addresses.
-        assert not [p for p in processes if "dashboard.py" in " ".join(p.cmdline())]
+        assert not any(each(processes, lambda p: "dashboard.py" in " ".join(p.cmdline())))
         scratch = scratch_of(processes)
-        assert not [f for f in scratch.rglob("*") if f.is_file() and b"sk-hunter2" in f.read_bytes()]
+        assert not any(each(scratch.rglob("*"), lambda f: f.is_file() and b"sk-hunter2" in f.read_bytes()))
         me.kill()
-        wait_until(lambda: not alive(processes) and not scratch.exists(), 30)
+        wait_until(lambda: not alive(processes) and not scratch.exists())
     assert not list(home.iterdir())
 
 

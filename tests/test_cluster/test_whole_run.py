@@ -7,8 +7,9 @@ import sys
 
 import optimizer
 from tests.support.command import rows, run_folders
-from tests.support.router import HEAT, KEY, TEXT, agent, chance, router, write_project
+from tests.support.router import HEAT, KEY, TEXT, agent, router, write_project
 from tests.support.server import CUT, Fail, ModelServer
+from tests.support.timing import Dice
 from tests.test_cluster.machines import HEAD_IP, Machines
 
 NOTEBOOK = """
@@ -43,7 +44,7 @@ def test_refusals_cuts_and_dying_machines_change_nothing(tmp_path, server):
         return path
 
     calm = optimizer.optimize(project(tmp_path / "calm", server.url), workers=0, output_dir=tmp_path / "calm/out")
-    numbers = itertools.count()
+    numbers, dice = itertools.count(), Dice()
 
     def stormy(request):
         number = next(numbers)
@@ -51,7 +52,7 @@ def test_refusals_cuts_and_dying_machines_change_nothing(tmp_path, server):
             nodes[0].workers()[0].kill()
         if number == 130:
             nodes[1].kill()
-        if (roll := chance(number)) < 0.2:
+        if (roll := dice.roll(request.key)) < 0.2:
             return (Fail(429), Fail(529), CUT)[int(roll * 15)]
         return router(request)
 
