@@ -29,7 +29,7 @@ async def require_reads(project: Project, space: Space, train: Sequence[Case], d
     target, agent = project.spec.target, project.agent_for(ORIGINAL)
     if not (target and isinstance(agent, TargetAgent) and target.check_reads) or target.deploy:
         return
-    if not isinstance(function := agent.service.way, PythonFunction):
+    if not isinstance(function := agent.service.inner, PythonFunction):
         return
     tuned = {path: project.file.locate(path) for path in space.original}
     probe = _Probe(project, dispatcher, {path: at for path, at in tuned.items() if at[0] != "target"})

@@ -169,6 +169,30 @@ class Service:
         return None
 
 
+@dataclass(frozen=True)
+class BilledService(Service):
+    """Puts a price on the calls of a service that has none, such as the user's function."""
+
+    inner: Service
+
+    billed = True
+
+    @property
+    def needs_files(self) -> bool:  # type: ignore[override]
+        return self.inner.needs_files
+
+    @property
+    def name(self) -> str:
+        return self.inner.name
+
+    @property
+    def identity(self) -> Any:
+        return self.inner.identity
+
+    async def open(self, site: Site) -> Connection:
+        return await self.inner.open(site)
+
+
 @dataclass(frozen=True, slots=True)
 class Call:
     service: Service

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from optimizer.agents.targets.replies import read_reply
-from optimizer.models.calls import Bill, Call, CallError, Connection, Fault, Service, Site, Usage
+from optimizer.models.calls import Bill, BilledService, Call, CallError, Connection, Fault, Service, Site, Usage
 from optimizer.models.prices import Tariff
 
 # What a payload holds beside the candidate's settings.
@@ -37,9 +37,9 @@ class Pricing:
 
 
 @dataclass(frozen=True)
-class Target(Service):
-    # Answers `{"reply": anything}`.
-    way: Service
+class Target(BilledService):
+    """`inner` answers `{"reply": anything}`."""
+
     pricing: Pricing
     version: str | None
     # The fields of an answer that metrics name in a `response_path`.
@@ -48,22 +48,12 @@ class Target(Service):
     # The settings to put back, as JSON.
     original: bytes = field(repr=False)
 
-    billed = True
-
-    @property
-    def needs_files(self) -> bool:  # type: ignore[override]
-        return self.way.needs_files
-
-    @property
-    def name(self) -> str:
-        return self.way.name
-
     @property
     def identity(self) -> Any:
-        return [self.way.identity, self.version, self.scored_fields, self.hook and self.hook.identity]
+        return [self.inner.identity, self.version, self.scored_fields, self.hook and self.hook.identity]
 
     async def open(self, site: Site) -> Connection:
-        return _Reading(await self.way.open(site), self.scored_fields)
+        return _Reading(await self.inner.open(site), self.scored_fields)
 
     def worst_case(self, payload: Mapping[str, Any]) -> Bill:
         return self.pricing.ceiling()

@@ -4,21 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from optimizer.agents.user_code.service import PythonFunction, find_function
+from optimizer.agents.user_code.service import find_function
 from optimizer.errors import InputError
-from optimizer.models.calls import Bill, Call, Caller, Connection, Service, Site
+from optimizer.models.calls import Bill, BilledService, Call, Caller
 from optimizer.models.catalog import Catalog
 from optimizer.models.chat import Completion, Prompt
 from optimizer.spec.schema.judges import FunctionJudgeSpec
 
 
 @dataclass(frozen=True)
-class FunctionJudge(Service):
-    function: PythonFunction
+class FunctionJudge(BilledService):
     # What each call is taken to cost.
     usd: float
-
-    billed = True
 
     @classmethod
     def of(cls, spec: FunctionJudgeSpec, catalog: Catalog) -> "FunctionJudge":
@@ -34,21 +31,6 @@ class FunctionJudge(Service):
         judge = cls(function.timeout, function, spec.cost_max or 0.0)
         catalog.services.add(judge)
         return judge
-
-    @property
-    def needs_files(self) -> bool:  # type: ignore[override]
-        return self.function.needs_files
-
-    @property
-    def name(self) -> str:
-        return self.function.name
-
-    @property
-    def identity(self) -> Any:
-        return self.function.identity
-
-    async def open(self, site: Site) -> Connection:
-        return await self.function.open(site)
 
     def worst_case(self, payload: Mapping[str, Any]) -> Bill:
         return Bill(calls=1, usd=self.usd, list_usd=self.usd)
