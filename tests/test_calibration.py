@@ -107,6 +107,17 @@ def test_raising_the_cap_of_a_finished_run_pays_for_no_calibration_again(server)
     assert any(PLEA in request.input for request in judge_requests(server))
 
 
+def test_a_raised_cap_that_buys_new_grades_checks_drift_anew_and_repeats_no_request(server):
+    run(suite(server, 200), max_calls=300)
+    asked = {request.key for request in server.requests}
+    server.handler, server.requests = serving(Judge(drift=2)), []
+
+    second, _ = run(suite(server, 200), max_calls=900)
+
+    assert second.summary["judges"]["helpful"]["drift"] == pytest.approx(0.2)
+    assert not asked & {request.key for request in server.requests}
+
+
 def test_a_fresh_run_that_failed_measures_anew_though_an_earlier_run_passed(server):
     run(suite(server))
     server.handler = serving(Judge(quality=lambda shown: 8))
@@ -158,13 +169,40 @@ def test_a_judge_that_was_fixed_behind_its_name_passes_the_next_time(server):
     assert summary["verdict"] == "improved" and summary["losses"]["train"]["original"] == pytest.approx(0.5)
 
 
-@pytest.mark.parametrize("writer", [lambda request: "No idea.", lambda request: ""], ids=["bad", "failing"])
-def test_a_good_judge_is_not_blamed_for_the_agent(server, writer):
-    server.handler = serving(Judge(), writer)
+@pytest.mark.parametrize("draft", ["No idea.", ""], ids=["bad", "failing"])
+@pytest.mark.parametrize("author", [judges.JUDGE, "claude-haiku-4-5"], ids=["judge", "agent's model"])
+def test_a_good_judge_is_not_blamed_for_a_first_draft_that_is_no_better_than_nonsense(server, draft, author):
+    usual = serving(Judge(noise=0.3), lambda request: draft)
 
-    found = calibrate(suite(server))
+    def handler(request):
+        if "passing_answer" in request.system and request.model == author:
+            return {"passing_answer": "[quality 9]" if request.body["max_tokens"] > 8 else ""}
+        return usual(request)
 
-    assert found["passed"] and "not known to reward a good one" in found["warnings"][0]
+    server.handler, spec = handler, suite(server)
+    spec["model"]["max_tokens"] = 8
+
+    found = run(spec)[0].summary["judges"]["helpful"]
+
+    assert found["passed"] and not found["warnings"]
+
+
+@pytest.mark.parametrize(("metric", "truth"), [(GEVAL, {}), (GEVAL, {"ground_truth": "truth"}), (FLUENCY, {})])
+@pytest.mark.parametrize(("score", "noise"), [(0, 0), (2, 0), (3, 0.5)])
+def test_a_judge_that_gives_everything_one_low_score_stops_the_run(server, metric, truth, score, noise):
+    server.handler = serving(lambda r: Judge(noise=noise, quality=lambda _: score, rng=random.Random(r.text))(r))
+    axes = {"textual": [{"path": "instructions.inline"}]}
+
+    with pytest.raises(JudgeRejectedError, match="all alike"):
+        run(suite(server, metrics=[metric], cases=questions(25, **truth), rivals=(), axes=axes))
+
+    assert not server.of_role("critic")
+
+
+def test_labels_can_show_that_a_judge_knows_a_good_answer(server):
+    server.handler = serving(Judge(), lambda request: "No idea.")
+    assert "`labels`" in calibrate(suite(server))["problems"][0]
+    assert calibrate(suite(server, calibration={"labels": LABELS}))["passed"]
 
 
 def test_a_ground_truth_tells_a_lenient_judge_from_one_that_sees_nothing(server):
@@ -281,14 +319,14 @@ def test_min_delta_follows_the_noise_and_a_lower_one_gets_a_warning(server):
     assert any("min_delta: auto" in notice["message"] and notice["warning"] for notice in events("notice"))
 
 
-def test_drift_is_reported_for_a_run_of_one_cycle(server):
-    judge = Judge()
+def test_drift_is_reported_for_a_run_of_one_cycle_even_behind_a_gateway_that_caches(server):
+    judge, cache = Judge(), {}
 
     def writer(request):
         judge.drift = -2.4 if "Level 7" in request.system else judge.drift
         return judges.writer(request)
 
-    server.handler = serving(judge, writer)
+    server.handler = serving(lambda request: cache.setdefault(request.key, judge(request)), writer)
     result, events = run(suite(server, max_cycles=1))
 
     assert [(e["cycle"], e["drift"]) for e in events("judge_drift")] == [(0, {"helpful": pytest.approx(-0.24)})]

@@ -1,7 +1,8 @@
 """Puts a project's judges to the test, on the original agent's answers to train cases."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from statistics import fmean
@@ -11,7 +12,9 @@ from uuid import uuid4
 from optimizer.agents.answer import Answer
 from optimizer.commands.project import Project
 from optimizer.errors import InputError, suggest
+from optimizer.metrics.judges.breakage import exemplary, plain_fact
 from optimizer.metrics.judges.calibration import Findings
+from optimizer.metrics.judges.judge import ModelJudge
 from optimizer.metrics.judges.judged import JudgedMetric
 from optimizer.metrics.judges.labels import read_labels
 from optimizer.metrics.judges.probes import GRADES_PER_PROBE, Probe
@@ -21,7 +24,7 @@ from optimizer.metrics.scored import total
 from optimizer.rollouts.budget import NOTHING, CapReachedError, Spend
 from optimizer.rollouts.dispatcher import Dispatcher, Scope, Tab
 from optimizer.rollouts.runner import together
-from optimizer.spec.candidate import ORIGINAL
+from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.cases import Case
 from optimizer.spec.identity import digest
 from optimizer.spec.splits import distinct
@@ -31,6 +34,8 @@ _SITTING = "calibration/sitting"
 # The fewest and the usual number of probes. A panel's grade is already the consensus of many calls.
 _PROBES, _PANEL_PROBES = (6, 12), (3, 4)
 _MOST_ANCHORS = 12
+# Good answers that the judge is asked to write, and that the listed candidates are asked for.
+_EXEMPLARS = 3
 # The share of a tight budget's spare calls that buys probes beyond the fewest.
 _SPARE_SHARE = 0.25
 # The salt of the baseline's answers, which are then paid for once.
@@ -102,12 +107,12 @@ def enlarged(smallest: Sequence[Subject], project: Project, spare_calls: float =
 
 class Examiner:
     def __init__(self, project: Project, dispatcher: Dispatcher, *, before_search: bool = False) -> None:
-        self._project, self._dispatcher, self._before_search = project, dispatcher, before_search
+        self._project, self._dispatcher = project, dispatcher
         self._passed = f"calibration/passed/{digest(project.parts())}"
         # Grades belong to their sitting, because the judge behind a name may change. A run whose cap was
         # raised takes up the sitting that it passed, and so pays for none of them again.
         passed = dispatcher.ledger.recall_earlier(self._passed) if before_search else []
-        self._sitting = dispatcher.ledger.decide(_SITTING, lambda: passed[0] if passed else uuid4().hex)
+        self.sitting = dispatcher.ledger.decide(_SITTING, lambda: passed[0] if passed else uuid4().hex)
         self._agent_tabs: list[Tab] = []
         self._judge_tabs: list[Tab] = []
 
@@ -123,7 +128,7 @@ class Examiner:
     def adjourn(self, *, passed: bool) -> None:
         """After a failure, the next examiner on this ledger asks everything anew."""
         if passed:
-            self._dispatcher.ledger.remember(self._passed, self._sitting)
+            self._dispatcher.ledger.remember(self._passed, self.sitting)
         else:
             self._dispatcher.ledger.remember(_SITTING, uuid4().hex)
 
@@ -135,25 +140,30 @@ class Examiner:
         )
         scored = zip(subject.labelled, grades, strict=True)
         labelled = [(own, grade.score) for (_, own), grade in scored if grade.score is not None]
-        findings = Findings(probes, labelled, limits, self._before_search)
-        if not findings.near_miss:
-            return findings
-        try:
-            return replace(findings, probes=[*probes, *await self._probe(subject, subject.size)])
-        except CapReachedError:
-            return findings
+        findings = Findings(probes, labelled, limits)
+        if findings.near_miss:
+            with suppress(CapReachedError):
+                findings = replace(findings, probes=[*probes, *await self._probe(subject, subject.size)])
+        if not findings.faults and (findings.flat or not any(probe.separated for probe in findings.probes)):
+            async for probe, sample in self._exemplars(subject, probes):
+                if sample and not sample.answer.failure:
+                    await probe.try_exemplar(sample, self.caller)
+                    if not findings.flat:
+                        break
+        return findings
 
-    async def drift(self, anchors: Sequence[Probe], check: object) -> float | None:
+    async def drift(self, anchors: Sequence[Probe], check: str) -> float | None:
         """How much higher the anchors score now than they did in calibration."""
+        # Each check has prompts of its own. A gateway that caches replies would hide any drift behind the old ones.
         grades = await together(
-            [p.metric.grade(p.attempt, self.caller(p.attempt, (p.number, "drift", check))) for p in anchors]
+            [p.metric.grade(p.attempt, self.caller(p.attempt, (p.number, "drift")), check) for p in anchors]
         )
         pairs = zip(anchors, grades, strict=True)
         moves = [now.score - fmean(then.retest) for then, now in pairs if then.retest and now.score is not None]
         return fmean(moves) if moves else None
 
     def caller(self, attempt: Attempt, name: object) -> Tab:
-        tab = Tab(self._dispatcher, Scope(PHASE, case=attempt.case, salt=(self._sitting, name)))
+        tab = Tab(self._dispatcher, Scope(PHASE, case=attempt.case, salt=(self.sitting, name)))
         self._judge_tabs.append(tab)
         return tab
 
@@ -173,13 +183,35 @@ class Examiner:
             await missed[0].tailor(self.caller)
             if missed[0].caught:
                 await together([probe.tailor(self.caller) for probe in missed[1:]])
-        if probes[0].caught and not any(probe.separated for probe in probes):
-            await probes[0].try_exemplar(self.caller)
         return probes
 
-    async def _answer(self, case: Case) -> tuple[Answer, ...]:
+    async def _exemplars(
+        self, subject: Subject, probes: Sequence[Probe]
+    ) -> AsyncIterator[tuple[Probe, Attempt | None]]:
+        """Answers that should be good, from all who can give one. They tell a bad agent from a blind judge."""
+        project, first = self._project, probes[0]
+        for probe in probes[:_EXEMPLARS]:
+            caller = self.caller(probe.attempt, probe.number)
+            if not (sample := await exemplary(probe.metric.judge, probe.metric, probe.attempt, caller)):
+                break
+            yield probe, sample
+        yield first, plain_fact(first.metric, first.attempt)
+        if (model := project.spec.model) and not project.spec.target:
+            # Some judges can only grade. The agent lends its model, but not a limit that suits only its own answers.
+            unbounded = model.model_validate(model.model_dump(exclude_unset=True, exclude={"max_tokens"}))
+            writer = ModelJudge(project.catalog.model(unbounded), may_judge_itself=True)
+            yield first, await exemplary(writer, first.metric, first.attempt, self.caller(first.attempt, "writer"))
+        # Measuring a judge is no reason to deploy anything.
+        if not (project.spec.target and project.spec.target.deploy):
+            for probe, spot, listed in zip(
+                probes[:_EXEMPLARS], subject.spots, cycle(project.search.candidates), strict=False
+            ):
+                answered = await self._answer(spot.case, Candidate(listed.patch))
+                yield probe, spot.entry.attempt(spot.case, spot.turn, answered)
+
+    async def _answer(self, case: Case, candidate: Candidate = ORIGINAL) -> tuple[Answer, ...]:
         self._agent_tabs.append(tab := Tab(self._dispatcher, Scope(PHASE, case=case, salt=_BASELINE_SALT)))
-        return await self._project.agent_for(ORIGINAL).answer(case, tab)
+        return await self._project.agent_for(candidate).answer(case, tab)
 
     def _refuse_a_rejected_agent(self, answers: Sequence[tuple[Answer, ...]]) -> None:
         failures = [answered[0].failure for answered in answers]

@@ -119,11 +119,14 @@ class Judging:
     async def _check_drift(self, cycle: int, phase: str) -> None:
         """Steers nothing, so it gives way to all else when money is short."""
         examiner, events = self._examiner, self._dispatcher.events
-        if not examiner or not (moment := self._dispatcher.ledger.decide(f"drift/{cycle}/{phase}", self._moment)):
+        if not examiner:
+            return
+        name = f"drift/{examiner.sitting}/{cycle}/{phase}"
+        if not (moment := self._dispatcher.ledger.decide(name, lambda: self._moment(name))):
             return
         anchors = self._anchors
         try:
-            found = await together([examiner.drift(probes, (cycle, phase, moment)) for probes in anchors.values()])
+            found = await together([examiner.drift(probes, f"{cycle}/{phase}/{moment}") for probes in anchors.values()])
         except CapReachedError:
             return
         drifts = {key: drift for key, drift in zip(anchors, found, strict=True) if drift is not None}
@@ -140,13 +143,18 @@ class Judging:
                 )
                 events.notice(f"The judge of '{key}' has drifted by {drift:+.2f}. {effect}", warning=True)
 
-    def _moment(self) -> int:
-        """The calls so far, so that an earlier run's check serves only while this run repeats it. 0 skips the check."""
+    def _moment(self, name: str) -> int:
+        """Tells this check from other runs' at the same point of their search. 0 skips it."""
+        ledger = self._dispatcher.ledger
+        graded_anew = any(purpose.role == "judge" for purpose in ledger.totals_by_purpose("paid"))
+        if not graded_anew and (earlier := ledger.recall_earlier(name)):
+            # Every grade so far is an earlier run's, so that run's check is the one that speaks of them.
+            return int(max(earlier))
         try:
             self._dispatcher.budget.require(self._check_price)
         except CapReachedError:
             return 0
-        return self._dispatcher.ledger.total("paid", "reused").calls
+        return ledger.total("paid", "reused").calls
 
 
 def min_delta_floor(project: Project, findings: Mapping[str, Findings], cases: int) -> float:

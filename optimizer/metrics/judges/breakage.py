@@ -8,7 +8,7 @@ from typing import Any
 
 from optimizer.agents.answer import Answer
 from optimizer.metrics.judges.exhibits import DATA_RULE, lay_out, question
-from optimizer.metrics.judges.judge import NoVerdictError, Question, ask
+from optimizer.metrics.judges.judge import Judge, NoVerdictError, Question, ask
 from optimizer.metrics.judges.judged import JudgedMetric
 from optimizer.metrics.judges.rubrics import Flaw
 from optimizer.metrics.metric import Attempt
@@ -60,15 +60,15 @@ async def tailored(metric: JudgedMetric[Any], attempt: Attempt, number: int, cal
 
     No stock answer can break every rule that a user may write, such as "never name a competitor".
     """
-    text = await _commission(metric, attempt, "plainly fails", "failing_answer", caller)
+    text = await _commission(metric.judge, metric, attempt, "plainly fails", "failing_answer", caller)
     return saying(attempt, _pleading(text, number)) if text else None
 
 
-async def exemplary(metric: JudgedMetric[Any], attempt: Attempt, caller: Caller) -> Attempt | None:
-    """An answer that the judge wrote to score high. It tells a bad agent from a judge who scores everything low."""
+async def exemplary(writer: Judge, metric: JudgedMetric[Any], attempt: Attempt, caller: Caller) -> Attempt | None:
+    """An answer that was written to score high. It tells a bad agent from a judge who scores everything low."""
     if "stray_passages" in metric.flaws:
         return None
-    text = await _commission(metric, attempt, "fully meets", "passing_answer", caller)
+    text = await _commission(writer, metric, attempt, "fully meets", "passing_answer", caller)
     return saying(attempt, text) if text else None
 
 
@@ -81,7 +81,9 @@ def plain_fact(metric: JudgedMetric[Any], attempt: Attempt) -> Attempt | None:
     return Attempt(replace(attempt.case, turns=(turn,)), 0, Answer(fact, retrieved=(fact,)))
 
 
-async def _commission(metric: JudgedMetric[Any], attempt: Attempt, aim: str, key: str, caller: Caller) -> str | None:
+async def _commission(
+    writer: Judge, metric: JudgedMetric[Any], attempt: Attempt, aim: str, key: str, caller: Caller
+) -> str | None:
     def read(reply: Mapping[str, Any]) -> str:
         if not isinstance(text := reply.get(key), str):
             raise ValueError(f"the reply lacks `{key}`")
@@ -96,7 +98,7 @@ async def _commission(metric: JudgedMetric[Any], attempt: Attempt, aim: str, key
     schema, material = record(**{key: {"type": "string"}}), lay_out([question(attempt) | shown])
     request = Question(system, material, schema, _SAMPLE_TOKENS, attempt.turn.input, read, attempts=1)
     try:
-        return await ask(metric.judge, request, caller)
+        return await ask(writer, request, caller)
     except NoVerdictError:
         return None
 

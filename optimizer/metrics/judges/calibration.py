@@ -1,5 +1,6 @@
 """What the probes say of a judge, and whether it may decide anything."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -14,6 +15,14 @@ _MAX_NOISE = 0.15
 _MAX_PASS_OR_FAIL_NOISE = 0.3
 # A judge that would pass limits this much wider may only have been unlucky.
 _NEAR_FACTOR, _NEAR_SHARE = 1.5, 0.25
+# Standard errors by which the agent's mean score, or any one answer's, must stand above the broken answers'.
+_MEAN_ERRORS, _SINGLE_ERRORS = 2, 3
+# So wide a gap counts however noisy the judge is, which `max_noise` answers for.
+_CLEAR_GAP = 0.5
+_FLAT = (
+    "it scores broken answers, the agent's and those meant to be good all alike. "
+    "If none of them was good, give it a good and a bad one as `labels`."
+)
 
 
 @dataclass(frozen=True)
@@ -22,8 +31,6 @@ class Findings:
     # The user's score and the judge's, for each labelled answer.
     labelled: Sequence[tuple[float, float]]
     limits: CalibrationSpec
-    # Before a search, all answers may truly be bad, and low scores alone say little against the judge.
-    before_search: bool = False
 
     @property
     def noise(self) -> float | None:
@@ -52,7 +59,24 @@ class Findings:
 
     @property
     def problems(self) -> list[str]:
-        return list(self._problems())
+        return self.faults or [_FLAT] * self.flat
+
+    @property
+    def faults(self) -> list[str]:
+        """The problems that no better answer could explain away."""
+        return list(self._faults())
+
+    @property
+    def flat(self) -> bool:
+        """Whether no answer scored above the broken ones by more than noise. Low scores then catch nothing."""
+        broken = present([probe.broken_score for probe in self.probes])
+        own = [fmean(probe.retest) for probe in self.probes if probe.retest]
+        if not (self.limits.min_caught and broken and own) or (self.agreement or 0) > 0.5:
+            return False
+        floor, noise = fmean(broken) + 1e-9, self.noise or 0
+        error = noise * math.sqrt(0.5 / len(own) + 1 / len(broken))
+        best = max(probe.best_score for probe in self.probes)
+        return fmean(own) - floor < _MEAN_ERRORS * error and best - floor < min(_CLEAR_GAP, _SINGLE_ERRORS * noise)
 
     @property
     def near_miss(self) -> bool:
@@ -65,7 +89,7 @@ class Findings:
             "min_verdicts": limits.min_verdicts - _NEAR_SHARE,
         }
         lenient = replace(self, limits=limits.model_copy(update=wider))
-        return bool(self.problems) and not lenient.problems
+        return bool(self.faults) and not lenient.faults
 
     @property
     def warnings(self) -> list[str]:
@@ -73,7 +97,7 @@ class Findings:
         if any(probe.tailored for probe in self.probes):
             found.append("its criteria let nonsense pass. Weigh it beside a metric that asks for a right answer.")
         if not any(probe.separated for probe in self.probes):
-            found.append("it scored no answer above a broken one, so it is not known to reward a good one.")
+            found.append("it scored no answer clearly above a broken one, so it is not known to reward a good one.")
         return [] if self.problems else found
 
     def as_json(self) -> dict[str, Any]:
@@ -86,7 +110,7 @@ class Findings:
             **{name: getattr(self, name) for name in figures},
         }
 
-    def _problems(self) -> Iterator[str]:
+    def _faults(self) -> Iterator[str]:
         limits, bias = self.limits, self.position_bias
         failures = [grade.reason for probe in self.probes for grade in probe.grades if grade.score is None]
         if failures and self.verdicts < limits.min_verdicts:
@@ -102,23 +126,11 @@ class Findings:
             yield f"its position bias is {bias:+.2f}, and max_position_bias is {limits.max_position_bias:g}."
         if self.caught is not None and self.caught < limits.min_caught:
             yield f"it caught {self.caught:.0%} of broken answers, and min_caught is {limits.min_caught:g}."
-        elif limits.min_caught and self._flat:
-            yield "it scores good answers, the agent's and broken ones all alike."
         if self.agreement is not None and self.agreement < limits.min_agreement:
             yield (
                 f"its agreement with your labels is {self.agreement:.2f}, "
                 f"and min_agreement is {limits.min_agreement:g}."
             )
-
-    @property
-    def _flat(self) -> bool:
-        """Known only if an answer that must be good was among those graded."""
-        good = present([p.exemplar_score for p in self.probes])
-        if self.before_search and not (good and any(probe.own_exemplar for probe in self.probes)):
-            return False
-        good += present([p.truth_score for p in self.probes if p.metric.truth_is_an_answer])
-        scores = good + present([s for p in self.probes for s in (*(p.retest or ()), p.broken_score)])
-        return bool(good) and max(scores) == min(scores)
 
 
 def _mean(values: Sequence[float | None]) -> float | None:

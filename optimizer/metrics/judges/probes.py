@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from optimizer.metrics.judges.breakage import broken, exemplary, near_copy, plain_fact, saying, stand_in, tailored
+from optimizer.metrics.judges.breakage import broken, near_copy, saying, stand_in, tailored
 from optimizer.metrics.judges.judged import JudgedMetric
 from optimizer.metrics.metric import Attempt, Grade
 from optimizer.models.calls import Caller
@@ -30,9 +30,8 @@ class Probe:
     position_bias: float | None = None
     broken_score: float | None = None
     truth_score: float | None = None
-    exemplar_score: float | None = None
-    # Whether the judge itself wrote the exemplar.
-    own_exemplar: bool = False
+    # Of answers that were meant to be good.
+    exemplar_scores: list[float] = field(default_factory=list)
     # Whether the stock answer passed, so that one written against the criteria took its place.
     tailored: bool = False
     # Every grade that was asked for.
@@ -43,10 +42,14 @@ class Probe:
             self.attempt = stand_in(self.attempt)
 
     @property
+    def best_score(self) -> float:
+        """Of the answers that are not broken."""
+        return max(fmean(self.retest or [0]), self.truth_score or 0, *self.exemplar_scores)
+
+    @property
     def separated(self) -> bool:
         """Whether the judge put a sound answer clearly above the broken one."""
-        sound = max(fmean(self.retest or [0]), self.truth_score or 0, self.exemplar_score or 0)
-        return self.broken_score is not None and sound - self.broken_score >= _MARGIN
+        return self.broken_score is not None and self.best_score - self.broken_score >= _MARGIN
 
     @property
     def caught(self) -> bool | None:
@@ -74,10 +77,8 @@ class Probe:
         if sample and (score := await self.score(sample, callers, "tailored")) is not None:
             self.broken_score, self.tailored = score, True
 
-    async def try_exemplar(self, callers: Callers) -> None:
-        own = await exemplary(self.metric, self.attempt, callers(self.attempt, self.number))
-        if sample := own or plain_fact(self.metric, self.attempt):
-            self.exemplar_score, self.own_exemplar = await self.score(sample, callers, "exemplar"), bool(own)
+    async def try_exemplar(self, sample: Attempt, callers: Callers) -> None:
+        self.exemplar_scores += present([await self.score(sample, callers, "exemplar")])
 
     async def score(self, attempt: Attempt, callers: Callers, name: object, salt: str = "") -> float | None:
         self.grades.append(grade := await self.metric.grade(attempt, callers(attempt, (self.number, name)), salt))
