@@ -49,6 +49,17 @@ def test_one_of_anything_is_singular(server, tmp_path):
     assert not re.findall(r"(?<![\d.,])1 (?:\w+ ){0,2}(?:case|call|trial|answer|run)s\b|\w\(s\)", "\n".join(texts))
 
 
+def test_a_runs_reports_are_not_taken_for_the_projects_files_of_the_same_name(server, tmp_path):
+    top = {"test_cases_file": "cases.csv", "instructions": {"file": "report.md"}}
+    path = router.write_project(tmp_path, router.agent(server.url, top=top, axes=router.DEMOS, max_cycles=1))
+    (tmp_path / "report.md").write_text(router.FIRST_DRAFT)
+    (tmp_path / "cases.csv").write_bytes(write_csv(router.tickets(60)))
+    result = optimizer.optimize(path, workers=0)
+    assert (result.folder / "cases.csv").exists()
+    assert optimizer.evaluate(result.best, workers=0).cases == 60
+    assert result.config.instructions == router.FIRST_DRAFT
+
+
 @pytest.fixture
 def hostile(server, tmp_path):
     """A run in which every text that users and models control is markup, or a formula."""

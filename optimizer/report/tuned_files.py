@@ -7,12 +7,12 @@ from typing import Any
 
 from optimizer.spec.agent_file import INSTRUCTIONS, AgentFile
 from optimizer.spec.paths import Location, value_at
+from optimizer.spec.stored import REPORTS
 from optimizer.spec.variables import SHORTEST_SECRET, VARIABLE, secret_fields
 from optimizer.spec.yaml_edit import set_values
 
 # A shorter value without a digit is a placeholder, such as sk-no-key-required, and stays as written.
 _SHORTEST_KEY = 20
-_RUN_FILES = ("report.md", "report.html")
 
 
 def patched_sources(
@@ -32,7 +32,7 @@ def tuned_files(
     if instructions is not None:
         written = PurePosixPath(file.instructions_name or "")
         name = written if stem == "best" else written.with_name(f"{stem}.{written.name}")
-        if name.is_absolute() or ".." in name.parts or name.as_posix() in _RUN_FILES:
+        if name.is_absolute() or ".." in name.parts or name.as_posix() in REPORTS:
             name = PurePosixPath(f"{stem}.{written.name}")
         if INSTRUCTIONS in map(file.locate, patch) or name == written:
             files[name.as_posix()] = instructions

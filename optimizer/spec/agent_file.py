@@ -16,7 +16,7 @@ from optimizer.spec.holodeck import user_folder, with_project_config
 from optimizer.spec.paths import Location, locate, value_at, with_value
 from optimizer.spec.schema.agent import AgentSpec, Instructions
 from optimizer.spec.schema.base import validate
-from optimizer.spec.stored import read_manifest
+from optimizer.spec.stored import REPORTS, read_manifest
 from optimizer.spec.variables import expand, expand_text, read_dotenv, secret_fields
 from optimizer.spec.yaml_file import read_yaml
 
@@ -90,11 +90,10 @@ class AgentFile:
 
     @property
     def instructions_file(self) -> Path | None:
-        return self.find(self.instructions_name) if self.instructions_name else None
-
-    def find(self, name: str) -> Path:
-        """A file that the agent names. A tuned agent in a run folder has its own instructions beside it."""
-        beside = self.path.parent / name if self.path else None
+        """A tuned agent in a run folder has its own beside it. All else that it names lies in the project."""
+        if not (name := self.instructions_name):
+            return None
+        beside = self.path.parent / name if self.path and Path(name).as_posix() not in REPORTS else None
         return beside if beside and beside.exists() else self.root / name
 
     def locate(self, path: str) -> Location:
@@ -120,7 +119,7 @@ class AgentFile:
         if self.instructions_file:
             loaded["instructions"] = Instructions(inline=rewritten or self._instructions_text)
         if isinstance(spec.response_format, str):
-            loaded["response_format"] = read_yaml(self.find(spec.response_format))
+            loaded["response_format"] = read_yaml(self.root / spec.response_format)
         return spec.model_copy(update=loaded)
 
     @cached_property

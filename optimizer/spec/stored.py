@@ -13,6 +13,7 @@ from optimizer.spec.files import read_bytes
 FORMAT = 1
 # Marks a run folder, and says where the project of the agent files in it lies.
 MANIFEST = "run.json"
+REPORTS = ("report.md", "report.html")
 RUN_ID = re.compile(r"[0-9a-f]{12}(-\d+)?")
 
 # By key: the value's type, or its own shape.

@@ -60,7 +60,7 @@ class Suite:
 
 
 def _read(file: AgentFile, name: str, key: str) -> list[Case]:
-    path = file.find(name)
+    path = file.root / name
     if not path.is_file():
         raise InputError(f"{file.source}: {key}: there is no file {path}. Paths start at the agent file's folder.")
     return read_cases(

@@ -79,7 +79,7 @@ def _read(spec: RetrievalSpec, file: AgentFile) -> tuple[str, Sequence[Passage]]
         files = source_files(source, records=bool(table))
         # Naming the very file, with the field to search, is a choice. Sweeping it up with a folder is not.
         for name in filter(None, case_files if source.is_dir() else ()):
-            if file.find(name).resolve() in {path.resolve() for path in files}:
+            if (file.root / name).resolve() in {path.resolve() for path in files}:
                 raise InputError(f"it holds {name}, so the agent could look up the answers. Move that file.")
         if not (documents := read_records(table, files) if table else read_documents(source, files)):
             raise InputError(f"{source} holds no text. Add some, or name another source.")

@@ -30,7 +30,7 @@ def read_labels(
     where = f"{file.source}: evaluations.calibration.labels"
     try:
         rows = (
-            read_cases(file.find(source), columns=_COLUMNS, base=file.root)
+            read_cases(file.root / source, columns=_COLUMNS, base=file.root)
             if isinstance(source, str)
             else parse_cases(source, "the list", base=file.root, columns=_COLUMNS)
         )
