@@ -8,7 +8,7 @@ from typing import Any
 from optimizer.errors import InputError
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.candidate import DEMOS
-from optimizer.spec.paths import value_at
+from optimizer.spec.paths import Location, value_at
 from optimizer.spec.schema.agent import AgentSpec
 from optimizer.spec.schema.search import Axes, NumericAxis, TextualAxis
 from optimizer.spec.variables import SECRET_KEYS
@@ -38,7 +38,7 @@ class Space:
                     raise InputError("this path is an axis twice. Keep one.")
                 original[axis.path] = tunable_value(file, axis.path)
                 if isinstance(axis, TextualAxis):
-                    _check_text(original[axis.path])
+                    _check_text(original[axis.path], file.locate(axis.path))
                 else:
                     extremes += _checked_extremes(file, axis)
         for index, candidate in enumerate(search.candidates):
@@ -53,7 +53,9 @@ class Space:
 
 def tunable_value(file: AgentFile, path: str) -> Any:
     location = file.locate(path)
-    if location[0] not in _TUNABLE or (location[0] != "params" and SECRET_KEYS.intersection(location)):
+    if location[0] != "params" and SECRET_KEYS.intersection(location):
+        raise InputError("this setting can hold a secret, so it cannot be tuned. Remove it from the search.")
+    if location[0] not in _TUNABLE:
         raise InputError(f"only the agent's own settings can be tuned: those under {', '.join(_TUNABLE[:5])}.")
     if location[0] == "response_format" and isinstance(file.written.get("response_format"), str):
         raise InputError("a schema in a file cannot be tuned. Write it inline under response_format.")
@@ -62,9 +64,12 @@ def tunable_value(file: AgentFile, path: str) -> Any:
     return file.value(path)
 
 
-def _check_text(text: Any) -> None:
+def _check_text(text: Any, location: Location) -> None:
     if not isinstance(text, str):
         raise InputError("a textual axis needs text, and this holds none. List it under `numeric`.")
+    # A model must never write the address that a key is sent to, or a command that is run.
+    if location[0] in ("model", "tools", "target") and not {"description", "body"}.intersection(location):
+        raise InputError("this is no text for a model to rewrite. List its choices in a categorical axis.")
 
 
 def _checked_extremes(file: AgentFile, axis: NumericAxis) -> list[dict[str, Any]]:
@@ -95,5 +100,5 @@ def _blaming(file: AgentFile, key: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        cause = str(error).removeprefix(f"{file.source}: ")
+        cause = str(error).removeprefix(f"{file.source}: ").removeprefix(f"{key.rpartition(' ')[2]}: ")
         raise InputError(f"{file.source}: evaluations.optimizer.{key}: {cause}") from None
