@@ -139,6 +139,17 @@ def test_a_web_page_is_never_an_answer(server, model):
     assert evaluate(server.url, model=model).loss == 0
 
 
+def test_an_answer_in_parts_is_its_text(server):
+    def in_parts(request):
+        reply, label = render(request, Say()), right(request)
+        texts = [{"type": "text", "text": text} for text in (label[:2], label[2:])]
+        reply["choices"][0]["message"]["content"] = [{"type": "thinking", "thinking": []}, *texts]
+        return web.json_response(reply)
+
+    server.handler = in_parts
+    assert evaluate(server.url, model={"provider": "openai"}).loss == 0
+
+
 @both_providers
 def test_a_refusal_scores_zero(server, model):
     server.handler = lambda request: Say(right(request), stop="refusal")

@@ -85,6 +85,9 @@ def _condense(completion: Mapping[str, Any]) -> dict[str, Any]:
     choice, usage = completion["choices"][0], completion.get("usage") or {}
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     message = choice["message"]
+    if isinstance(parts := message.get("content"), list):
+        # Some servers send parts, with the model's thinking among them.
+        message = message | {"content": "".join(part["text"] for part in parts if part.get("type") == "text")}
     return {
         "message": {key: message[key] for key in ("content", "refusal", "tool_calls") if message.get(key)},
         "stop": choice.get("finish_reason"),
