@@ -6,7 +6,7 @@ from typing import Any
 
 from optimizer.agents.user_code.standalone.config import Config
 from optimizer.commands.load import load
-from optimizer.report.wording import cost_sentence, remarks, verdict_sentence
+from optimizer.report.wording import cost_sentence, remarks, stop_sentence, verdict_sentence
 
 
 @dataclass(frozen=True)
@@ -42,4 +42,4 @@ class RunResult:
         lines = [verdict_sentence(self.summary), *remarks(self.summary), cost_sentence(self.summary)]
         if self.verdict == "unproven":
             lines.append(f"The lead is in candidate.yaml. To use it anyway: evaltune apply --candidate {self.folder}")
-        return "\n".join([*lines, f"Stopped by {self.summary['stop_reason']}. Files: {self.folder}"])
+        return "\n".join([*lines, f"{stop_sentence(self.summary['stop_reason'])} Files: {self.folder}"])
