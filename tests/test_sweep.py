@@ -18,6 +18,7 @@ from tests.support import own_code
 from tests.support.command import evaltune, start
 from tests.support.router import HEAT, KEY, TEXT, agent, router, write_project
 from tests.support.server import Fail, Say
+from tests.support.timing import budget_clock
 
 HAIKU, SONNET = "claude-haiku-4-5", "claude-sonnet-4-5"
 
@@ -154,6 +155,36 @@ def test_a_call_that_outlasts_a_runs_share_of_the_time_is_kept_and_the_run_goes_
     result = optimizer.sweep(path, workers=0)
     assert len(server.answered) == len(server.requests) == result.summary["calls"]
     assert result.summary["runs"][0]["stop_reason"] == "no_move"
+
+
+@pytest.mark.parametrize("search", [{}, {"goal": "cost", "tolerance": 0.05}], ids=["quality", "cost"])
+def test_a_final_that_has_no_time_left_still_names_a_winner(server, tmp_path, monkeypatch, search):
+    clock, finished = budget_clock(monkeypatch), []
+
+    def slow_ending(event):
+        finished.extend([event] * (event.name == "run_completed"))
+        clock.seconds = 3600.0 * (len(finished) == 2)
+
+    server.handler = lambda request: "other" if request.model == SONNET and request.role == "agent" else router(request)
+    path = write_sweep(tmp_path, server, {"model.name": [SONNET, HAIKU]}, {"max_minutes": 10}, max_cycles=1, **search)
+    result = optimizer.sweep(path, workers=0, on_event=slow_ending)
+    (pick,), (bad, good) = result.summary["picks"], (run["run_id"] for run in result.summary["runs"])
+    assert (pick["winner"], pick["tied"], pick["cases"]) == (good, [bad], 0)
+    assert "by their own figures" in str(result)
+
+
+def test_each_set_of_runs_gets_its_part_of_the_finals_time(server, tmp_path, monkeypatch):
+    clock = budget_clock(monkeypatch)
+
+    def a_second_a_call(request):
+        clock.seconds += 1
+        return router(request)
+
+    server.handler, one_by_one = a_second_a_call, {"execution": {"parallel_test_cases": 1}}
+    files = [write_project(tmp_path / f"{n}", agent(server.url, axes={}, top=one_by_one), n) for n in (600, 601)]
+    sweep = {"agents": list(map(str, files)), "matrix": {"description": ["a"]}, "budget": {"max_minutes": 2}}
+    picks = optimizer.sweep(sweep, workers=0).summary["picks"]
+    assert len(picks) == 2 and all(pick["cases"] for pick in picks)
 
 
 def test_runs_take_turns_on_a_deploy_hook_and_the_users_own_settings_come_back():

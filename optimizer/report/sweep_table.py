@@ -94,10 +94,11 @@ def _pick_lines(pick: Row, rows: Sequence[Row], folder: Path) -> Iterator[str]:
     numbers = {row["run_id"]: number for number, row in enumerate(rows, 1)}
     number, tied = numbers[pick["winner"]], ", ".join(str(numbers[name]) for name in pick["tied"])
     why = "the lowest loss" if pick["goal"] == "quality" else f"the lowest {pick['goal']} within the tolerance"
-    yield (
-        f"Winner: run {number} ({rows[number - 1]['label']}), with {why} "
-        f"of {counted(len(pick['runs']), 'run')} on the same {counted(pick['cases'], 'validation case')}."
-    )
+    basis = f"on the same {counted(pick['cases'], 'validation case')}"
+    if not pick["cases"]:
+        basis = "by their own figures. The cap left nothing for comparing them on the same cases"
+    label, rivals = rows[number - 1]["label"], counted(len(pick["runs"]), "run")
+    yield f"Winner: run {number} ({label}), with {why} of {rivals} {basis}."
     if pick["goal"] == "quality" and len(pick["runs"]) > 1:
         runs = "runs" if len(pick["tied"]) > 1 else "run"
         yield (f"  It is not proven better than {runs} {tied}." if tied else "  It is proven better than the rest.")

@@ -29,10 +29,21 @@ _PRICE_MARGIN = Spend(calls=1.0, tokens=1.1, usd=1.1)
 class Finalist:
     run_id: str
     run: Run
-    best: Candidate
+    summary: Mapping[str, Any]
     # What its own agent file's caps leave.
     own_left: Spend
     scores: list[Scored] = field(default_factory=list)
+
+    @property
+    def best(self) -> Candidate:
+        return Candidate(self.summary["patch"])
+
+    @property
+    def own_figures(self) -> Mapping[str, Any]:
+        """What the run itself measured of its best. With no gate that is the original, to which nothing was fitted."""
+        if look := self.summary["validation"]:
+            return dict(look["lead" if self.summary["patch"] else "original"])
+        return {"loss": self.summary["losses"]["train"]["original"]}
 
     @property
     def spent(self) -> Spend:
@@ -100,10 +111,36 @@ async def _score(finalist: Finalist, cases: Sequence[Case], dispatcher: Dispatch
         budget.caps = caps
 
 
-def pick(group: Sequence[Finalist]) -> Mapping[str, Any]:
-    """The winner, and the runs that could be the best all the same.
+def pick(group: Sequence[Finalist]) -> Mapping[str, Any] | None:
+    """The winner, and the runs that could be the best all the same. None if nothing at all was scored."""
+    if not (found := _by_the_final(group) if group[0].scores else _by_own_figures(group)):
+        return None
+    winner, unbeaten = found
+    return {
+        "winner": winner.run_id,
+        "tied": [finalist.run_id for finalist in unbeaten if finalist is not winner],
+        "runs": [finalist.run_id for finalist in group],
+        "cases": len(winner.scores),
+        "goal": winner.run.project.search.goal,
+    }
 
-    Each run is tested against the top score at alpha divided by the number of its rivals, so the truly
+
+def _by_own_figures(group: Sequence[Finalist]) -> tuple[Finalist, Sequence[Finalist]] | None:
+    """For a final that a cap left no case. These figures are not paired, so they rule out no run."""
+    if not (measured := [finalist for finalist in group if finalist.own_figures["loss"] is not None]):
+        return None
+    measured.sort(key=lambda finalist: finalist.own_figures["loss"])
+    search = measured[0].run.project.search
+    if not search.tolerance:
+        return measured[0], group
+    worst = measured[0].own_figures["loss"] + search.tolerance
+    cost = "latency_ms" if search.goal == "latency" else "usd_per_case"
+    within = (finalist for finalist in measured if finalist.own_figures["loss"] <= worst)
+    return min(within, key=lambda finalist: finalist.own_figures.get(cost, math.inf)), group
+
+
+def _by_the_final(group: Sequence[Finalist]) -> tuple[Finalist, Sequence[Finalist]]:
+    """Each run is tested against the top score at alpha divided by the number of its rivals, so the truly
     best one is among those left with a chance of at least 1 - alpha.
     """
     project = group[0].run.project
@@ -122,10 +159,4 @@ def pick(group: Sequence[Finalist]) -> Mapping[str, Any]:
         worst = loss.of(top.scores) + search.tolerance
         unbeaten = [finalist for finalist in group if loss.of(finalist.scores) <= worst]
         winner = min(unbeaten, key=cost)
-    return {
-        "winner": winner.run_id,
-        "tied": [finalist.run_id for finalist in unbeaten if finalist is not winner],
-        "runs": [finalist.run_id for finalist in group],
-        "cases": len(top.scores),
-        "goal": search.goal,
-    }
+    return winner, unbeaten

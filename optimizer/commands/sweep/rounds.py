@@ -27,7 +27,6 @@ from optimizer.rollouts.dispatcher import Dispatcher
 from optimizer.rollouts.fleet import Fleet
 from optimizer.rollouts.ledger import LEDGER, Ledger
 from optimizer.rollouts.runner import together
-from optimizer.spec.candidate import Candidate
 from optimizer.spec.identity import digest
 from optimizer.spec.schema.sweep import SweepSpec
 from optimizer.spec.stored import FORMAT
@@ -180,7 +179,7 @@ class Sweep:
         treasury = self._treasury
         summaries = {name: RunFolder(self.folder.path / name).summary for name in self._runs}
         finalists = [
-            Finalist(name, self._runs[name], Candidate(summary["patch"]), self._own_left(name))
+            Finalist(name, self._runs[name], summary, self._own_left(name))
             for name, summary in summaries.items()
             if summary
         ]
@@ -190,7 +189,11 @@ class Sweep:
         async with open_dispatcher(self._fleet, self.folder.path, self._options, caps, events, None) as final:
             first, name = finalists[0].run.project, f"{self.folder.run_id}-final"
             with traced_job(first.file, final, job="final", run_id=name, agent=first.spec.name, sweep=self._name):
-                for group in groups:
+                for done, group in enumerate(groups):
+                    if "max_minutes" in caps:
+                        # Each group gets an even part of the time that the ones before it have left.
+                        minutes = caps["max_minutes"] - final.budget.paid.minutes
+                        final.budget.held = Spend(minutes=max(0.0, minutes) * (1 - 1 / (len(groups) - done)))
                     # A run that is tried again later will need its part.
                     share = len(group) / (len(finalists) + len(stopped))
                     await score_finalists(group, final, money.times(share))
@@ -213,7 +216,7 @@ class Sweep:
             "minutes": minutes,
             "unpriced": sorted({n for run in self._runs.values() for n in run.project.catalog.unpriced}),
             "runs": rows,
-            "picks": [pick(group) for group in groups if group[0].scores],
+            "picks": [found for group in groups if (found := pick(group))],
         }
 
     def _own_left(self, name: str) -> Spend:
