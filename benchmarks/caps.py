@@ -85,10 +85,14 @@ def main() -> None:
     print(f"largest error in {len(calm)} undisturbed runs: ${max(abs(r.overstated) for r in calm):.2g}")
     moved = [result.summary for result in results if result.summary["verdict"] != "unchanged"]
     print(f"leads that reached the gate: {sum(bool(s['validation']) for s in moved)} of {len(moved)}")
-    for cap in sorted(_PER_CALL):
-        if used := [r.used for r in calm if r.summary["stop_reason"] == cap]:
+    ended = [result for result in calm if result.summary["stop_reason"] == result.cap]
+    # Only a lead needs the third that is set aside for the gate and the test.
+    groups = {cap: [r for r in ended if r.cap == cap and r.summary["accepted"]] for cap in sorted(_PER_CALL)}
+    groups["any cap, with no lead"] = [result for result in ended if not result.summary["accepted"]]
+    for name, group in groups.items():
+        if used := [result.used for result in group]:
             print(
-                f"{cap}: {len(used)} undisturbed runs ended by it and used {statistics.mean(used):.1%} "
+                f"{name}: {len(used)} undisturbed runs ended by it and used {statistics.mean(used):.1%} "
                 f"(least {min(used):.1%}; {sum(share < 0.85 for share in used)} under 85%)"
             )
 

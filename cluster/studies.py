@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,6 +18,7 @@ from cluster.pool import ClusterError
 
 Record = dict[str, Any]
 _CONNECT_SECONDS = 5
+_POSTGRES = "postgresql+psycopg://"
 
 
 class StudyStorage:
@@ -33,9 +35,13 @@ class StudyStorage:
         self._storage: BaseStorage | None = None
         self._journal: BaseJournalBackend | None = None
 
-    def check(self) -> None:
+    def check(self, *, connect: bool = True) -> None:
+        """Without `connect`, only that the extra that it needs is installed."""
         with self._explained():
-            self._open()
+            if connect:
+                self._open()
+            elif _with_driver(self.url or "").startswith(_POSTGRES):
+                importlib.import_module("psycopg")
 
     def new_study(self, name: str) -> optuna.Study:
         """An empty study that minimizes, in place of any other of that name."""
@@ -83,7 +89,7 @@ class StudyStorage:
                 self._journal = JournalFileBackend(str(self._path), lock_obj=threading.Lock())  # type: ignore[arg-type]
                 self._storage = JournalStorage(self._journal)
             elif self._storage is None:
-                self._storage = _open_database(str(self.url))
+                self._storage = _open_database(_with_driver(str(self.url)))
             return self._storage
 
     @contextlib.contextmanager
@@ -142,11 +148,14 @@ class WorkerStorage:
         return outbox.records
 
 
-def _open_database(url: str) -> RDBStorage:
+def _with_driver(url: str) -> str:
     if re.search(r"[@/?].*@", url.partition("://")[2]) and not url.startswith("sqlite"):
         # It is unclear where the password ends, and a part of it would be looked up and quoted as the host.
         raise ClusterError("Cannot use the study storage. Write @, / and ? in its password as %40, %2F and %3F.")
-    url = re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
+    return re.sub(r"^postgres(ql)?://", _POSTGRES, url)
+
+
+def _open_database(url: str) -> RDBStorage:
     # A connection can idle through a long textual phase, and the server may have dropped it.
     engine: dict[str, Any] = {"pool_pre_ping": True}
     if url.startswith("postgresql") and "connect_timeout=" not in url:

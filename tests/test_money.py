@@ -44,6 +44,28 @@ def test_a_budget_of_eight_calls_is_refused_with_the_least_that_would_do(server)
     assert len(server.requests) <= least
 
 
+def with_a_thinking_proposer(server, cap):
+    """At its usual max_tokens, one of its calls reserves over $0.22."""
+    proposer = {"provider": "anthropic", "name": "claude-opus-5-6", "endpoint": server.url, "api_key": "sk-test"}
+    budget = {"max_usd": cap, "prices": {proposer["name"]: {"input": 5, "output": 25}}}
+    return optimize(server.url, 1200, proposer=proposer, budget=budget).summary
+
+
+def test_a_proposer_gets_less_room_to_think_where_the_cap_cannot_reserve_it_all(server):
+    server.handler = lambda request: learner(request, 0.05)
+    summary = with_a_thinking_proposer(server, 0.15)
+    assert summary["accepted"] and summary["usd"] <= 0.15
+    asked, server.requests = {request.text for request in server.of_role("critic")[:1]}, []
+    with_a_thinking_proposer(server, 0.16)
+    assert not asked & {request.text for request in server.requests}
+
+
+def test_a_cap_that_no_call_of_the_proposer_fits_is_refused(server):
+    with pytest.raises(InputError, match=r"a single call needs at least 0\.04"):
+        with_a_thinking_proposer(server, 0.03)
+    assert not server.requests
+
+
 def test_calls_in_flight_cannot_pass_the_cap_even_if_the_server_bills_more_than_it_should(server):
     server.handler = lambda request: Say(right(request), usage=(100_000, 0, 0, 0), delay=0.05)
     path = project(server.url, 64, execution={"parallel_test_cases": 32})

@@ -98,6 +98,21 @@ def test_it_states_the_smallest_tolerance(server, tmp_path, cases, calls, cause)
     assert plan.warnings[0].startswith(cause)
 
 
+@pytest.mark.parametrize(
+    ("extra", "package", "top", "search"),
+    [
+        ("mcp", "mcp", {"tools": [{"type": "mcp", "name": "shop", "description": "Shop.", "command": "npx"}]}, {}),
+        ("postgres", "psycopg", {"execution": {"storage": "postgresql://127.0.0.1:9/studies"}}, {"axes": HEAT}),
+        ("text", "sacrebleu", {}, {"metrics": [{"type": "standard", "metric": "bleu"}]}),
+        ("local", "xllamacpp", {}, {"proposer": {"provider": "local", "name": "model.gguf"}}),
+    ],
+)
+def test_a_plan_names_a_missing_extra(server, tmp_path, monkeypatch, extra, package, top, search):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(InputError, match=f"'{extra}' extra"):
+        optimizer.plan(write_project(tmp_path, agent(server.url, top=top, **search)))
+
+
 def test_a_plan_refuses_what_a_run_would(server, tmp_path):
     done = evaltune("plan", write_project(tmp_path, agent(server.url)), "--max-calls", 8)
     assert done.returncode == 2

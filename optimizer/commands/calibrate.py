@@ -15,6 +15,7 @@ from optimizer.commands.project import Project
 from optimizer.commands.session import one_off
 from optimizer.errors import InputError, counted
 from optimizer.report.wording import cost_sentence
+from optimizer.rollouts.budget import Spend
 from optimizer.rollouts.runner import together
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.splits import count_clusters
@@ -49,7 +50,7 @@ async def _calibrate(file: AgentFile, options: Options) -> Calibration:
         )
     answered = {spot.case.id: spot.case for subject in smallest for spot in subject.spots[: subject.size]}
     least = sum(subject.calls for subject in smallest) + sum(len(case.turns) for case in answered.values())
-    await require_budget(project, train, 0, "calibration", least)
+    await require_budget(project, train, 0, "calibration", Spend(calls=least))
     planned = enlarged(smallest, project, (project.search.budget.max_calls or float("inf")) - least)
     async with one_off("calibrate", [project], options) as dispatcher:
         examiner = Examiner(project, dispatcher)

@@ -37,23 +37,28 @@ class _DryRun:
         return Reply({}, NOT_SENT)
 
 
-async def least_budget(project: Project, cases: Sequence[Case], answers: int, extra_calls: int = 0) -> Spend:
-    """The calls that `answers` scored answers take, and the tokens and dollars to reserve for one call."""
-    calls, worst, sample = 0, NOTHING, cases[:_CASES_SAMPLED]
+async def least_budget(project: Project, cases: Sequence[Case], answers: int, extra: Spend = NOTHING) -> Spend:
+    """The calls that `answers` scored answers take, and the tokens and dollars to reserve for one call.
+
+    `extra` says the same of the job's other calls.
+    """
+    calls, worst, sample = 0, extra, cases[:_CASES_SAMPLED]
     for case in sample:
         dry_run = await _dry_answer(project, ORIGINAL, case)
         for call in dry_run.calls[:1]:
             worst = worst.at_least(Spend.of(call.service.worst_case(call.payload)))
         calls += len(case.turns) + _judge_calls(project, case)
     per_answer = project.search.acceptance.repeats * calls / len(sample)
-    return worst._replace(calls=math.ceil(answers * per_answer) + extra_calls + len(dry_run.shared))
+    return worst._replace(calls=math.ceil(answers * per_answer) + extra.calls + len(dry_run.shared))
 
 
-async def require_budget(project: Project, cases: Sequence[Case], answers: int, job: str, extra_calls: int = 0) -> None:
+async def require_budget(
+    project: Project, cases: Sequence[Case], answers: int, job: str, extra: Spend = NOTHING
+) -> None:
     """Refuses caps that are sure to be too low for `answers` scored answers, with the least that would do."""
     if not (caps := project.search.budget.caps):
         return
-    for unit, amount in (await least_budget(project, cases, answers, extra_calls))._asdict().items():
+    for unit, amount in (await least_budget(project, cases, answers, extra))._asdict().items():
         if caps.get(f"max_{unit}", math.inf) < amount:
             raise InputError(
                 f"{project.file.source}: evaluations.optimizer.budget.max_{unit} is {caps[f'max_{unit}']:g}, "

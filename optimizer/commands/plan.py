@@ -10,6 +10,7 @@ from optimizer.commands.blocking import finish
 from optimizer.commands.estimate import CHARS_PER_TOKEN, CasePrice
 from optimizer.commands.options import AgentSource, Keywords, Options
 from optimizer.commands.preflight import require_run_budget, run_warnings
+from optimizer.commands.proposers import study_database
 from optimizer.commands.rehearsal import Outlook, Rehearsed, rehearse
 from optimizer.commands.run import Run
 from optimizer.commands.session import one_off
@@ -112,6 +113,8 @@ def plan(agent: AgentSource, *, pilot: bool = False, **keywords: Unpack[Keywords
 async def _plan(run: Run, *, pilot: bool) -> Plan:
     project, spec = run.project, run.project.search
     await require_run_budget(project, run.splits)
+    if spec.axes.numeric:
+        study_database(project, connect=False)
     price = await CasePrice.guess(project, run.splits.train)
     answer = "x" * int(CHARS_PER_TOKEN * price.output_tokens / price.agent.calls + 1)
     outlook, variance, report = (Outlook(price, _GUESSED_QUALITY, _GUESSED_NOISE, answer), TYPICAL_VARIANCE, None)

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from optimizer.commands.estimate import CasePrice, least_budget, require_budget
 from optimizer.commands.judging import calibration_calls
 from optimizer.commands.project import Project
+from optimizer.commands.proposers import proposer_model, sized_for
 from optimizer.errors import counted
+from optimizer.models.chat import Prompt
 from optimizer.rollouts.budget import Budget, Spend
 from optimizer.search.allowance import held_out_samples, least_answers
 from optimizer.spec.splits import Splits, count_clusters, distinct
@@ -17,12 +19,12 @@ _MODEST_GAIN = 0.15
 
 async def least_run_budget(project: Project, splits: Splits) -> Spend:
     answers = least_answers(splits, project.search)
-    return await least_budget(project, splits.train, answers, _extra_calls(project, splits))
+    return await least_budget(project, splits.train, answers, _beside_answers(project, splits))
 
 
 async def require_run_budget(project: Project, splits: Splits) -> None:
     answers, job = least_answers(splits, project.search), "a baseline, one trial and its verdict"
-    await require_budget(project, splits.train, answers, job, _extra_calls(project, splits))
+    await require_budget(project, splits.train, answers, job, _beside_answers(project, splits))
 
 
 async def likely_gate_cases(project: Project, splits: Splits) -> int:
@@ -55,6 +57,11 @@ def run_warnings(
     )
 
 
-def _extra_calls(project: Project, splits: Splits) -> int:
-    """A Critic's, an Applier's, and those that measure the judges."""
-    return 2 * bool(project.search.axes.textual) + calibration_calls(project, splits)
+def _beside_answers(project: Project, splits: Splits) -> Spend:
+    """The calls that measure the judges, a Critic's and an Applier's, and the least to reserve for an Applier's."""
+    calls = calibration_calls(project, splits)
+    if not (model := proposer_model(project)):
+        return Spend(calls=calls)
+    model = sized_for(project, model, max(axis.max_chars for axis in project.search.axes.textual))
+    leanest = model.spec.model_copy(update={"max_tokens": min((model.spec.max_tokens, *model.leaner))})
+    return Spend.of(model.api.worst_case(model.api.encode(leanest, Prompt("", []))))._replace(calls=calls + 2)

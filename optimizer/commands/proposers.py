@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 _JOURNAL = "optuna.journal"
 _CHARS_PER_TOKEN = 2.5
-# Thinking counts against max_tokens.
-_THINKING_TOKENS = 8000
+# Thinking counts against max_tokens. It gets less room when a cap could not reserve the most.
+_THINKING_TOKENS = (8000, 4000, 2000, 1000)
 # Small models have short contexts and write slowly.
 _SMALL_BRIEFING_CHARS, _SMALL_ANSWER_TOKENS = 4000, 300
 _PROPOSER_TEMPERATURE = 0.7
@@ -46,6 +46,36 @@ def proposer_model(project: Project) -> Model | None:
     own = spec.model_fields_set if search.proposer else set()
     defaults = {"temperature": _PROPOSER_TEMPERATURE, "top_p": None, "effort": None}
     return project.catalog.model(spec.model_copy(update={k: v for k, v in defaults.items() if k not in own}))
+
+
+def sized_for(project: Project, model: Model, chars: int) -> Model:
+    """The proposer, with room for a reply of `chars` characters. A `max_tokens` that the user wrote stays."""
+    spec, written = model.spec, project.search.proposer
+    if written and "max_tokens" in written.model_fields_set:
+        return model
+    thinking = _THINKING_TOKENS if not spec.takes_sampling or spec.effort else (0,)
+    most, *leaner = (int(chars / _CHARS_PER_TOKEN) + room for room in thinking)
+    if spec.provider == "local":
+        most, leaner = min(most, _SMALL_ANSWER_TOKENS), []
+    return Model(spec.model_copy(update={"max_tokens": most}), model.api, tuple(leaner))
+
+
+def study_database(project: Project, *, connect: bool) -> "StudyStorage | None":
+    """The database for the Optuna studies, if the user has named one."""
+    file = project.file
+    written = file.spec.execution.storage or file.environment.get("EVALTUNE_STORAGE", "")
+    if not (url := expand_text(written, file.environment, f"{file.source}: execution.storage")):
+        return None
+    if "://" not in url:
+        raise InputError(f"{file.source}: execution.storage must be a URL, such as postgresql://HOST/DATABASE.")
+    from cluster.studies import StudyStorage
+
+    storage = StudyStorage(url)
+    try:
+        storage.check(connect=connect)
+    except ClusterError as error:
+        raise InputError(f"{file.source}: execution.storage or EVALTUNE_STORAGE: {error}") from None
+    return storage
 
 
 class Proposers:
@@ -91,27 +121,11 @@ class Proposers:
 
         self._resources.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        file = self._project.file
-        url = file.spec.execution.storage or file.environment.get("EVALTUNE_STORAGE")
-        url = url and expand_text(url, file.environment, f"{file.source}: execution.storage")
-        if url and "://" not in url:
-            raise InputError(f"{file.source}: execution.storage must be a URL, such as postgresql://HOST/DATABASE.")
-        storage = StudyStorage(url or self._folder / _JOURNAL)
+        storage = study_database(self._project, connect=True) or StudyStorage(self._folder / _JOURNAL)
         self._resources.callback(storage.close)
-        if url:
-            try:
-                storage.check()
-            except ClusterError as error:
-                raise InputError(f"{file.source}: execution.storage or EVALTUNE_STORAGE: {error}") from None
         return storage
 
     async def _complete(self, prompt: Prompt, chars: int, variant: Any) -> Completion:
         assert self._model
-        spec, written = self._model.spec, self._project.search.proposer
-        if not (written and "max_tokens" in written.model_fields_set):
-            tokens = int(chars / _CHARS_PER_TOKEN) + _THINKING_TOKENS * (not spec.takes_sampling or bool(spec.effort))
-            spec = spec.model_copy(
-                update={"max_tokens": min(tokens, _SMALL_ANSWER_TOKENS) if spec.provider == "local" else tokens}
-            )
         tab = Tab(self._dispatcher, Scope("textual", salt=self._project.search.seed))
-        return await Model(spec, self._model.api).complete(tab, prompt, "proposer", variant)
+        return await sized_for(self._project, self._model, chars).complete(tab, prompt, "proposer", variant)

@@ -203,6 +203,8 @@ class Call:
     variant: Any = None
     # Set for what all rollouts use, such as an index: it is made once, and is no case's cost.
     shared: bool = False
+    # The same request with ever lower limits on its output, for a budget that cannot reserve `payload`'s worst case.
+    leaner: tuple[Mapping[str, Any], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,9 +30,12 @@ _OLLAMA_URL = "http://localhost:11434"
 class Model:
     spec: ModelSpec
     api: ModelApi
+    # Lower values of `max_tokens` that will do when money is short, highest first.
+    leaner: tuple[int, ...] = ()
 
     async def complete(self, caller: Caller, prompt: Prompt, role: str, variant: Any = None) -> Completion:
-        reply = await caller.call(Call(self.api, self.api.encode(self.spec, prompt), role, variant))
+        leaner = tuple(self.api.encode(self.spec.model_copy(update={"max_tokens": n}), prompt) for n in self.leaner)
+        reply = await caller.call(Call(self.api, self.api.encode(self.spec, prompt), role, variant, leaner=leaner))
         if reply.failure:
             return Completion(failure=reply.failure, bill=reply.bill)
         return replace(self.api.decode(reply.value), bill=reply.bill, seconds=reply.seconds)

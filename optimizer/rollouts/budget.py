@@ -78,6 +78,9 @@ class Budget:
         """What there is to plan with. Reused answers count, so that history never changes a run's course."""
         return self.caps.plus(self.paid, -1).plus(self._reused, -1).plus(self.held, -1)
 
+    def affords(self, amount: Spend) -> bool:
+        return not _first_short(self.left.plus(self.set_aside, -1), amount)
+
     def require(self, amount: Spend) -> None:
         """Raises unless `amount` can be spent without touching what is set aside."""
         if cap := _first_short(self.left.plus(self.set_aside, -1), amount):

@@ -4,12 +4,14 @@ import asyncio
 import math
 import time
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Literal
 
 from optimizer.errors import RunStoppedError
 from optimizer.events import Events
 from optimizer.models.calls import FREE, UNMETERED, Fault
 from optimizer.rollouts.accounts import Accounts, Attempt
+from optimizer.rollouts.budget import Spend
 from optimizer.rollouts.errand import Errand
 from optimizer.rollouts.fleet import Fleet
 from optimizer.rollouts.worker import Outcome
@@ -71,6 +73,10 @@ class Sender:
     async def _send_billed(self, errand: Errand) -> Attempt:
         service, accounts = errand.call.service, self._accounts
         worst = service.worst_case(errand.call.payload)
+        while (leaner := errand.call.leaner) and not accounts.budget.affords(Spend.of(worst)):
+            # The key stays, so a resume or a run with a higher cap finds this answer.
+            errand.call = replace(errand.call, payload=leaner[0], leaner=leaner[1:])
+            worst = service.worst_case(leaner[0])
         permit = await self._fleet.limiter.acquire(service.name, worst.tokens // _BYTES_PER_TOKEN)
         outcome, bill = None, FREE
         try:

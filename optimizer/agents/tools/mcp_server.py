@@ -47,11 +47,7 @@ class McpServer(Service):
 
     async def open(self, site: Site) -> Connection:
         where = f"{self.source}: tools[name={self.label}]"
-        if not find_spec("mcp"):
-            raise InputError(
-                f"{where}: MCP servers need the 'mcp' extra. In evaltune's folder, "
-                'run `uv sync --extra mcp` or `pip install ".[mcp]"`.'
-            )
+        _check_installed(where)
         from optimizer.agents.tools.mcp_session import McpConnection
 
         spec = McpSpec.model_validate_json(self.settings)
@@ -67,6 +63,7 @@ class McpTool:
         # The connection times each request itself, so that a server's start is no part of it.
         self._server = McpServer(math.inf, settings, spec.name, fingerprint, str(file.root), file.source, local)
         if spec.load_tools:
+            _check_installed(f"{file.source}: tools[name={spec.name}]")
             catalog.services.add(self._server)
 
     async def actions(self, caller: Caller) -> list[Action]:
@@ -85,6 +82,14 @@ class McpTool:
         text, is_error = reply.value["text"], reply.value["is_error"]
         retrieved = (text,) if self._spec.is_retrieval and text and not is_error else ()
         return Output(text, is_error, retrieved, reply.seconds)
+
+
+def _check_installed(where: str) -> None:
+    if not find_spec("mcp"):
+        raise InputError(
+            f"{where}: MCP servers need the 'mcp' extra. In evaltune's folder, "
+            'run `uv sync --extra mcp` or `pip install ".[mcp]"`.'
+        )
 
 
 def _fingerprint(spec: McpSpec, root: Path) -> str:
