@@ -21,11 +21,29 @@ def demo(flags: Flags, json: Json = False) -> None:
 
 
 @commands.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")] = Path(),
+    cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own case file.")] = None,
+    target: Annotated[str | None, typer.Option(help="Your own agent: app.py:answer, or a URL.")] = None,
+    sheet: Annotated[str | None, typer.Option(help="The workbook's sheet that holds the cases.")] = None,
+) -> None:
     """Write a starting project."""
-    for path in optimizer.init(folder):
+    for path in optimizer.init(folder, cases=cases, target=target, sheet=sheet):
         typer.echo(f"Wrote {path}")
+    if cases or target:
+        lines = (folder / "agent.yaml").read_text(encoding="utf-8").splitlines()
+        for line in (line for line in lines if line.startswith("columns:")):
+            typer.echo(f"Check this guess in agent.yaml: {line}")
+        typer.echo("Put your prompt under `instructions` in agent.yaml.")
     typer.echo(f"Put your key in {folder / '.env'}, then: evaltune plan {folder / 'agent.yaml'}")
+
+
+@commands.command()
+def schema() -> None:
+    """Print the agent file's JSON Schema, for editors."""
+    from optimizer.commands.examples import schema_text
+
+    typer.echo(schema_text(), nl=False)
 
 
 @commands.command()

@@ -1,18 +1,36 @@
 """`init` and `demo`: copies of the bundled projects."""
 
+import json
 from pathlib import Path
 
+from optimizer.commands.wiring import wired_agent
 from optimizer.errors import InputError
+from optimizer.spec.schema.for_editors import agent_schema
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
+_CASES, _SCHEMA = "cases.csv", "agent.schema.json"
 
 
-def init(folder: str | Path = ".") -> list[Path]:
-    """Writes a starting project. It never replaces a file."""
-    files = _files("starter", Path(folder))
-    if taken := [str(path) for path in files if path.exists() and path.name != ".gitignore"]:
+def init(
+    folder: str | Path = ".", *, cases: str | Path | None = None, target: str | None = None, sheet: str | None = None
+) -> list[Path]:
+    """Writes a starting project, around the user's own `cases` and `target` if given. It never replaces a file."""
+    folder = Path(folder)
+    files, agent = _files("starter", folder), folder / "agent.yaml"
+    if cases:
+        del files[folder / _CASES]
+    if cases or target or sheet:
+        source, copy = (Path(cases), None) if cases else (_EXAMPLES / "starter" / _CASES, _CASES)
+        files[agent] = wired_agent(folder, source, target, sheet, copy).encode()
+    files[agent] = f"# yaml-language-server: $schema={_SCHEMA}\n".encode() + files[agent]
+    files[folder / _SCHEMA] = schema_text().encode()
+    if taken := [str(path) for path in files if path.exists() and path.name in (agent.name, _CASES)]:
         raise InputError(f"{', '.join(taken)} would be replaced. Give `evaltune init` a new folder.")
     return _write_missing(files)
+
+
+def schema_text() -> str:
+    return json.dumps(agent_schema(), indent=2) + "\n"
 
 
 def copy_demo(folder: Path) -> Path:

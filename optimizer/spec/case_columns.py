@@ -22,6 +22,7 @@ _USUAL_NAMES = {
         *("target", "output", "category", "intent"),
     ),
 }
+_ROW_NUMBER = re.compile(r"(.*[ _-])?id|index|idx|no\.?|nr\.?|#|unnamed: \d+", re.IGNORECASE)
 # Columns so clearly the expected answer that ignoring them would be a misreading.
 _ANSWER_NAMES = ("expectedoutput", "expectedanswer", "answer", "label")
 
@@ -40,7 +41,7 @@ def propose_columns(names: Sequence[str]) -> dict[str, str]:
         for field, usual in _USUAL_NAMES.items()
         if (found := [name for name in usual if name in by_fold])
     }
-    spare = (name for name in by_fold.values() if name not in proposal.values())
+    spare = (name for name in by_fold.values() if name not in proposal.values() and not _ROW_NUMBER.fullmatch(name))
     return {field: name for field in _USUAL_NAMES if (name := proposal.get(field) or next(spare, None))}
 
 
@@ -55,6 +56,8 @@ class Columns:
                     f"{source}: '{field}' under `columns:` is not a field of a case. The field comes first "
                     f"and your column second, as in `input: question`. {suggest(field, CASE_FIELDS)}"
                 )
+        # The names in the header or row that was looked at last.
+        self.seen: Sequence[str] = ()
         defaults = {field: field for field in CASE_FIELDS} | OTHER_NAMES
         self._fields = {fold(name): [field] for name, field in defaults.items() if field not in self.mapped}
         for name in self.mapped.values():
@@ -72,6 +75,7 @@ class Columns:
     def match(self, names: Sequence[str]) -> dict[str, str]:
         """The name that fills each field. Raises ValueError if that is in doubt."""
         found: dict[str, str] = {}
+        self.seen = names
         for name in names:
             for field in self.fields_of(name):
                 if field in found:
@@ -81,6 +85,7 @@ class Columns:
 
     def missing(self, field: str, names: Sequence[str]) -> str:
         """What to say when none of the names fills the field."""
+        self.seen = names
         listed = ", ".join(f"'{name[:40]}'" for name in names[:30] if name) or "none"
         if field in self.mapped:
             return (

@@ -53,7 +53,7 @@ class Execution(Block):
     verbose: Any = None
     quiet: Any = None
 
-    @field_validator("rate_limits", mode="before")
+    @field_validator("rate_limits", mode="before", json_schema_input_type=dict[str, RateLimit] | RateLimit)
     @classmethod
     def _accept_one_limit_for_all(cls, limits: Any) -> Any:
         bare = isinstance(limits, dict) and any(not isinstance(v, dict) for v in limits.values())

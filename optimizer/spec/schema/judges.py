@@ -27,7 +27,8 @@ class FunctionJudgeSpec(Block):
 
 
 JudgeFunction = Annotated[
-    FunctionJudgeSpec, BeforeValidator(lambda judge: judge if isinstance(judge, dict) else {"python": judge})
+    FunctionJudgeSpec,
+    BeforeValidator(lambda judge: judge if isinstance(judge, dict) else {"python": judge}, FunctionJudgeSpec | str),
 ]
 Labels = str | list[dict[str, Any]]
 
@@ -95,7 +96,7 @@ class PanelSpec(JudgedSpec):
     def default_name(self) -> str:
         return "panel"
 
-    @field_validator("rubric", mode="before")
+    @field_validator("rubric", mode="before", json_schema_input_type=list[Dimension | str] | dict[str, Any])
     @classmethod
     def _accept_short_forms(cls, rubric: Any) -> Any:
         """A list of names, or a mapping from each name to its weight, its criteria or a block of both."""

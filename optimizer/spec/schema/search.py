@@ -150,7 +150,7 @@ class SearchSpec(Block):
     def looks_after_phases(self) -> bool:
         return self.plateau is not None or self.target_loss is not None
 
-    @field_validator("candidates", mode="before")
+    @field_validator("candidates", mode="before", json_schema_input_type=list[UserCandidate | dict[str, Any]])
     @classmethod
     def _accept_bare_patches(cls, entries: Any) -> Any:
         if not isinstance(entries, list):
