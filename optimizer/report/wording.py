@@ -126,7 +126,7 @@ def remarks(summary: Mapping[str, Any]) -> list[str]:
             "Each such run is one more chance of luck."
         )
     if lost := summary["unconfirmed"]["calls"]:
-        found.append(f"The worst-case price counts for {counted(lost, 'call')} lost in flight.")
+        found.append(f"The worst-case price counts for {counted(lost, 'call')} that crashed or got no reply.")
     return found
 
 
