@@ -90,6 +90,19 @@ def test_a_failing_case_that_many_others_overtook_needs_no_answer_paid_twice(ser
     assert len(server.answered) == 39
 
 
+def test_a_case_that_is_known_to_fail_needs_no_further_answer_paid_twice(server):
+    async def handler(request):
+        # Every pass is of the same six cases, and this one fails when the five others have been answered.
+        while "<3>" in request.input and len({r.input for r in server.answered if r.system == request.system}) < 5:
+            await asyncio.sleep(0.01)
+        return Fail(500) if "<3>" in request.input else right(request)
+
+    server.handler = handler
+    candidates = [{"instructions.inline": text} for text in "abc"]
+    summary = optimize(server.url, 6, axes={}, candidates=candidates, acceptance={"rule": "raw"}).summary
+    assert summary["trials"] == 3 and server.repeated() <= 1
+
+
 DESK = """
 import asyncio
 

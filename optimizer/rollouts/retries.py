@@ -42,6 +42,9 @@ class _Health:
     # When the newest successful attempt began, and when those began that were answered last.
     good_since: float = -math.inf
     recent: deque[float] = field(default_factory=lambda: deque([-math.inf] * _OVERTAKERS, _OVERTAKERS))
+    answered_at: float = -math.inf
+    # How each case failed that was blamed for it.
+    culprits: dict[str | None, Fault] = field(default_factory=dict)
     # Calls that were sent after the last success, and blamed.
     blamed: int = 0
     # When the first attempt failed, of those since the last answer.
@@ -54,8 +57,8 @@ class _Health:
     checked_at: float = -math.inf
     down_at: float = -math.inf
     checking: asyncio.Lock = field(default_factory=asyncio.Lock)
-    # Calls under way: all of them, those that have not failed yet, and those that have crashed for good.
-    pending: int = 0
+    # Calls under way: all, with their start; those that have not failed yet; and those that have crashed for good.
+    pending: dict[Errand, float] = field(default_factory=dict)
     untroubled: int = 0
     struck_out: set[Errand] = field(default_factory=set)
 
@@ -66,14 +69,23 @@ class _Health:
         by_chance = math.ceil(math.log(_CHANCE_OF_WRONG_BLAME) / math.log(noise)) if noise else 0
         return min(_MOST_STRIKES, max(_FEWEST_STRIKES[fault], by_chance))
 
-    def speaks_against(self, call: Call, fault: Fault, began: float) -> bool:
+    def speaks_against(self, errand: Errand, fault: Fault, began: float) -> bool:
         """Whether the work that is done already shows that a call, first sent at `began`, fails on its own."""
         if self.untroubled or not self.witness:
             return False
-        if call.role == "tool":
+        if errand.call.role == "tool":
             # A tool's crash is the death of a process that ran nothing else.
-            return fault == Fault.CRASH or self.good_since > began or self.pending + self.blamed <= _FEW_TOOL_CALLS
-        return self.pending == 1 and not self.passing_faults and min(self.recent) > began
+            few = len(self.pending) + self.blamed <= _FEW_TOOL_CALLS
+            return fault == Fault.CRASH or self.good_since > began or few
+        known = all(self.culprits.get(_case_of(other)) == fault for other in self.pending)
+        if known and self.answered_at > self.pending[errand]:
+            # An outage would not pick out just the cases that are known to fail in this way.
+            return True
+        return len(self.pending) == 1 and not self.passing_faults and min(self.recent) > began
+
+
+def _case_of(errand: Errand) -> str | None:
+    return errand.scope.case.id if errand.scope.case else None
 
 
 class Retries:
@@ -88,7 +100,7 @@ class Retries:
     async def answer(self, errand: Errand) -> Reply | None:
         """None if it failed and nobody waits for it any more."""
         health = self._health[errand.call.service]
-        health.pending += 1
+        health.pending[errand] = time.monotonic()
         health.untroubled += 1
         try:
             try:
@@ -97,7 +109,7 @@ class Retries:
                 health.untroubled -= 1
             return attempt.reply or await self._persist(errand, health, attempt.outcome)
         finally:
-            health.pending -= 1
+            del health.pending[errand]
             health.struck_out.discard(errand)
             if not health.pending:
                 health.failing_since = None
@@ -115,6 +127,8 @@ class Retries:
             strikes_left = health.strikes_needed(outcome.fault) - strikes
             if vouched and suspect and (strikes_left <= 0 or out_of_time):
                 health.blamed += health.good_since < began
+                if case := _case_of(errand):
+                    health.culprits[case] = outcome.fault
                 return await self._blame(errand, outcome)
             if outcome.fault == Fault.CRASH and strikes_left <= 0:
                 health.struck_out.add(errand)
@@ -143,7 +157,7 @@ class Retries:
         attempt = await self._sender.attempt(errand)
         now, fault = errand.returned_at, attempt.outcome.fault
         if fault is None:
-            health.successes, health.blamed = health.successes + 1, 0
+            health.successes, health.blamed, health.answered_at = health.successes + 1, 0, now
             health.recent.append(now - attempt.outcome.seconds)
             health.good_since = max(health.good_since, now - attempt.outcome.seconds)
             health.witness = errand.call
@@ -161,7 +175,7 @@ class Retries:
         return reply
 
     def _stop_if_hopeless(self, service: Service, health: _Health, outcome: Outcome, waited: float) -> None:
-        if health.witness is None and len(health.struck_out) >= health.pending:
+        if health.witness is None and len(health.struck_out) >= len(health.pending):
             raise RunStoppedError(f"{service.name} fails on every case that it was given: {outcome.message}")
         down = time.monotonic() - health.failing_since if health.failing_since else 0.0
         waited, patience = max(waited, down), f"execution.max_outage is {self._patience:g} s"
@@ -179,7 +193,7 @@ class Retries:
         async with health.checking:
             while health.untroubled and health.good_since <= since:
                 await asyncio.sleep(_FIRST_BACKOFF)
-            if health.speaks_against(errand.call, fault, began):
+            if health.speaks_against(errand, fault, began):
                 return True
             witness = health.witness
             if witness and witness.role != "tool" and max(health.good_since, health.checked_at) <= since:
