@@ -180,9 +180,12 @@ def test_each_set_of_runs_gets_its_part_of_the_finals_time(server, tmp_path, mon
         clock.seconds += 1
         return router(request)
 
-    server.handler, one_by_one = a_second_a_call, {"execution": {"parallel_test_cases": 1}}
-    files = [write_project(tmp_path / f"{n}", agent(server.url, axes={}, top=one_by_one), n) for n in (600, 601)]
-    sweep = {"agents": list(map(str, files)), "matrix": {"description": ["a"]}, "budget": {"max_minutes": 2}}
+    def project(cases):
+        top = {"execution": {"parallel_test_cases": 1}, "instructions": {"inline": f"Desk {cases}."}}
+        return str(write_project(tmp_path / f"{cases}", agent(server.url, axes={}, top=top), cases))
+
+    server.handler = a_second_a_call
+    sweep = {"agents": [project(600), project(601)], "matrix": {"description": ["a"]}, "budget": {"max_minutes": 2}}
     picks = optimizer.sweep(sweep, workers=0).summary["picks"]
     assert len(picks) == 2 and all(pick["cases"] for pick in picks)
 
