@@ -93,11 +93,13 @@ def share(outcomes: list[bool | None]) -> str:
 
 def measure(server: ModelServer, rule: str, gain: float, level: float, runs: int) -> None:
     outcomes: dict[float, list[bool | None]] = {0: [], DRIFT: [], -DRIFT: []}
+    # The onset must not follow the steady run's length. One that lost its race by bad luck is short, so only such runs
+    # would have their race graded anew, and drift would seem to help.
+    ships(server, whole := World(-1, level, gain=3), rule)
     for seed in range(runs):
-        steady = World(seed, level, gain)
-        outcomes[0].append(ships(server, steady, rule))
+        outcomes[0].append(ships(server, World(seed, level, gain), rule))
         # Calibration takes 30 calls. A judge that jumps in the middle of it is a noisy one.
-        onset = random.Random(seed).randrange(30, max(31, steady.calls - 3))
+        onset = random.Random(seed).randrange(30, whole.calls - 3)
         for drift in (DRIFT, -DRIFT):
             outcomes[drift].append(ships(server, World(seed, level, gain, drift, onset, seed % 2 == 1), rule))
     for drift, found in outcomes.items():

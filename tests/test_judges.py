@@ -209,6 +209,18 @@ def test_a_decision_grades_both_answers_together_blind_and_in_both_orders(server
     assert not any("Level" in request.text for request in judge_requests(server))
 
 
+def test_a_race_shows_the_leads_bad_cases_in_both_orders_and_its_good_ones_too(server):
+    def writer(request):
+        return f"{request.system} [quality {2 if int(request.input.split()[1]) % 4 == 0 else 8}]"
+
+    server.handler = serving(Judge(), writer)
+    off = {"calibration": {"enabled": False}}
+    optimizer.optimize(agent(server.url, cases=questions(64), evaluations=off), workers=0)
+
+    firsts = {blocks(request.input).get("first_answer") for request in judge_requests(server)} - {None}
+    assert firsts == {f"Level {level} [quality {quality}]" for level in (5, 7) for quality in (2, 8)}
+
+
 def test_drift_from_call_to_call_cancels(server):
     def judge(request):
         return Judge(drift=2.4 if len(server.requests) % 3 else -2.4)(request)

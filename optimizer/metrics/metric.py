@@ -8,7 +8,7 @@ from optimizer.agents.answer import Answer
 from optimizer.models.calls import Caller, Failure
 from optimizer.spec.cases import Case, Turn
 
-# How a judge sees a pair. The race alternates the first two from case to case; a decision takes both.
+# How a judge sees a pair. The race takes each of the first two on half of its cases; a decision takes both.
 Order = Literal["forward", "backward", "both"]
 
 

@@ -80,11 +80,13 @@ class Runner:
         agents = self._agent_for(before), self._agent_for(after)
 
         async def once(index: int, inner: Scope) -> Pair:
-            # Going first helps with a drifting provider and a biased judge, so the sides take turns.
-            step = -1 if index % 2 else 1
+            # Going first helps with a drifting provider and a biased judge, so the sides take turns. Not simply by
+            # odd and even: a race alternates the lead's bad and good cases, and each kind needs both orders.
+            swapped = index.bit_count() % 2
+            step = -1 if swapped else 1
             sides = await together([self._answer(agent, inner) for agent in agents[::step]])
             old, new = sides[::step]
-            order: Order = "both" if scope.salt else "backward" if index % 2 else "forward"
+            order: Order = "both" if scope.salt else "backward" if swapped else "forward"
             judges = Tab(self._dispatcher, inner)
             pair = await self._scorecard.score_pair(cases[index], old.answers, new.answers, docket(judges), order)
             self._judge_failures.note(pair.after)
