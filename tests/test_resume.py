@@ -13,6 +13,7 @@ from benchmarks.kills import IN_FLIGHT, measure
 from optimizer.errors import EvaltuneError, RunStoppedError
 from tests.support.command import outcome_of, rows, run_folders, start, wait_until
 from tests.support.evals import evaluate, optimize, project, right
+from tests.support.metered import learner
 from tests.support.router import HEAT, TEXT, router, tickets
 from tests.support.server import HANG, Fail, Say
 
@@ -54,6 +55,20 @@ def test_the_sampler_goes_on_and_a_torn_write_is_not_in_the_way(server):
     assert outcome_of(folder) == outcome_of(calm.folder)
     assert len(server.answered) == calm.summary["calls"]
     assert rows(folder / "events.jsonl") and rows(folder / "optuna.journal") and not [*folder.glob(".*.part")]
+
+
+def test_a_raised_cap_replays_the_old_search_and_goes_on_from_its_end(server):
+    server.handler = lambda request: learner(request, gain=0.02)
+    path, keys = project(server.url, 600, axes=TEXT | HEAT), ("patch", "outcome", "cases")
+    earlier = []
+    for cap in (400, 800, 1200):
+        result = optimizer.optimize(path, workers=0, max_calls=cap)
+        trials = [[row[key] for key in keys] for row in rows(result.folder / "trials.jsonl")]
+        assert trials[: len(earlier)] == earlier and len(trials) > len(earlier) + 4
+        # The cap may have cut the last wave short.
+        earlier = trials[:-4]
+    searched = result.summary["cost_by"]["phase"]
+    assert searched["textual"]["calls"] + searched["numeric"]["calls"] < 400 and "baseline" not in searched
 
 
 def test_a_finished_run_is_read_back_for_free_and_fresh_reuses_nothing(server):

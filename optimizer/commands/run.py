@@ -123,7 +123,7 @@ class Run:
             loss=project.scorecard.loss,
             min_delta=await judging.start(),
             rollouts=Runner(project.agent_for, project.scorecard, dispatcher, spec.acceptance.repeats),
-            allowance=Allowance(dispatcher.budget, dispatcher.ledger, splits, spec, in_flight),
+            allowance=Allowance(dispatcher.budget, dispatcher.ledger, splits, spec, in_flight, self.fingerprint),
             ledger=dispatcher.ledger,
             events=dispatcher.events,
             share_trials=proposers.share_trials,

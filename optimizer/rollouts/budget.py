@@ -75,7 +75,7 @@ class Budget:
 
     @property
     def left(self) -> Spend:
-        """What there is to plan with. Reused answers count, so that history never changes a run's course."""
+        """What there is to plan with. Reused answers count, so that a replay stops where the first time did."""
         return self.caps.plus(self.paid, -1).plus(self._reused, -1).plus(self.held, -1)
 
     def affords(self, amount: Spend) -> bool:

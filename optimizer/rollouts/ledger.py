@@ -79,7 +79,8 @@ class Ledger:
         # SQLite drops the whole transaction with a write that fails, so none may follow it.
         self._failure: sqlite3.Error | None = None
         self._earlier = [db for db in map(_open_for_reading, earlier) if db]
-        self._reusable = [] if self.decide("fresh", lambda: fresh) else self._earlier
+        self.fresh = self.decide("fresh", lambda: fresh)
+        self._reusable = [] if self.fresh else self._earlier
         self._minutes_before: float = self.recall(_MINUTES) or 0.0
         self._opened = time.monotonic()
 

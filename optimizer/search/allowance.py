@@ -55,15 +55,27 @@ def least_answers(splits: Splits, spec: SearchSpec) -> int:
 class Allowance:
     """Every step of the search asks here first, so a cap ends it at a point that a resume finds again."""
 
-    def __init__(self, budget: Budget, ledger: Ledger, splits: Splits, spec: SearchSpec, in_flight: int) -> None:
+    def __init__(
+        self, budget: Budget, ledger: Ledger, splits: Splits, spec: SearchSpec, in_flight: int, lineage: str = ""
+    ) -> None:
+        """Runs of one `lineage` differ only in their caps."""
         self._budget, self._ledger, self._splits, self._spec = budget, ledger, splits, spec
-        self._in_flight = in_flight
+        self._in_flight, self._paces_name = in_flight, f"paces/{lineage}"
         self._steps = 0
         self._original = self._lead = Spend(calls=1)
         self._slowest_pace = 0.0
         self.samples = Samples(0, 0)
-        # The answers that the search can pay for, in all.
-        self.room: float = NOMINAL_ROOM
+        self._room: float = NOMINAL_ROOM
+        # The last step and the room of each run before this one, under a lower cap.
+        self._paces: list[list[float]] = []
+
+    @property
+    def room(self) -> float:
+        """The answers that the search can pay for, in all, which set its pace.
+
+        A raised cap keeps the old pace for as long as the old run went, so that all of its search is reused.
+        """
+        return next((room for steps, room in self._paces if self._steps < steps), self._room)
 
     @property
     def capped(self) -> bool:
@@ -78,7 +90,8 @@ class Allowance:
             samples = held_out_samples(room, self._splits, self._spec)
             return [*samples, max(1, room - 2 * sum(samples)) if math.isfinite(room) else NOMINAL_ROOM]
 
-        gate, test, self.room = self._ledger.decide("samples", choose)
+        gate, test, self._room = self._ledger.decide("samples", choose)
+        self._paces = self._ledger.decide("paces", self._earlier_paces)
         self.samples = Samples(int(gate), int(test))
         # A cap that the user or a sweep has raised since also buys a larger verdict, if that is still ahead.
         if not self._spec.looks_after_phases:
@@ -110,6 +123,9 @@ class Allowance:
             self._slowest_pace = max(pace, 0.8 * self._slowest_pace)
             self._set_aside()
 
+    def end_search(self) -> None:
+        self._ledger.remember(self._paces_name, [*self._paces, [self._steps, self._room]])
+
     def release(self, sample: str) -> int:
         """Frees the money for the "gate" or the "test", and says how many cases it still pays for."""
         gate, test = self.samples
@@ -124,6 +140,10 @@ class Allowance:
     @property
     def _pair(self) -> Spend:
         return self._paced(self._original).plus(self._paced(self._lead))
+
+    def _earlier_paces(self) -> list[list[float]]:
+        runs = [] if self._ledger.fresh else self._ledger.recall_earlier(self._paces_name)
+        return [pace for pace in next(iter(runs), []) if pace[1] < self._room or not self.capped]
 
     def _set_aside(self) -> None:
         needed = Spend(*(amount * margin for amount, margin in zip(self._pair, _MARGIN, strict=True)))

@@ -60,6 +60,7 @@ class Search:
             stop_reason = await self._cycle_until_stopped()
         except CapReachedError as reached:
             stop_reason = reached.cap
+        self._context.allowance.end_search()
         if self._raw:
             return self._finding(stop_reason, contest.lead.candidate, None, None)
         if stop_reason not in ("target_loss", "plateau"):
@@ -71,9 +72,9 @@ class Search:
         return self._finding(stop_reason, shown if gate.best else ORIGINAL, look, test)
 
     async def _cycle_until_stopped(self) -> str:
-        losses = []
-        for cycle in cycles(self._context.spec, self._context.allowance):
-            self._cycles, before = cycle + 1, self._accepted
+        losses, allowance = [], self._context.allowance
+        for cycle in cycles(self._context.spec, allowance):
+            self._cycles, before, room = cycle + 1, self._accepted, allowance.room
             self._emit("cycle_started", cycle=cycle, of=self._context.spec.max_cycles)
             stop_reason = None
             for proposer in self._proposers:
@@ -81,7 +82,9 @@ class Search:
                     break
             accepted = self._accepted - before
             losses.append(loss := self._contest.lead.loss)
-            if not stop_reason and (not accepted or has_stalled(self._context.spec, losses)):
+            # Where a search under a lower cap gave up, longer races get their turn.
+            same_pace = allowance.room <= room or self._raw
+            if not stop_reason and same_pace and (not accepted or has_stalled(self._context.spec, losses)):
                 stop_reason = "no_progress" if accepted else "no_move"
             self._emit("cycle_completed", cycle=cycle, accepted=accepted, best_loss=loss, stop_reason=stop_reason)
             if stop_reason:
