@@ -19,6 +19,9 @@ MISTAKES = [
     ({("model", "temprature"): 1}, ["model", "'temperature'"]),
     ({("model", "provider"): "antropic"}, ["model.provider", "'anthropic'"]),
     ({("model", "temperature"): "hot"}, ["model.temperature", "number", "'hot'"]),
+    ({("model", "endpoint"): "http://me:word@127.0.0.1:9"}, ["`endpoint` cannot hold", "api_key"]),
+    ({("params",): {"account": 10**25}}, ["cannot be stored", "quotes"]),
+    ({("params",): {"limit": float("inf")}}, ["params: infinity"]),
     ({("model",): "claude"}, ["model", "block"]),
     ({("instructions",): None}, ["instructions", "inline"]),
     ({("instructions",): {"file": "gone.md"}}, ["instructions.file", "gone.md"]),
@@ -89,6 +92,21 @@ def test_a_study_database_that_cannot_be_used_is_found_before_any_spending(tmp_p
     with pytest.raises(optimizer.InputError, match=r"execution\.storage.*127\.0\.0\.1:9"):
         optimizer.optimize(write_project(tmp_path, described), workers=0)
     assert not server.requests
+
+
+def test_a_dotenv_is_read_as_powershell_saves_it_or_is_named(tmp_path, server):
+    path = write_project(tmp_path, agent(server.url), 2)
+    (tmp_path / ".env").write_bytes("ROUTER_KEY=from-windows\r\n".encode("utf-16"))
+    optimizer.evaluate(path, workers=0)
+    assert "from-windows'" in str(server.requests[0].headers)
+    (tmp_path / ".env").write_bytes("ROUTER_KEY=é".encode("cp1252"))
+    with pytest.raises(optimizer.InputError, match=r"\.env, line 1: the text is not UTF-8"):
+        optimizer.evaluate(path, workers=0)
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    assert evaltune("plan", write_project(tmp_path, agent(server.url, top={"name": "日"}))).stdout.startswith("\\u65e5")
 
 
 def test_a_case_without_ground_truth_is_named(tmp_path, server):

@@ -1,5 +1,6 @@
 """The `evaltune` command: thin wrappers over the functions of `optimizer`."""
 
+import io
 import signal
 import sys
 
@@ -30,6 +31,8 @@ def _interrupt_once(number: int, _: object) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Set outright, because a shell starts background jobs with Ctrl-C ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, _interrupt_once)

@@ -4,6 +4,7 @@ import difflib
 import itertools
 import json
 import os
+import shlex
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -88,9 +89,8 @@ def _patch(folder: RunFolder, summary: Mapping[str, Any], *, candidate: bool) ->
     if candidate and not summary["candidate_patch"]:
         raise InputError(f"{folder.path} has no candidate: its verdict is {summary['verdict']}. Leave out --candidate.")
     if not candidate and summary["candidate_patch"] and not matrix_of(folder):
-        raise InputError(
-            f"{verdict_sentence(summary)}\nTo use the lead anyway: evaltune apply --candidate {folder.path}"
-        )
+        command = f"evaltune apply --candidate {shlex.quote(str(folder.path))}"
+        raise InputError(f"{verdict_sentence(summary)}\nTo use the lead anyway: {command}")
     return dict(summary["candidate_patch" if candidate else "patch"])
 
 

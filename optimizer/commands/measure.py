@@ -52,9 +52,7 @@ class Evaluation(Paid):
             f"Loss {self.loss:.3f} (95% interval {self.low:.3f} to {self.high:.3f}) on {counted(self.cases, 'case')}."
         ]
         lines += [f"  {name}: {value:.3f}" for name, value in self.metrics.items()]
-        lines += [
-            f"{of['cases']:,} failed and scored 0 ({kind}): {of['example']!r}" for kind, of in self.failures.items()
-        ]
+        lines += [f"{of['cases']:,} failed ({kind}): {of['example']!r}" for kind, of in self.failures.items()]
         lines += [f"The judge failed on {self.ungraded:,}, which its metric leaves out."] * bool(self.ungraded)
         return "\n".join([*lines, cost_sentence(vars(self))])
 

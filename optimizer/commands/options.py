@@ -1,5 +1,6 @@
 """What every command can be told, beside the agent file."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -74,7 +75,7 @@ class Options:
 
     @property
     def output(self) -> Path:
-        return Path(self.output_dir)
+        return Path(os.path.expanduser(self.output_dir))
 
     def agent_file(self, source: AgentSource) -> AgentFile:
         if not isinstance(source, AgentFile):

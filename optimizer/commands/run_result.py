@@ -1,5 +1,6 @@
 """What `optimize` hands back."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,5 +42,6 @@ class RunResult:
     def __str__(self) -> str:
         lines = [verdict_sentence(self.summary), *remarks(self.summary), cost_sentence(self.summary)]
         if self.verdict == "unproven":
-            lines.append(f"The lead is in candidate.yaml. To use it anyway: evaltune apply --candidate {self.folder}")
+            command = f"evaltune apply --candidate {shlex.quote(str(self.folder))}"
+            lines.append(f"The lead is in candidate.yaml. To use it anyway: {command}")
         return "\n".join([*lines, f"{stop_sentence(self.summary['stop_reason'])} Files: {self.folder}"])

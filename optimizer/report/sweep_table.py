@@ -1,5 +1,6 @@
 """A sweep's results as a table, a CSV file and sentences."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -102,7 +103,7 @@ def _pick_lines(pick: Row, rows: Sequence[Row], folder: Path) -> Iterator[str]:
     if pick["goal"] == "quality" and len(pick["runs"]) > 1:
         runs = "runs" if len(pick["tied"]) > 1 else "run"
         yield (f"  It is not proven better than {runs} {tied}." if tied else "  It is proven better than the rest.")
-    yield f"  To use it: evaltune apply {folder / pick['winner']}"
+    yield f"  To use it: evaltune apply {shlex.quote(str(folder / pick['winner']))}"
 
 
 def _csv_row(row: Row, winner: bool) -> dict[str, Any]:

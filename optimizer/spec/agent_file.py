@@ -48,6 +48,7 @@ class AgentFile:
             root = (root / manifest["project"]).resolve()
         cases = data.pop("test_cases", None)
         written = with_project_config(data, root)
+        _as_json(written, str(path))
         dotenv = read_dotenv(root, Path.cwd(), user_folder())
         return cls(path, root, written, path.read_bytes(), data, cases, dotenv)
 
@@ -56,7 +57,7 @@ class AgentFile:
         """From Python values. A function is written by its name in the files that a run hands back."""
         written, root = dict(data), Path.cwd()
         cases = written.pop("test_cases", None)
-        own_keys = orjson.loads(orjson.dumps(written, default=function_name))
+        own_keys = orjson.loads(_as_json(written, "agent"))
         content = yaml.safe_dump(own_keys, sort_keys=False, allow_unicode=True).encode()
         return cls(None, root, written, content, own_keys, cases, read_dotenv(root))
 
@@ -133,6 +134,13 @@ class AgentFile:
     @cached_property
     def _with_defaults(self) -> dict[str, Any]:
         return self.spec.model_dump(by_alias=True)
+
+
+def _as_json(written: Mapping[str, Any], source: str) -> bytes:
+    try:
+        return orjson.dumps(written, default=function_name)
+    except TypeError as error:
+        raise InputError(f"{source}: a setting cannot be stored ({error}). Put a long number in quotes.") from None
 
 
 def function_name(value: Any) -> str:

@@ -1,5 +1,6 @@
 """`${VAR}`, `.env` files, and the secrets that travel in them."""
 
+import io
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +11,7 @@ import orjson
 from dotenv import dotenv_values
 
 from optimizer.errors import InputError
+from optimizer.spec.files import read_text
 
 VARIABLE = re.compile(r"\$\{([A-Za-z0-9_]+)\}")
 
@@ -29,8 +31,10 @@ _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^@\s]+)@|password=([^\s&;]+)", re.IG
 def read_dotenv(*folders: Path) -> dict[str, str]:
     """What the `.env` files add to the environment. The shell wins, then the first folder."""
     values: dict[str, str] = {}
-    for folder in reversed(folders):
-        found = dotenv_values(folder / ".env", encoding="utf-8-sig")
+    for path in (folder / ".env" for folder in reversed(folders)):
+        # It may be a pipe, or the folder of a virtual environment.
+        text = read_text(path) if os.path.exists(path) and not path.is_dir() else ""
+        found = dotenv_values(stream=io.StringIO(text))
         values |= {name: value for name, value in found.items() if value is not None}
     return {name: value for name, value in values.items() if name not in os.environ}
 

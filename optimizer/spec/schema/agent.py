@@ -1,5 +1,6 @@
 """The top level of the agent file."""
 
+import json
 from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -105,6 +106,15 @@ class AgentSpec(Block):
     def system_prompt(self) -> str:
         """The instructions' text. Loading has already read an instructions file into `inline`."""
         return (self.instructions.inline if self.instructions else None) or ""
+
+    @field_validator("params")
+    @classmethod
+    def _refuse_what_json_lacks(cls, params: dict[str, Any]) -> dict[str, Any]:
+        try:
+            json.dumps(params, allow_nan=False, default=str)
+        except ValueError:
+            raise ValueError("infinity and NaN would reach the agent as null. Use a large number, or text.") from None
+        return params
 
     @model_validator(mode="after")
     def _check_agent(self) -> Self:

@@ -38,6 +38,8 @@ class ModelSpec(Block):
             raise ValueError("azure_openai needs `endpoint`, such as https://NAME.openai.azure.com.")
         if self.endpoint and not self.endpoint.startswith(("http://", "https://")):
             raise ValueError("`endpoint` must start with http:// or https://.")
+        if re.match(r"https?://[^/]*@", self.endpoint or ""):
+            raise ValueError("`endpoint` cannot hold a user or a password. Remove them, and use `api_key`.")
         if self.auth_provider in ("bedrock", "vertex", "foundry"):
             raise ValueError(
                 f"auth_provider '{self.auth_provider}' is not supported. "
