@@ -58,8 +58,8 @@ class Judge:
 
 def writer(request):
     """Answers with the quality that its instructions name."""
-    level = re.search(r"Level (\S+)", request.system)[1]
-    return f"About {request.input} [quality {level}]"
+    level = re.search(r"Level (\S+)", request.system)
+    return f"About {request.input} [quality {level[1]}]" if level else "I write no test data."
 
 
 def serving(judge, agent=writer):
