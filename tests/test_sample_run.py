@@ -108,6 +108,16 @@ def test_a_damaged_run_is_not_resumed_and_is_in_no_other_runs_way(server, name):
     assert optimizer.optimize(path, workers=0, fresh=True).folder != folder
 
 
+def test_a_finished_run_writes_a_missing_best_yaml_again_and_names_a_missing_run_json(server):
+    path = project(server.url, 60, max_cycles=1)
+    result = optimizer.optimize(path, workers=0)
+    moved = result.best.rename("tuned.yaml")
+    assert optimizer.optimize(path, workers=0).best.read_bytes() == moved.read_bytes()
+    (result.folder / "run.json").unlink()
+    with pytest.raises(InputError, match=r"run\.json is damaged \(it is missing"):
+        optimizer.optimize(path, workers=0)
+
+
 def test_another_programs_run_json_makes_no_run_folder(run):
     Path("project/data").mkdir()
     for folder in ("project", "project/data"):

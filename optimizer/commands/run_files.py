@@ -17,7 +17,7 @@ from optimizer.search.loop import Finding
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.paths import Location
 from optimizer.spec.splits import Splits
-from optimizer.spec.stored import FORMAT, MANIFEST
+from optimizer.spec.stored import FORMAT, MANIFEST, damaged
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,15 @@ class RunFiles:
         folder.write_json(SUMMARY, names | summary | more | {"unpriced": sorted(self.project.catalog.unpriced)})
 
     def follow_edits(self, summary: Mapping[str, Any]) -> None:
-        """After an edit that changes no result, such as a comment, a finished run's agents get it too."""
+        """After an edit that changes no result, such as a comment, a finished run's agents get it too.
+
+        They are also written again if best.yaml has been moved away.
+        """
         manifest, origin = self.folder.manifest, self._origin()
-        if manifest["file"] == origin["file"] and manifest["sources"] != origin["sources"]:
+        if not manifest:
+            raise damaged(self.folder.path / MANIFEST, "it is missing")
+        stale = manifest["sources"] != origin["sources"] or not (self.folder.path / "best.yaml").exists()
+        if manifest["file"] == origin["file"] and stale:
             self._write_agents(summary)
             self.folder.write_json(MANIFEST, manifest | origin)
 
