@@ -59,6 +59,15 @@ def test_prose_gets_one_retry_and_then_the_trial_is_skipped(tmp_path, server, ro
     assert trial["outcome"] == "skipped" and len(server.of_role(role)) == 2
 
 
+def test_a_chain_that_goes_in_circles_ends_before_the_critic_is_asked_the_same_again(tmp_path, server):
+    server.handler = replying("applier", edit(FIRST_DRAFT))
+
+    _, trials = run(tmp_path, server, textual_phase={"max_trials": 30})
+
+    questions = [request.key for request in server.of_role("critic")]
+    assert 1 < len(trials) == len(questions) == len(set(questions)) < 30
+
+
 def test_json_in_a_code_fence_is_read(tmp_path, server):
     server.handler = replying("applier", lambda request: f"Here:\n```json\n{json.dumps(router(request))}\n```")
     assert run(tmp_path, server, **ONE_STEP)[1][0]["outcome"] == "lead"

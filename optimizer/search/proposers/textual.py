@@ -33,7 +33,7 @@ class TextualProposer:
         self._context, self._complete, self._briefing_chars = context, complete, briefing_chars
         self._chains = {axis.path: _Chain(axis) for axis in context.spec.axes.textual}
         self._turns = deque(self._chains.values())
-        self._steps = 0
+        self._asked: set[str] = set()
         self._tries: Counter[str] = Counter()
 
     def begin(self, lead: Lead, cycle: int, trials: int) -> None:
@@ -67,12 +67,16 @@ class TextualProposer:
         if context.spec.goal == "quality" and not briefing.failing(lead.scores, context.loss):
             return None
         text, scores = chain.detour or (lead.values[axis.path], lead.scores)
-        self._steps += 1
-        rewriter, gradient, summary = Rewriter(self._complete, self._steps), None, None
+        shown = self._briefing(chain, scores)
+        # The chain goes in circles: the Critic has answered this very question.
+        if (question := digest(axis.path, text, shown)) in self._asked:
+            return None
+        self._asked.add(question)
+        rewriter, gradient, summary = Rewriter(self._complete, len(self._asked)), None, None
         # A rewrite that there is no money to race is not worth asking for.
         with context.allowance.step(min(len(lead.scores), FIRST_BATCH), Spend(calls=2)):
             try:
-                gradient = await rewriter.criticize(axis.path, text, self._briefing(chain, scores), context.spec.goal)
+                gradient = await rewriter.criticize(axis.path, text, shown, context.spec.goal)
                 if gradient is None:
                     return None
                 new_text, summary = await rewriter.apply(text, gradient, axis.max_chars)
