@@ -17,6 +17,7 @@ _TEXT_TRIALS = 12
 _NUMERIC_BASE, _NUMERIC_PER_AXIS = 4, 4
 _DEMO_TRIALS = 4
 _ANSWERS_PER_TRIAL = 25
+_PHASE_SHARE = 0.25
 
 
 class Limits(NamedTuple):
@@ -48,7 +49,7 @@ def phase_limits(spec: SearchSpec, phase: str, room: float, paid_off: bool | Non
         trials, patience = _RAW.get(phase, _RAW["textual"])
         return Limits(trials if written.max_trials is None else written.max_trials, written.patience or patience, 1)
     trials = _default_trials(spec, phase, room, paid_off) if written.max_trials is None else written.max_trials
-    wave = max(1, min(_WAVE, int(room / 8 / _ANSWERS_PER_TRIAL)))
+    wave = max(1, min(_WAVE, int(room * _PHASE_SHARE / _ANSWERS_PER_TRIAL)))
     return Limits(trials, written.patience or trials, wave)
 
 
@@ -64,13 +65,17 @@ def _phases(spec: SearchSpec) -> list[str]:
 
 
 def _default_trials(spec: SearchSpec, phase: str, room: float, paid_off: bool | None) -> int:
-    axes = spec.axes
-    usual = {"numeric": _NUMERIC_BASE + _NUMERIC_PER_AXIS * len(axes.numeric), "demos": _DEMO_TRIALS}
+    phases = _phases(spec)
+    usual = {"numeric": _NUMERIC_BASE + _NUMERIC_PER_AXIS * len(spec.axes.numeric), "demos": _DEMO_TRIALS}
     trials = usual.get(phase, _TEXT_TRIALS)
-    phases = len(_phases(spec))
-    if phases <= 1:
+    if len(phases) <= 1:
         return max(trials, _TEXT_TRIALS)
-    if paid_off is False or (paid_off and phase in usual):
+    if phase == "numeric" and paid_off is not None:
+        # The same knobs have less to give a second time, whereas each rewrite is new.
+        trials = _WAVE * max(1, trials // 3 // _WAVE)
+    elif paid_off is False or (paid_off and phase == "demos"):
         trials //= 2
-    # Every phase gets its turn before the money runs out.
-    return max(1, min(trials, int(room / (phases + 1) / _ANSWERS_PER_TRIAL)))
+    if phase == phases[-1] or (paid_off and phase == "textual"):
+        return trials
+    # The phases after it get their turn before the money runs out.
+    return max(1, min(trials, int(room * _PHASE_SHARE / _ANSWERS_PER_TRIAL)))
