@@ -1,6 +1,7 @@
 """`init` around the user's own cases and agent, and the schema for editors."""
 
 import json
+from importlib.metadata import version
 from pathlib import Path
 
 import openpyxl
@@ -71,6 +72,54 @@ def test_any_case_file_is_wired_up_with_its_labels(schema, name, header):
     schema.validate(file.own_keys)
 
 
+@pytest.mark.parametrize(
+    ("header", "question", "truth"),
+    [
+        ("Ticket #,Date,Customer message,Correct department,Notes", 2, 3),
+        ("question,context,Category,Model output,Expected result", 0, 4),
+        ("question_id,userInput,is_correct,idealAnswer", 1, 3),
+        ("label_text,text", 1, 0),
+        ("Name,Frage,Antwort", 1, 2),
+        ("Question,Notes", 0, None),
+    ],
+)
+def test_the_guess_passes_over_bookkeeping_and_shows_what_it_took(header, question, truth):
+    write({"a.csv": f"{header}\n" + ",".join(f"cell {n}" for n in range(header.count(",") + 1))})
+    shown = f"  input: cell {question}\n  ground_truth: {'(none)' if truth is None else f'cell {truth}'}\n"
+    assert shown in str(optimizer.init(cases="a.csv"))
+
+
+def test_a_table_without_a_header_does_not_lose_its_first_case():
+    write({"a.csv": "".join(f"{a},{b}\n" for a, b in ROWS)})
+    with pytest.raises(optimizer.InputError, match="Add a header"):
+        optimizer.init(cases="a.csv")
+
+
+@pytest.mark.parametrize(
+    ("truths", "kind", "labels"),
+    [
+        ([f"Send form {n} to the payroll team before Friday." for n in range(8)], "geval", None),
+        ([{"team": "the payroll team", "form": n, "by": "noon on Friday"} for n in range(8)], "standard", None),
+        (["Yes", "yes", "no", "no"], "standard", ["no", "yes"]),
+    ],
+)
+def test_the_metric_and_the_labels_suit_the_ground_truths(truths, kind, labels):
+    write({"a.json": json.dumps([{"question": f"q{n}", "answer": truth} for n, truth in enumerate(truths)])})
+    spec = AgentFile.read(optimizer.init(cases="a.json").agent).spec
+    assert (spec.evaluations.metrics[0].type, (spec.response_format or {}).get("enum")) == (kind, labels)
+
+
+@pytest.mark.parametrize("target", ["bot.main:answer", "bot/main.py:answer"])
+def test_a_function_in_a_package_works_from_another_folder(target):
+    main = "from bot.a import A\nfrom .b import B\ndef answer(input): return A + B"
+    write({"bot/__init__.py": "", "bot/a.py": "A = 'x'", "bot/b.py": "B = 'y'", "bot/main.py": main})
+    write({"a.csv": "input,expected\nq,xy"})
+    agent = optimizer.init("tuning", cases="a.csv", target=target).agent
+    assert optimizer.evaluate(agent, workers=0).loss == 0
+    write({"bot/a.py": "A = 'other'"})
+    assert optimizer.evaluate(agent, workers=0).loss == 1
+
+
 @pytest.mark.parametrize("target", [None, "http://127.0.0.1:9/answer"])
 def test_cases_without_ground_truth_get_a_judge(target):
     optimizer.init(cases=saved("a.jsonl", ["question"]), target=target)
@@ -92,7 +141,12 @@ def test_a_target_alone_gets_the_example_cases():
 
 @pytest.mark.parametrize(
     ("given", "message"),
-    [({"cases": "gone.csv"}, "no such file"), ({"target": "gone.py:f"}, "no file"), ({"target": "f"}, "file.py:")],
+    [
+        ({"cases": "gone.csv"}, "no such file"),
+        ({"target": "gone.py:f"}, "no file"),
+        ({"target": "f"}, "file.py:"),
+        ({"sheet": "a"}, "--cases"),
+    ],
 )
 def test_what_cannot_be_wired_up_leaves_nothing(given, message):
     with pytest.raises(optimizer.InputError, match=message):
@@ -118,3 +172,8 @@ def test_the_schema_takes_the_starter_and_the_manuals_examples(schema):
 )
 def test_the_schema_knows_keys_values_and_variables(schema, model, valid):
     assert schema.is_valid({"name": "x", "model": {"provider": "openai"} | model}) == valid
+
+
+def test_the_command_names_its_version():
+    done = evaltune("--version")
+    assert (done.returncode, done.stdout) == (0, f"evaltune {version('evaltune')}\n")

@@ -28,14 +28,7 @@ def init(
     sheet: Annotated[str | None, typer.Option(help="The workbook's sheet that holds the cases.")] = None,
 ) -> None:
     """Write a starting project."""
-    for path in optimizer.init(folder, cases=cases, target=target, sheet=sheet):
-        typer.echo(f"Wrote {path}")
-    if cases or target:
-        lines = (folder / "agent.yaml").read_text(encoding="utf-8").splitlines()
-        for line in (line for line in lines if line.startswith("columns:")):
-            typer.echo(f"Check this guess in agent.yaml: {line}")
-        typer.echo("Put your prompt under `instructions` in agent.yaml.")
-    typer.echo(f"Put your key in {folder / '.env'}, then: evaltune plan {folder / 'agent.yaml'}")
+    typer.echo(optimizer.init(folder, cases=cases, target=target, sheet=sheet))
 
 
 @commands.command()

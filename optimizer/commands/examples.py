@@ -1,9 +1,11 @@
 """`init` and `demo`: copies of the bundled projects."""
 
 import json
+import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
-from optimizer.commands.wiring import wired_agent
+from optimizer.commands.wiring import wire
 from optimizer.errors import InputError
 from optimizer.spec.schema.for_editors import agent_schema
 
@@ -11,22 +13,38 @@ _EXAMPLES = Path(__file__).parents[1] / "examples"
 _CASES, _SCHEMA = "cases.csv", "agent.schema.json"
 
 
+@dataclass(frozen=True)
+class NewProject:
+    agent: Path
+    written: list[Path]
+    notes: list[str]
+
+    def __str__(self) -> str:
+        next_step = (
+            f"Put your key in {self.agent.with_name('.env')}, then: evaltune plan {shlex.quote(str(self.agent))}"
+        )
+        return "\n".join([*(f"Wrote {path}" for path in self.written), *self.notes, next_step])
+
+
 def init(
     folder: str | Path = ".", *, cases: str | Path | None = None, target: str | None = None, sheet: str | None = None
-) -> list[Path]:
+) -> NewProject:
     """Writes a starting project, around the user's own `cases` and `target` if given. It never replaces a file."""
+    if sheet and not cases:
+        raise InputError("--sheet names a sheet of your workbook. Give that with --cases.")
     folder = Path(folder)
-    files, agent = _files("starter", folder), folder / "agent.yaml"
+    files, agent, notes = _files("starter", folder), folder / "agent.yaml", []
     if cases:
         del files[folder / _CASES]
-    if cases or target or sheet:
+    if cases or target:
         source, copy = (Path(cases), None) if cases else (_EXAMPLES / "starter" / _CASES, _CASES)
-        files[agent] = wired_agent(folder, source, target, sheet, copy).encode()
+        text, guesses = wire(folder, source, target, sheet, copy)
+        files[agent], notes = text.encode(), [*guesses, "Put your prompt under `instructions` in agent.yaml."]
     files[agent] = f"# yaml-language-server: $schema={_SCHEMA}\n".encode() + files[agent]
     files[folder / _SCHEMA] = schema_text().encode()
     if taken := [str(path) for path in files if path.exists() and path.name in (agent.name, _CASES)]:
         raise InputError(f"{', '.join(taken)} would be replaced. Give `evaltune init` a new folder.")
-    return _write_missing(files)
+    return NewProject(agent, _write_missing(files), notes)
 
 
 def schema_text() -> str:

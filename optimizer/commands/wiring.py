@@ -5,15 +5,21 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
-from optimizer.errors import InputError
+from optimizer.errors import InputError, counted
+from optimizer.report.wording import clipped, printable
 from optimizer.spec.case_columns import Columns, propose_columns
 from optimizer.spec.case_files import case_records, read_cases
+from optimizer.spec.cases import Case
 from optimizer.spec.schema.base import validate
 from optimizer.spec.schema.target import TargetSpec
 from optimizer.spec.yaml_write import flow
 
 _MOST_LABELS, _LONGEST_LABEL, _CASES_FOR_A_LABEL = 100, 60, 2
+_MOST_WORDS_TO_MATCH = 6
+_SHOWN_CHARS = 70
 _NUMBER = re.compile(r"(.*####\s*)?-?\d+(,\d{3})*(\.\d+)?\s*", re.DOTALL)
 
 _HEAD = """\
@@ -36,22 +42,26 @@ _INSTRUCTIONS = """\
 # Put your system prompt here. For a long one, write `file: prompt.md` instead.
 instructions:
   inline: Give only the answer."""
-_EQUALITY = """\
-evaluations:
+_LABELS = """\
+# Holds every answer to one of these labels. Remove it if your agent answers in free text.
+response_format:
+  type: string
+  enum: {labels}"""
+_METRICS = {
+    "equality": """\
   # An answer must equal its ground truth. For free text, use a judge or a grader of your own.
   metrics:
-    - {type: standard, metric: equality, case_insensitive: true, strip_whitespace: true}"""
-_NUMERIC = """\
-evaluations:
+    - {type: standard, metric: equality, case_insensitive: true, strip_whitespace: true}""",
+    "numeric": """\
   # An answer must be the right number, and nothing else.
   metrics:
-    - {type: standard, metric: numeric, accept_thousands_separators: true}"""
-_JUDGED = """\
-evaluations:
-  # Not every case has a ground truth, so a judge grades the answers. Say what makes one good.
+    - {type: standard, metric: numeric, accept_thousands_separators: true}""",
+    "a judge": """\
+  # The ground truths are free text or incomplete, so a judge grades the answers. Say what makes one good.
   model: {provider: anthropic, name: claude-sonnet-5-6, api_key: "${ANTHROPIC_API_KEY}"}
   metrics:
-    - {type: geval, name: quality, criteria: The answer is correct and complete.}"""
+    - {type: geval, name: quality, criteria: The answer is correct and complete.}""",
+}
 _SEARCH = """\
   optimizer:
     # What the search may change. Everything else stays as you wrote it.
@@ -71,21 +81,40 @@ _TARGET_SEARCH = """
     budget: {max_calls: 2000}"""
 
 
-def wired_agent(folder: Path, cases_file: Path, target: str | None, sheet: str | None, copy: str | None) -> str:
+class Wiring(NamedTuple):
+    agent: str
+    # What was guessed, for the user to check.
+    guesses: list[str]
+
+
+def wire(folder: Path, cases_file: Path, target: str | None, sheet: str | None, copy: str | None) -> Wiring:
     """Paths start at the working directory. `copy` names the cases' copy in `folder`, if they get one."""
     columns = _columns(cases_file, sheet)
     cases = read_cases(cases_file, columns=columns, sheet=sheet, base=folder)
     truths = {turn.ground_truth for case in cases for turn in case.turns}
+    title = (columns or {}).get("ground_truth")
+    if title and title in truths and len(truths) <= len(cases) / _CASES_FOR_A_LABEL:
+        raise InputError(f"{cases_file}: the first row looks like a case. Add a header, such as: input,ground_truth")
+    labels = _labels(truths, len(cases))
+    metric = _metric(truths, labels)
     blocks = [
         _HEAD.format(name=flow(folder.resolve().name or "agent")),
         _TARGET.format(target=flow(_target(target, folder))) if target else _MODEL,
         _INSTRUCTIONS,
-        "" if target else _labels(truths, len(cases)),
+        _LABELS.format(labels=flow(labels)) if labels and not target and metric == "equality" else "",
         "\n".join(_source(copy or _from(folder, cases_file), columns, sheet)),
-        _JUDGED if None in truths else _NUMERIC if all(_NUMBER.fullmatch(t or "") for t in truths) else _EQUALITY,
+        f"evaluations:\n{_METRICS[metric]}",
         f"{_SEARCH}\n{_TARGET_SEARCH if target else _BUILT_IN_SEARCH}",
     ]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    return Wiring("\n\n".join(filter(None, blocks)) + "\n", list(_guesses(cases, columns, metric)))
+
+
+def _guesses(cases: list[Case], columns: dict[str, str] | None, metric: str) -> Iterator[str]:
+    yield f"Found {counted(len(cases), 'case')}, to be scored by {metric}. The first:"
+    for field, text in (("input", cases[0].input), ("ground_truth", cases[0].label or "(none)")):
+        yield f"  {field}: {clipped(printable(text), _SHOWN_CHARS)}"
+    if columns:
+        yield printable(f"Check this guess in agent.yaml: columns: {flow(columns)}")
 
 
 def _columns(path: Path, sheet: str | None) -> dict[str, str] | None:
@@ -109,27 +138,39 @@ def _source(name: str, columns: dict[str, str] | None, sheet: str | None) -> Ite
         yield f"# Guessed from the names of your columns. Check it.\ncolumns: {flow(columns)}"
 
 
-def _labels(truths: set[str | None], cases: int) -> str:
-    labels = sorted(
-        truth for truth in truths if truth and len(truth) <= _LONGEST_LABEL and any(map(str.isalpha, truth))
-    )
-    if len(labels) < len(truths) or not 1 < len(labels) <= min(_MOST_LABELS, cases / _CASES_FOR_A_LABEL):
-        return ""
-    return (
-        "# Holds every answer to one of these labels. Remove it if your agent answers in free text.\n"
-        f"response_format:\n  type: string\n  enum: {flow(labels)}"
-    )
+def _labels(truths: set[str | None], cases: int) -> list[str]:
+    """The ground truths, in one letter case each, if they are a few recurring words."""
+    if not all(truth and len(truth) <= _LONGEST_LABEL and any(map(str.isalpha, truth)) for truth in truths):
+        return []
+    labels = sorted({truth.casefold(): truth for truth in sorted(filter(None, truths))}.values())
+    return labels if 1 < len(labels) <= min(_MOST_LABELS, cases / _CASES_FOR_A_LABEL) else []
+
+
+def _metric(truths: set[str | None], labels: list[str]) -> str:
+    texts = [truth for truth in truths if truth]
+    if None in truths:
+        return "a judge"
+    if all(map(_NUMBER.fullmatch, texts)):
+        return "numeric"
+    # No agent matches a sentence word for word. JSON is compared by its content.
+    prose = median(0 if text.startswith(("{", "[")) else len(text.split()) for text in texts) > _MOST_WORDS_TO_MATCH
+    return "a judge" if prose and not labels else "equality"
 
 
 def _target(target: str, folder: Path) -> dict[str, str]:
     block = {"http" if re.match("https?://", target) else "python": target}
     validate(TargetSpec, block, "--target")
+    if "http" in block:
+        return block
     module, _, function = target.rpartition(":")
-    if "python" in block and module.endswith(".py"):
+    if module.endswith(".py"):
         if not (found := [path for path in (Path(module), folder / module) if path.is_file()]):
             raise InputError(f"--target: there is no file {module}. Check the path.")
         return {"python": f"{_from(folder, found[0])}:{function}"}
-    return block
+    # A module's name is looked up from the agent file's folder, which may not be this one.
+    path = Path(module.replace(".", "/") + ".py")
+    moved = path.is_file() and not (folder / path).is_file()
+    return {"python": f"{_from(folder, path)}:{function}"} if moved else block
 
 
 def _from(folder: Path, path: Path) -> str:

@@ -15,14 +15,17 @@ TURN_FIELDS = (
 CASE_FIELDS = (*TURN_FIELDS, "name", "group", "tags", "turns")
 OTHER_NAMES = {"expected": "ground_truth"}
 
-_USUAL_NAMES = {
-    "input": ("input", "question", "prompt", "query", "text", "instruction", "message", "sentence"),
-    "ground_truth": (
-        *("groundtruth", "expected", "expectedoutput", "expectedanswer", "answer", "label", "ideal", "gold"),
-        *("target", "output", "category", "intent"),
-    ),
+# Words in a column's name, the likeliest first.
+_USUAL_WORDS = {
+    "ground_truth": ("answer", "label", "target", "output", "category", "intent", "response", "class"),
+    "input": ("input", "question", "prompt", "query", "text", "instruction", "message", "sentence", "body"),
 }
-_ROW_NUMBER = re.compile(r"(.*[ _-])?id|index|idx|no\.?|nr\.?|#|unnamed: \d+", re.IGNORECASE)
+_EXPECTED = re.compile(r"\b(expected|ground ?truth|(truth|ideal|gold|golden)\b|(correct|true) \w)")
+# Bookkeeping, and what some model answered earlier.
+_ASIDE = re.compile(
+    r"\b(id|index|idx|no|nr|number|unnamed|date|time|timestamp|created|notes?|comments?|status|difficulty"
+    r"|model|actual|predicted|prediction|generated)\b|#"
+)
 # Columns so clearly the expected answer that ignoring them would be a misreading.
 _ANSWER_NAMES = ("expectedoutput", "expectedanswer", "answer", "label")
 
@@ -35,14 +38,23 @@ def fold(name: str) -> str:
 
 def propose_columns(names: Sequence[str]) -> dict[str, str]:
     """A likely `columns:` block for a file with these columns."""
-    by_fold = {fold(name): name for name in names if name}
-    proposal = {
-        field: by_fold[found[0]]
-        for field, usual in _USUAL_NAMES.items()
-        if (found := [name for name in usual if name in by_fold])
-    }
-    spare = (name for name in by_fold.values() if name not in proposal.values() and not _ROW_NUMBER.fullmatch(name))
-    return {field: name for field in _USUAL_NAMES if (name := proposal.get(field) or next(spare, None))}
+    phrases = {name: _phrase(name) for name in names if name}
+    expected = [name for name, phrase in phrases.items() if _EXPECTED.search(phrase)]
+    proposal = {"ground_truth": min(expected, key=lambda name: bool(_ASIDE.search(phrases[name])))} if expected else {}
+    spare = [name for name, phrase in phrases.items() if name not in expected and not _ASIDE.search(phrase)]
+    for whole in (True, False):
+        for field, usual in _USUAL_WORDS.items():
+            found = [n for word in usual for n in spare if word in ([phrases[n]] if whole else phrases[n].split())]
+            if found and field not in proposal:
+                proposal[field] = found[0]
+                spare.remove(found[0])
+    rest = iter(spare)
+    return {field: name for field in ("input", "ground_truth") if (name := proposal.get(field) or next(rest, None))}
+
+
+def _phrase(name: str) -> str:
+    """'idealAnswer' and 'Ideal_answer:' are both 'ideal answer'."""
+    return " ".join(re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
 
 
 class Columns:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from optimizer.agents.user_code.standalone.serve import package_root
 from optimizer.errors import InputError
 from optimizer.spec.identity import digest
 
@@ -25,8 +26,12 @@ def sources(module: str, root: Path) -> list[bytes]:
         path = Path(os.path.abspath(root / module))
         if not path.is_file():
             raise InputError(f"there is no file {path}. Paths start at the agent file's folder.")
-        packages = _files_of(Path(module).parent.parts, [root])
-        return _with_imports([*packages, path], [root, path.parent, *folders])
+        top = package_root(path)
+        packages = [
+            *_files_of(Path(module).parent.parts, [root]),
+            *_files_of(path.parent.relative_to(top).parts, [top]),
+        ]
+        return _with_imports([*packages, path], [root, path.parent, *folders, top])
     parts = module.split(".")
     if not all(part.isidentifier() for part in parts):
         raise InputError("write it as `file.py:function` or `package.module:function`.")

@@ -96,6 +96,11 @@ def _listen(incoming: BinaryIO, requests: "queue.SimpleQueue[dict[str, Any]]") -
         os.killpg(0, signal.SIGKILL)
 
 
+def package_root(path: Path) -> Path:
+    """The folder from which a file is imported: its own, or the one above its outermost package."""
+    return next((folder for folder in path.parents if not (folder / "__init__.py").is_file()), path.parent)
+
+
 def _import(name: str) -> ModuleType:
     root = Path.cwd()
     sys.path.insert(0, str(root))
@@ -104,13 +109,15 @@ def _import(name: str) -> ModuleType:
         return importlib.import_module(name)
     path = Path(os.path.abspath(name))
     sys.path.insert(1, str(path.parent))
+    top = package_root(path)
+    sys.path.append(str(top))
     # Under its real name where it has one, so that relative imports and pickling work.
-    dotted = ".".join(Path(name).with_suffix("").parts)
-    spec = None
-    with suppress(ImportError, ValueError):
-        spec = importlib.util.find_spec(dotted)
-    if spec and spec.origin == str(path):
-        return importlib.import_module(dotted)
+    for relative in (Path(name), path.relative_to(top)):
+        dotted, spec = ".".join(relative.with_suffix("").parts), None
+        with suppress(ImportError, ValueError):
+            spec = importlib.util.find_spec(dotted)
+        if spec and spec.origin == str(path):
+            return importlib.import_module(dotted)
     spec = importlib.util.spec_from_file_location(f"_user_{path.stem}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
