@@ -1,6 +1,7 @@
 """The world's failures are never scored, and the candidate's always are."""
 
 import asyncio
+import itertools
 import resource
 import subprocess
 from pathlib import Path
@@ -182,6 +183,54 @@ def test_a_wait_beyond_max_outage_stops_at_once(server):
     server.handler = lambda request: Fail(429, headers={"retry-after": "86400"})
     with pytest.raises(RunStoppedError, match="asks for 86400 s more"):
         evaluate(server.url)
+
+
+@pytest.mark.parametrize("cap", [{"max_calls": 300}, {"max_usd": 0.04}, {"max_tokens": 30_000}], ids=str)
+@pytest.mark.parametrize("answers", [0, 25])
+def test_cut_calls_stop_a_capped_run_resumably_and_leave_it_money_for_a_gain(server, cap, answers):
+    calls = itertools.count()
+    server.handler = lambda request: router(request) if next(calls) < answers else CUT
+    settings = {"budget": cap, "execution": {"max_outage": 1.5}}
+    with pytest.raises(RunStoppedError, match="outage"):
+        optimize(server.url, **settings)
+    (folder,) = run_folders()
+    assert not (folder / "summary.json").exists()
+    server.handler = router
+    result = optimize(server.url, **settings)
+    assert result.folder == folder and result.summary["accepted"]
+
+
+def test_a_cap_that_lost_calls_use_up_is_no_verdict(server):
+    server.handler = lambda request: CUT if len(server.answered) >= 36 else right(request)
+    with pytest.raises(RunStoppedError, match="has an outage"):
+        evaluate(server.url, 40, budget={"max_calls": 40}, execution={"parallel_test_cases": 1})
+
+
+def test_calls_in_flight_hold_at_most_half_of_the_cap(server):
+    server.handler = lambda request: Say(right(request), delay=0.05)
+    assert evaluate(server.url, 20, budget={"max_calls": 20}).loss == 0
+    assert server.most_in_flight <= 10
+
+
+def test_a_capped_run_outlasts_a_short_string_of_cuts(server):
+    calls = itertools.count()
+    server.handler = lambda request: CUT if 5 <= next(calls) < 16 else right(request)
+    assert evaluate(server.url, 40, budget={"max_calls": 100}, execution={"parallel_test_cases": 1}).loss == 0
+
+
+def test_a_candidate_whose_calls_are_all_cut_is_no_outage_under_a_cap(server):
+    server.handler = lambda request: CUT if request.system == "cursed" else router(request)
+    settings = {"axes": {}, "candidates": [{"instructions.inline": "cursed"}], "acceptance": {"rule": "raw"}}
+    result = optimize(server.url, 2, budget={"max_calls": 40}, **settings)
+    assert (result.verdict, result.summary["trials"]) == ("unchanged", 1)
+
+
+def test_an_outage_does_not_use_up_max_minutes(server):
+    server.handler = lambda request: Fail(529, headers={"retry-after": "400"})
+    with pytest.raises(RunStoppedError, match="half of what max_minutes had left"):
+        optimize(server.url, budget={"max_minutes": 10})
+    server.handler = router
+    assert optimize(server.url, budget={"max_minutes": 10}).verdict == "improved"
 
 
 def test_one_slow_case_holds_up_no_other(server):

@@ -129,7 +129,7 @@ def test_what_each_tools_results_cost_is_estimated(server, tmp_path, model):
     assert 0 < 100 * clock["usd"] < manual["usd"] < summary["usd"]
 
 
-@pytest.mark.parametrize("stall", [HANG, Fail(429, headers={"retry-after": "600"})], ids=["hang", "long wait"])
+@pytest.mark.parametrize("stall", [HANG, Fail(429, headers={"retry-after": "9"})], ids=["hang", "long wait"])
 def test_max_minutes_ends_calls_that_hang_or_wait_and_holds_across_resumes(server, stall):
     server.handler = lambda request: stall
     settings = {"budget": {"max_minutes": 0.02}, "execution": {"llm_timeout": 3600}}

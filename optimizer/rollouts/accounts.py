@@ -36,12 +36,12 @@ class Accounts:
     def __init__(self, ledger: Ledger, budget: Budget) -> None:
         self.ledger, self.budget = ledger, budget
 
-    async def reserve(self, errand: Errand, worst: Bill) -> Reservation:
+    async def reserve(self, errand: Errand, worst: Bill, *, at_risk: bool = False) -> Reservation:
         """It is on disk after the ledger's next commit. Raises `CapReachedError`."""
         # A server that has billed more than the worst case once is expected to do so again.
         if dearest := self.ledger.recall(_dearest(errand.call.service)):
             worst = _at_least(worst, bill_of(dearest))
-        await self.budget.reserve(Spend.of(worst))
+        await self.budget.reserve(Spend.of(worst), at_risk=at_risk)
         return Reservation(self.ledger.charge("open", errand.purpose, worst), worst)
 
     def settle(self, reservation: Reservation, service: Service, outcome: Outcome | None) -> Bill:

@@ -44,6 +44,8 @@ class Spend(NamedTuple):
 NOTHING = Spend()
 # Sums of prices carry rounding errors, which must not cost the last call that fits exactly.
 _SLACK = 1e-12
+# The share of a cap that calls in flight may hold. One cut connection or kill can lose them all.
+_MOST_AT_RISK = 0.5
 
 
 class CapReachedError(Exception):
@@ -78,6 +80,11 @@ class Budget:
         """What there is to plan with. Reused answers count, so that a replay stops where the first time did."""
         return self.caps.plus(self.paid, -1).plus(self._reused, -1).plus(self.held, -1)
 
+    @property
+    def minutes_left(self) -> float:
+        """Until nothing may be sent any more."""
+        return self.left.minutes
+
     def affords(self, amount: Spend) -> bool:
         return not _first_short(self.left.plus(self.set_aside, -1), amount)
 
@@ -86,10 +93,13 @@ class Budget:
         if cap := _first_short(self.left.plus(self.set_aside, -1), amount):
             raise CapReachedError(cap)
 
-    async def reserve(self, worst: Spend) -> None:
-        """Waits while the calls in flight may yet leave room: they mostly cost less than their worst case."""
+    async def reserve(self, worst: Spend, *, at_risk: bool = False) -> None:
+        """Waits while the calls in flight may yet leave room: they mostly cost less than their worst case.
+
+        `at_risk` is for a call whose answer is lost with its connection, which a batch's is not.
+        """
         try:
-            while self.capped and _first_short(self.left.plus(self.set_aside.plus(self._reserved), -1), worst):
+            while self.capped and not self._has_room(worst, at_risk=at_risk):
                 if not self._in_flight:
                     # A single call may borrow from what is set aside, but never from beyond the cap.
                     cap = _first_short(self.left.plus(self.set_aside, -1), Spend(calls=worst.calls))
@@ -114,6 +124,12 @@ class Budget:
 
     def count_reused(self, price: Spend) -> None:
         self._reused = self._reused.plus(price)
+
+    def _has_room(self, worst: Spend, *, at_risk: bool) -> bool:
+        wanted = self._reserved.plus(worst)
+        if at_risk and self._in_flight and _first_short(self.caps.times(_MOST_AT_RISK), wanted):
+            return False
+        return self.affords(wanted)
 
     def _wake_next(self) -> None:
         while self._waiting:

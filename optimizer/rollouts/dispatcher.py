@@ -34,7 +34,7 @@ class Dispatcher:
         self._lineage = lineage
         self._accounts = Accounts(ledger, budget)
         sender = Sender(fleet, self._accounts, events)
-        self._retries = Retries(sender, ledger, events, fleet.execution.max_outage)
+        self._retries = Retries(sender, self._accounts, events, fleet.execution.max_outage)
         self._batches = Batches(fleet, self._accounts, sender, events)
         self.stage = Stage(fleet, ledger)
         self._errands: dict[str | None, Errand] = {}
@@ -141,14 +141,11 @@ class Dispatcher:
         for errand in list(self._errands.values()):
             (self._end if errand.sending else self._abandon)(errand, self._stopped)
 
-    def _minutes_to_cut_off(self) -> float:
-        return self.budget.left.minutes - (1 - _OVERTIME) * self.budget.set_aside.minutes
-
     def _tick(self) -> None:
         """Holds `max_minutes` against calls that hang, wait for a turn, or wait to be tried again."""
         seconds_left = math.inf
         if math.isfinite(self.budget.caps.minutes):
-            seconds_left = 60 * self._minutes_to_cut_off()
+            seconds_left = 60 * (self.budget.minutes_left - (1 - _OVERTIME) * self.budget.set_aside.minutes)
         if seconds_left <= 0:
             for errand in list(self._errands.values()):
                 self._abandon(errand, CapReachedError("max_minutes"))

@@ -11,12 +11,13 @@ import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from optimizer.errors import RunStoppedError
+from optimizer.errors import RunStoppedError, counted
 from optimizer.events import Events
 from optimizer.models.calls import Call, Failure, Fault, Reply, Service
-from optimizer.rollouts.accounts import Attempt
+from optimizer.rollouts.accounts import Accounts, Attempt
+from optimizer.rollouts.budget import CapReachedError
 from optimizer.rollouts.errand import Errand, Scope
-from optimizer.rollouts.ledger import Ledger
+from optimizer.rollouts.losses import HeldBackError, Losses
 from optimizer.rollouts.sender import Sender
 from optimizer.rollouts.worker import LOST, Outcome
 
@@ -30,6 +31,8 @@ _SECONDS_BEFORE_NOTICE = 3.0
 _OVERTAKERS = 8
 # So many calls of a tool may fail with no success in between, before that is taken for an outage.
 _FEW_TOOL_CALLS = 3
+# A shorter silence is no outage, however little of `max_minutes` is left.
+_SHORTEST_OUTAGE = 10.0
 
 
 @dataclass
@@ -61,6 +64,12 @@ class _Health:
     pending: dict[Errand, float] = field(default_factory=dict)
     untroubled: int = 0
     struck_out: set[Errand] = field(default_factory=set)
+    losses: Losses = field(default_factory=Losses)
+
+    @property
+    def down(self) -> float:
+        """For how many seconds it has only failed."""
+        return time.monotonic() - self.failing_since if self.failing_since else 0.0
 
     def strikes_needed(self, fault: Fault) -> float:
         if fault not in _FEWEST_STRIKES:
@@ -88,9 +97,17 @@ def _case_of(errand: Errand) -> str | None:
     return errand.scope.case.id if errand.scope.case else None
 
 
+def _too_much_lost(service: Service, losses: Losses) -> RunStoppedError:
+    return RunStoppedError(
+        f"{service.name} has an outage: it lost {counted(losses.count, 'call')} in a row ({losses.last_message}). "
+        "Lost calls may be billed, so they count against the caps, and no more are risked."
+    )
+
+
 class Retries:
-    def __init__(self, sender: Sender, ledger: Ledger, events: Events, patience: float) -> None:
-        self._sender, self._ledger, self._events, self._patience = sender, ledger, events, patience
+    def __init__(self, sender: Sender, accounts: Accounts, events: Events, patience: float) -> None:
+        self._sender, self._events, self._patience = sender, events, patience
+        self._ledger, self._budget = accounts.ledger, accounts.budget
         self._health: dict[Service, _Health] = defaultdict(_Health)
 
     def worked(self, call: Call) -> None:
@@ -154,7 +171,41 @@ class Retries:
         return None
 
     async def _attempt(self, errand: Errand, health: _Health) -> Attempt:
-        attempt = await self._sender.attempt(errand)
+        while True:
+            try:
+                return await self._send(errand, health)
+            except HeldBackError:
+                async with health.losses.probing:
+                    if attempt := await self._probe(errand, health):
+                        return attempt
+
+    async def _probe(self, errand: Errand, health: _Health) -> Attempt | None:
+        """Sends it alone, and ever more rarely, while each try costs money. None once the service has answered."""
+        losses, budget = health.losses, self._budget
+        while losses.are_dear(budget.caps) and any(other.sending for other in health.pending):
+            await asyncio.sleep(_FIRST_BACKOFF)
+        if losses.probes == 1 and health.witness:
+            # All the calls that wait may be one candidate's, and fail on their own.
+            await self._send(Errand(None, health.witness, Scope(errand.scope.phase)), health, probe=True)
+        if not losses.are_dear(budget.caps):
+            return None
+        if losses.probes:
+            if losses.are_ruinous(budget.caps):
+                raise _too_much_lost(errand.call.service, losses)
+            await asyncio.sleep(min(max(1.0, 2 * health.down), self._limit(health)[0] - health.down))
+        losses.probes += 1
+        return await self._send(errand, health, probe=True)
+
+    async def _send(self, errand: Errand, health: _Health, *, probe: bool = False) -> Attempt:
+        losses, budget = health.losses, self._budget
+        try:
+            attempt = await self._sender.attempt(errand, lambda: not probe and losses.are_dear(budget.caps))
+        except CapReachedError:
+            # A cap that is reached ends the run for good, with a verdict that the outage would have decided.
+            if losses.explain_a_reached_cap(budget.caps):
+                raise _too_much_lost(errand.call.service, losses) from None
+            raise
+        losses.note(attempt)
         now, fault = errand.returned_at, attempt.outcome.fault
         if fault is None:
             health.successes, health.blamed, health.answered_at = health.successes + 1, 0, now
@@ -174,12 +225,21 @@ class Retries:
         await self._ledger.committed()
         return reply
 
+    def _limit(self, health: _Health, *, timed: bool = True) -> tuple[float, str]:
+        """How many seconds an outage may last, and why."""
+        half = max(_SHORTEST_OUTAGE, (60 * self._budget.minutes_left + health.down) / 2)
+        if timed and half < self._patience:
+            return half, "an outage may take half of what max_minutes had left"
+        return self._patience, f"execution.max_outage is {self._patience:g} s"
+
     def _stop_if_hopeless(self, service: Service, health: _Health, outcome: Outcome, waited: float) -> None:
         if health.witness is None and len(health.struck_out) >= len(health.pending):
             raise RunStoppedError(f"{service.name} fails on every case that it was given: {outcome.message}")
-        down = time.monotonic() - health.failing_since if health.failing_since else 0.0
-        waited, patience = max(waited, down), f"execution.max_outage is {self._patience:g} s"
-        if waited + (outcome.retry_after or 0) > self._patience:
+        down = health.down
+        # A time-out may be one candidate's, which `max_minutes` cuts off with time left for a verdict.
+        limit, patience = self._limit(health, timed=outcome.fault != Fault.TIMEOUT)
+        waited = max(waited, down)
+        if waited + (outcome.retry_after or 0) > self._patience or down + (outcome.retry_after or 0) > limit:
             asks = f" and asks for {outcome.retry_after:.0f} s more" if outcome.retry_after else ""
             raise RunStoppedError(
                 f"{service.name} has failed for {waited:.0f} s{asks}, and {patience}: {outcome.message}"

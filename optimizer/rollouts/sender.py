@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Literal
 
@@ -14,6 +14,7 @@ from optimizer.rollouts.accounts import Accounts, Attempt
 from optimizer.rollouts.budget import Spend
 from optimizer.rollouts.errand import Errand
 from optimizer.rollouts.fleet import Fleet
+from optimizer.rollouts.losses import HeldBackError
 from optimizer.rollouts.worker import Outcome
 
 # Calls do not wait longer than this for the first of their kind, which may hang.
@@ -29,13 +30,13 @@ class Sender:
         self._firsts = _Firsts()
         self._unmetered: set[str] = set()
 
-    async def attempt(self, errand: Errand) -> Attempt:
-        """Its reply, if it has one, is on disk when this returns."""
+    async def attempt(self, errand: Errand, hold_back: Callable[[], bool]) -> Attempt:
+        """Its reply, if it has one, is on disk when this returns. `hold_back` is asked once all waits are over."""
         if not errand.call.service.billed:
             async with self._fleet.free_slots:
                 attempt = Attempt(await self._send(errand), FREE)
         else:
-            attempt = await self._send_in_turn(errand)
+            attempt = await self._send_in_turn(errand, hold_back)
         # Nothing was awaited since the slot became free, so no later call can be on disk before this answer.
         if errand.key and (reply := attempt.reply):
             self._ledger.store(errand.key, reply)
@@ -56,21 +57,21 @@ class Sender:
             )
         self._events.emit("call", call=call, scope=errand.scope, outcome=outcome, bill=bill, workers=self._fleet.size)
 
-    async def _send_in_turn(self, errand: Errand) -> Attempt:
+    async def _send_in_turn(self, errand: Errand, hold_back: Callable[[], bool]) -> Attempt:
         """One call goes ahead to fill a prompt cache, and to show that a server keeps to the worst case."""
         service, caps = errand.call.service, self._accounts.budget.caps
         metered = math.isfinite(caps.usd) or math.isfinite(caps.tokens)
         kind = service.cached_prefix(errand.call.payload) or (service.name if metered else None)
         if kind is None or not await self._firsts.leads(kind):
-            return await self._send_billed(errand)
+            return await self._send_billed(errand, hold_back)
         attempt = None
         try:
-            attempt = await self._send_billed(errand)
+            attempt = await self._send_billed(errand, hold_back)
             return attempt
         finally:
             self._firsts.returned(kind, answered=bool(attempt and not attempt.outcome.fault))
 
-    async def _send_billed(self, errand: Errand) -> Attempt:
+    async def _send_billed(self, errand: Errand, hold_back: Callable[[], bool]) -> Attempt:
         service, accounts = errand.call.service, self._accounts
         worst = service.worst_case(errand.call.payload)
         while (leaner := errand.call.leaner) and not accounts.budget.affords(Spend.of(worst)):
@@ -80,9 +81,11 @@ class Sender:
         permit = await self._fleet.limiter.acquire(service.name, worst.tokens // _BYTES_PER_TOKEN)
         outcome, bill = None, FREE
         try:
-            reservation = await accounts.reserve(errand, worst)
+            reservation = await accounts.reserve(errand, worst, at_risk=True)
             try:
                 await self._ledger.committed()
+                if hold_back():
+                    raise HeldBackError
             except BaseException:
                 accounts.release(reservation)
                 raise

@@ -53,10 +53,7 @@ class SharingDispatcher(Dispatcher):
 
     def __init__(self, turns: Turns, fleet: Fleet, ledger: Ledger, grant: Grant, events: Events, lineage: str) -> None:
         super().__init__(fleet, ledger, grant, events, lineage)
-        self._turns, self._overtime = turns, grant.overtime
-
-    def _minutes_to_cut_off(self) -> float:
-        return super()._minutes_to_cut_off() + self._overtime
+        self._turns = turns
 
     async def _obtain(self, errand: Errand) -> Reply | None:
         turn = self._turns.setdefault(errand.key, asyncio.Lock())

@@ -34,7 +34,7 @@ class Grant(Budget):
 
         Calls under way may take `overtime` minutes more, because only the sweep's time is a true limit.
         """
-        self._keep, self._pausing, self.overtime = keep, set(pausing), overtime
+        self._keep, self._pausing, self._overtime = keep, set(pausing), overtime
         self.for_verdict = self.wanted = NOTHING
         super().__init__(caps, paid)
 
@@ -49,15 +49,19 @@ class Grant(Budget):
             self._keep = NOTHING
         self.for_verdict = amount
 
+    @property
+    def minutes_left(self) -> float:
+        return super().minutes_left + self._overtime
+
     def require(self, amount: Spend) -> None:
         try:
             super().require(amount)
         except CapReachedError as reached:
             raise self._or_pause(reached, amount) from None
 
-    async def reserve(self, worst: Spend) -> None:
+    async def reserve(self, worst: Spend, *, at_risk: bool = False) -> None:
         try:
-            await super().reserve(worst)
+            await super().reserve(worst, at_risk=at_risk)
         except CapReachedError as reached:
             raise self._or_pause(reached, worst) from None
 

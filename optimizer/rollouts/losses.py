@@ -1,0 +1,51 @@
+"""Keeps an outage from eating the cap.
+
+A call that is cut or times out may have been billed, so it keeps its reservation. Trying again is then not free.
+"""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from optimizer.models.calls import Fault
+from optimizer.rollouts.accounts import Attempt
+from optimizer.rollouts.budget import NOTHING, Spend
+from optimizer.rollouts.worker import LOST
+
+# Shares of a cap. From the first on, only a few probes go out. At the second, the run stops.
+_DEAR, _RUINOUS = 0.1, 0.25
+# Fewer lost calls in a row are bad luck, however large they are. The larger number is an outage, however small.
+_FEWEST, _SURELY_AN_OUTAGE = 3, 8
+
+
+class HeldBackError(Exception):
+    """The call was not sent, because too many before it were lost."""
+
+
+@dataclass
+class Losses:
+    """One service's calls that were lost in flight since its last answer."""
+
+    spend: Spend = NOTHING
+    count: int = 0
+    last_message: str = ""
+    probes: int = 0
+    probing: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def note(self, attempt: Attempt) -> None:
+        outcome, bill = attempt
+        if attempt.reply:
+            self.spend, self.count, self.probes = NOTHING, 0, 0
+        elif bill.calls and outcome.fault in (Fault.CUT, Fault.TIMEOUT) and outcome is not LOST:
+            self.spend, self.count, self.last_message = self.spend.plus(Spend.of(bill)), self.count + 1, outcome.message
+
+    def are_dear(self, caps: Spend) -> bool:
+        return self.count >= _FEWEST and self._share(caps) >= _DEAR
+
+    def are_ruinous(self, caps: Spend) -> bool:
+        return self._share(caps) >= _RUINOUS
+
+    def explain_a_reached_cap(self, caps: Spend) -> bool:
+        return self.count >= _SURELY_AN_OUTAGE or self._share(caps) >= _DEAR
+
+    def _share(self, caps: Spend) -> float:
+        return max((lost / cap for lost, cap in zip(self.spend, caps, strict=True) if cap > 0), default=0.0)
