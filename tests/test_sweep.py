@@ -14,7 +14,7 @@ import optimizer
 from optimizer.commands.sweep import treasury
 from optimizer.errors import InputError, RunStoppedError
 from optimizer.report.sweep_table import run_row
-from tests.support import own_code
+from tests.support import judges, own_code
 from tests.support.command import evaltune, start
 from tests.support.router import HEAT, KEY, TEXT, agent, router, write_project
 from tests.support.server import Fail, Say
@@ -208,6 +208,30 @@ def test_runs_take_turns_on_a_deploy_hook_and_the_users_own_settings_come_back()
     assert [run["final"]["failed"] for run in result.summary["runs"]] == [0, 0, 0]
     assert own_code.lines("live.log")[-1] == "1 plain"
     assert len(own_code.lines("live.log")) < result.summary["calls"] / 5
+
+
+@pytest.mark.parametrize("drift", [2.4, -2.4])
+def test_a_judge_that_drifts_across_a_resume_does_not_pick_the_winner(server, tmp_path, drift):
+    levels = [5, 6, 4.5] if drift > 0 else [5, 4.5, 6]
+    judge, file = judges.Judge(bias=1), judges.agent(server.url, cases=judges.questions(40), rivals=())
+    file["evaluations"]["calibration"] = {"enabled": False}
+    (tmp_path / "agent.yaml").write_text(yaml.safe_dump(file))
+    sweep = {"agents": ["agent.yaml"], "matrix": {"instructions.inline": [f"Level {level}" for level in levels]}}
+
+    def handler(request):
+        # The last run is graded only after the resume, and only its grades have drifted.
+        in_final = len(list(tmp_path.rglob("summary.json"))) == len(levels)
+        late = in_final and request.model == judges.JUDGE and f"[quality {levels[-1]}]" in request.input
+        return Fail(401) if late else judges.serving(judge)(request)
+
+    server.handler = handler
+    with pytest.raises(RunStoppedError):
+        optimizer.sweep(sweep, workers=0)
+    drifted = judges.serving(judges.Judge(bias=1, drift=drift))
+    server.handler = lambda request: (drifted if f"[quality {levels[-1]}]" in request.input else handler)(request)
+    summary = optimizer.sweep(sweep, workers=0).summary
+    assert [run["final"]["loss"] for run in summary["runs"]] == pytest.approx([1 - level / 10 for level in levels])
+    assert summary["picks"][0]["winner"] == summary["runs"][levels.index(6)]["run_id"]
 
 
 def test_a_gain_must_hold_for_the_number_of_runs():

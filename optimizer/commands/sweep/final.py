@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -15,7 +15,7 @@ from optimizer.rollouts.runner import Runner, together
 from optimizer.search.evidence import describe
 from optimizer.search.gate import HELD_OUT
 from optimizer.search.savings import expense
-from optimizer.spec.candidate import Candidate
+from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.cases import Case
 from optimizer.spec.identity import digest
 from optimizer.spec.splits import distinct, suite_hash
@@ -23,6 +23,7 @@ from optimizer.spec.splits import distinct, suite_hash
 # The first cases show what one costs, and the sample then grows while the money lasts.
 _FIRST_CASES, _GROWTH, _MOST_CASES = 2, 4, 1000
 _PRICE_MARGIN = Spend(calls=1.0, tokens=1.1, usd=1.1)
+_CHALLENGER = Candidate({"side": "challenger"})
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Finalist:
     # What its own agent file's caps leave.
     own_left: Spend
     scores: list[Scored] = field(default_factory=list)
+    # Under a judge: what the group's first run scored on the same cases, graded together with these answers.
+    beside: list[Scored] = field(default_factory=list)
 
     @property
     def best(self) -> Candidate:
@@ -56,9 +59,10 @@ class Finalist:
 
     def as_json(self) -> dict[str, Any]:
         loss, count = self.run.project.scorecard.loss, len(self.scores)
-        low, high = loss.estimate(self.scores).interval(0.0, 1.0)
-        tokens = sum(scored.agent_bill.tokens for scored in self.scores) / count
-        return describe(self.scores, loss) | {"low": low, "high": high, "cases": count, "tokens": tokens}
+        scores = [replace(s, metrics={key: min(1.0, max(0.0, v)) for key, v in s.metrics.items()}) for s in self.scores]
+        low, high = loss.estimate(scores).interval(0.0, 1.0)
+        tokens = sum(scored.agent_bill.tokens for scored in scores) / count
+        return describe(scores, loss) | {"low": low, "high": high, "cases": count, "tokens": tokens}
 
 
 def rivals(finalists: Sequence[Finalist]) -> list[list[Finalist]]:
@@ -85,7 +89,7 @@ async def score_finalists(group: Sequence[Finalist], dispatcher: Dispatcher, mon
         ledger.remember(HELD_OUT, (ledger.recall(HELD_OUT) or {}) | {case.id: name for case in cases})
         try:
             for turn in turns:
-                await together([_score(finalist, cases, dispatcher) for finalist in turn])
+                await together([_score(finalist, group[0], cases, dispatcher) for finalist in turn])
         except CapReachedError:
             ledger.remember(f"{name}/cut", size)
             break
@@ -97,16 +101,31 @@ async def score_finalists(group: Sequence[Finalist], dispatcher: Dispatcher, mon
         size = int(min(len(pool), _GROWTH * done, affordable + 1e-9))
     for finalist in group:
         del finalist.scores[done:]
+        if finalist.beside:
+            finalist.scores = list(map(_without_drift, finalist.scores, finalist.beside, group[0].scores))
 
 
-async def _score(finalist: Finalist, cases: Sequence[Case], dispatcher: Dispatcher) -> None:
+def _without_drift(own: Scored, beside: Scored, first: Scored) -> Scored:
+    """The first run's score plus the paired difference from it, which can leave the range from 0 to 1."""
+    keys = own.metrics.keys() & beside.metrics.keys() & first.metrics.keys()
+    return replace(own, metrics={k: own.metrics[k] + (first.metrics[k] - beside.metrics[k]) for k in sorted(keys)})
+
+
+async def _score(finalist: Finalist, first: Finalist, cases: Sequence[Case], dispatcher: Dispatcher) -> None:
     project, budget = finalist.run.project, dispatcher.budget
-    runner = Runner(project.agent_for, project.scorecard, dispatcher, project.search.acceptance.repeats)
+    agents = {ORIGINAL: first.run.project.agent_for(first.best), _CHALLENGER: project.agent_for(finalist.best)}
+    runner = Runner(agents.__getitem__, project.scorecard, dispatcher, project.search.acceptance.repeats)
     caps, used = budget.caps, budget.paid.plus(dispatcher.ledger.spent()[1])
     budget.caps = Spend(*map(min, caps, used.plus(finalist.own_left).plus(finalist.spent, -1)))
+    # The gates' answers are not used again: a lead that passed was lucky with them.
+    scope = Scope("final", salt="final")
     try:
-        # The gates' answers are not used again: a lead that passed was lucky with them.
-        finalist.scores += await runner.score(finalist.best, cases, Scope("final", salt="final"))
+        if finalist is first or not project.scorecard.judged:
+            finalist.scores += await runner.score(_CHALLENGER, cases, scope)
+        else:
+            pairs = await runner.duel(ORIGINAL, _CHALLENGER, cases, scope)
+            finalist.beside += [pair.before for pair in pairs]
+            finalist.scores += [pair.after for pair in pairs]
     finally:
         budget.caps = caps
 
