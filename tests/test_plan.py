@@ -47,6 +47,13 @@ def test_a_pilot_predicts_the_bill_and_the_run_reuses_it(server, tmp_path):
     assert {"t" + text.split("<")[1].split(">")[0] for text in piloted} <= set(train)
 
 
+@pytest.mark.parametrize("goal", ["cost", "latency"])
+def test_a_saving_that_no_prompt_shows_has_its_gate_and_test_in_the_estimate(server, tmp_path, goal):
+    file = agent(server.url, axes={}, candidates=[{"model.temperature": 0.1}], goal=goal, tolerance=0.2)
+    plan = optimizer.plan(write_project(tmp_path, file, 200))
+    assert plan.high["calls"] > 2 * (plan.cases["validation"] + plan.cases["test"])
+
+
 def test_a_pilot_sees_noise_and_no_headroom(server, tmp_path):
     path = write_project(tmp_path, agent(server.url, max_cycles=1), 300)
     server.handler = lambda request: topic_of(request.input)

@@ -47,6 +47,8 @@ _LEAST_CHURN = 0.15
 _GRADIENT_CHARS, _CHARS_ADDED, _SHARE_KEPT_TO_SAVE = 600, 200, 0.9
 # A judge reads both answers of a pair in one call, and gives two verdicts.
 _PAIR_OVER_SINGLE = 1.4
+# What a change makes of a cost or latency that its prompt does not reveal, such as a tool's.
+_UNSEEN_EXPENSE = (0.6, 1.2)
 _SECONDS_PER_PROPOSER_TOKEN = 1 / 70
 
 
@@ -116,6 +118,7 @@ class _World:
         spread = 2 * outlook.quality * (1 - outlook.quality)
         self._churn = min(1.0, max(_LEAST_CHURN, outlook.noise / (2 * spread) if spread else 0))
         self._qualities, self._prices = {ORIGINAL: outlook.quality}, {ORIGINAL: outlook.price.agent}
+        self._expenses: dict[Candidate, float] = {}
         self._difficulties: dict[str, float] = {}
         self.scores: dict[tuple[str, str, object], Scored] = {}
         self._minutes = 0.0
@@ -157,10 +160,17 @@ class _World:
             change *= min(1.0, (1 - parent) / _AMPLE_HEADROOM) if change > 0 else 1
             self._qualities[candidate] = min(1.0, max(0.0, parent + change))
             self._prices[candidate] = await self._outlook.price.of(self._project, candidate, self._typical_case)
+            if await self._saving_is_unseen(candidate):
+                self._expenses[candidate] = self.chance.uniform(*_UNSEEN_EXPENSE)
+
+    async def _saving_is_unseen(self, candidate: Candidate) -> bool:
+        if (goal := self._project.search.goal) != "cost":
+            return goal == "latency"
+        return self._prices[candidate] == await self._outlook.price.of(self._project, ORIGINAL, self._typical_case)
 
     def _answer(self, candidate: Candidate, cases: Sequence[Case], scope: Scope, judges: Spend) -> list[Scored]:
         price, own = self._outlook.price, self._prices[candidate]
-        seconds, each = price.seconds, own.plus(judges)
+        seconds, each, share = price.seconds, own.plus(judges), self._expenses.get(candidate, 1.0)
         if goes_in_batches(self._project.spec.execution, len(cases) * self._repeats):
             each = each._replace(usd=own.usd * price.agent_in_batches + judges.usd * price.judges_in_batches)
         each = each.times(self._repeats)
@@ -173,7 +183,8 @@ class _World:
             afresh = self.chance.random() < self._churn
             right = (self.chance.random() if afresh else difficulty) < self._qualities[candidate]
             answers = (Answer(self._outlook.answer),) * len(case.turns)
-            self.scores[key] = Scored(case, answers, {_QUALITY: float(right)}, usd=own.usd, seconds=seconds, bill=bill)
+            quality = {_QUALITY: float(right)}
+            self.scores[key] = Scored(case, answers, quality, usd=own.usd * share, seconds=seconds * share, bill=bill)
         waves = math.ceil(len(new) * self._repeats / self._project.spec.execution.parallel_test_cases)
         self._charge(each.times(len(new)), waves * seconds * (1 + bool(judges.calls)))
         return [self.scores[key] for key in keys]
