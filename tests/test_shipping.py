@@ -153,6 +153,28 @@ def test_canary_reads_a_table_with_its_own_column_names(server, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "last"),
+    [
+        ("live.csv", b'canary,"Half a ques'),
+        ("live.csv", b"can"),
+        ("live.csv", b"canary,,other,billing\n"),
+        ("live.jsonl", b'{"cohort": "canary", "input": "Caf\xc3'),
+        ("live.jsonl", b'{"cohort": "canary", "input": "", "output": "other"}\n'),
+    ],
+)
+def test_a_torn_last_line_or_an_empty_message_does_not_hold_up_a_rollback(server, tmp_path, name, last):
+    _, run = tuned(tmp_path, server, 6)
+    rows = traffic(200, 1, 0)
+    log = write_log(tmp_path / name, rows)
+    if name.endswith("csv"):
+        lines = [f"{row['cohort']},{row['input']},{row['output']},billing\n" for row in rows]
+        log.write_text("cohort,input,output,expected\n" + "".join(lines))
+    log.write_bytes(log.read_bytes() + last)
+    result = optimizer.canary(run, log, workers=0)
+    assert (result.verdict, result.rows) == ("roll back", len(rows))
+
+
+@pytest.mark.parametrize(
     ("row", "message"),
     [
         ({"cohort": "blue", "input": "a", "output": "b"}, "the cohort is 'blue'"),

@@ -1,9 +1,11 @@
 """A log of live traffic: what each cohort was asked, and what it answered."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from optimizer.agents.answer import Answer
@@ -47,11 +49,13 @@ class _LogColumns(Columns):
 def read_traffic(path: Path, columns: Mapping[str, str]) -> list[Exchange]:
     """In the log's order. Of a cohort's rows with one `group`, such as one user's, only the first counts."""
     source = str(path)
-    records = list(_finished_records(path, _LogColumns(columns, source)))
+    records = _finished_records(path, _LogColumns(columns, source))
+    # Users do send empty messages, and one of those must not stand in the way of every later check.
+    records = [row for row in records if as_text(row[1].get("input")) or "turns" in row[1]] or records
     if not records:
         return []
-    for field in (_COHORT, _OUTPUT):
-        if not any(field in fields for _, fields in records):
+    for field, instead in ((_COHORT, _COHORT), (_OUTPUT, _ERROR)):
+        if not any(field in fields or fields.get(instead) for _, fields in records):
             raise InputError(
                 f"{source}: no row has '{columns.get(field, field)}'. Each needs cohort, input and output. "
                 f"For other names, add to the agent file: canary: {{columns: {{{field}: NAME}}}}"
@@ -75,18 +79,18 @@ def read_traffic(path: Path, columns: Mapping[str, str]) -> list[Exchange]:
     return found
 
 
-def _finished_records(path: Path, columns: Columns) -> Iterator[Record]:
-    """Without a last line of JSON that is still being written."""
-    content, count = read_bytes(path), 0
+def _finished_records(path: Path, columns: Columns) -> list[Record]:
+    """Without a last line that is still being written."""
+    content = read_bytes(path)
     try:
-        for record in case_records(path, columns):
-            count += 1
-            yield record
-    except InputError as error:
-        *whole, last = content.split(b"\n")
-        torn = last.startswith(b"{") and count >= sum(bool(line.strip()) for line in whole)
-        if not (torn and "not valid JSON" in str(error)):
-            raise
+        return list(case_records(path, columns))
+    except InputError:
+        whole = content[: content.rfind(b"\n") + 1]
+        if whole or (content.startswith(b"{") and not content.endswith(b"}")):
+            with suppress(InputError), TemporaryDirectory() as folder:
+                (copy := Path(folder, path.name)).write_bytes(whole)
+                return list(case_records(copy, columns))
+        raise
 
 
 def _answer(fields: Mapping[str, Any], case: Case) -> Answer:
