@@ -35,6 +35,17 @@ def test_a_dollar_cap_needs_a_price(server):
     assert not server.requests
 
 
+def test_a_limit_or_price_for_a_misspelt_model_gets_a_warning(server):
+    events, price = [], {"input": 1, "output": 5}
+    limits = {"rate_limits": {"claude-haiku-4.5": {"in_flight": 1}, "gpt-4o": {"in_flight": 1}}}
+    evaluate(server.url, 1, execution=limits, budget={"prices": {"claude-haiku-45": price}}, on_event=events.append)
+    warnings = [event.data["message"] for event in events if event.name == "notice" and event.data["warning"]]
+    assert [warning.split("'")[1::2] for warning in warnings] == [
+        ["claude-haiku-4.5", "claude-haiku-4-5"],
+        ["claude-haiku-45", "claude-haiku-4-5"],
+    ]
+
+
 def test_a_budget_of_eight_calls_is_refused_with_the_least_that_would_do(server):
     with pytest.raises(InputError, match=r"max_calls is 8.* at least \d+") as refusal:
         optimize(server.url, budget={"max_calls": 8})

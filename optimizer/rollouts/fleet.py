@@ -1,7 +1,8 @@
 """The workers and the limiter, started only when a call is not in the ledger."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+import difflib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import TYPE_CHECKING
@@ -18,12 +19,15 @@ from optimizer.spec.schema.agent import Execution
 if TYPE_CHECKING:
     from cluster.studies import StudyStorage
 
+# How alike two models' names must be for one to pass for a typing error.
+_ALIKE = 0.85
+
 
 class Fleet:
     """One fleet serves every run of a command, so a sweep acts as one client."""
 
     def __init__(
-        self, catalogs: Sequence[Catalog], *, workers: int | None, address: str | None, notify: Callable[[str], None]
+        self, catalogs: Sequence[Catalog], *, workers: int | None, address: str | None, notify: Callable[..., None]
     ) -> None:
         self.execution = catalogs[0].file.spec.execution
         self.catalogs, self._workers, self._address, self._notify = catalogs, workers, address, notify
@@ -85,6 +89,8 @@ class Fleet:
 
     async def _start(self) -> None:
         files = [catalog.file for catalog in self.catalogs]
+        for warning in dict.fromkeys(self._misspelt_models()):
+            self._notify(warning, warning=True)
         needs_files = any(service.needs_files for service in self._numbers)
         folders = {str(f.root): Folder(f.root, partial(project_files, f.root)) for f in files if needs_files}
         try:
@@ -99,6 +105,16 @@ class Fleet:
         except ClusterError as error:
             raise InputError(str(error)) from None
         self._resources.push_async_callback(self._pool.aclose)
+
+    def _misspelt_models(self) -> Iterator[str]:
+        """Such a limit or price would silently not hold. It is no error: it may be meant for another command."""
+        called = {service.name for service in self._numbers if service.billed}
+        tables: list[tuple[str, Iterable[str]]] = [("execution.rate_limits", self.execution.rate_limits)]
+        tables += [("budget.prices", c.file.spec.evaluations.optimizer.budget.prices) for c in self.catalogs]
+        for key, names in tables:
+            for name in sorted(set(names) - called):
+                for nearest in difflib.get_close_matches(name, sorted(called - set(names)), 1, _ALIKE):
+                    yield f"{key} has '{name}', which is never called, and nothing for '{nearest}'. Is it misspelt?"
 
     async def _host(self) -> Mapping[str, str]:
         loop = asyncio.get_running_loop()
