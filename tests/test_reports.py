@@ -3,6 +3,7 @@ import io
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
@@ -159,6 +160,38 @@ def test_only_the_knob_that_matters_is_said_to(server, tmp_path):
     assert re.search(r"model\.temperature \d+ \d+ \S+ explains \d+%", page)
     assert re.search(r"model\.max_tokens \d+ \d+ \S+ none that is clear", page)
     assert "Nothing was proved" in page and "Of 48 cases on train" in page
+
+
+def test_a_pass_beside_an_interval_that_includes_0_is_explained(capsys):
+    """Four wins in 30 are enough for the one-sided test, and not for the interval."""
+    for split, hard in (("train", 30), ("validation", 4), ("test", 4)):
+        cases = (
+            {"input": f"{split} {n} {n < hard}", "ground_truth": "hard" if n < hard else "easy"} for n in range(30)
+        )
+        Path(f"{split}.csv").write_bytes(write_csv(list(cases)))
+
+    def answer(input, config):
+        return "hard" if config.params["wise"] and "True" in input else "easy"
+
+    files = {split: f"{split}.csv" for split in ("train", "validation", "test")}
+    search = {"split": files, "candidates": [{"params.wise": True}]}
+    result = optimizer.optimize(answer, metrics=["equality"], params={"wise": False}, search=search, progress="plain")
+    assert result.verdict == "improved" and result.summary["validation"]["low"] < 0
+    assert re.search(r"Gate passed: \+13.3 points on 30 cases, one-sided p = 0.0\d+ against", capsys.readouterr().err)
+    assert "The test cases alone do not confirm the gain" in str(result)
+    assert "can include 0 beside a pass" in text_of(result.folder)
+
+
+def test_a_clear_gain_under_min_delta_says_why_it_is_unproven():
+    cases = [(str(n), "hard" if n % 2 else "easy") for n in range(120)]
+    result = optimizer.optimize(
+        lambda input, config: "hard" if config.params["wise"] and int(input) % 2 else "easy",
+        cases=cases,
+        metrics=["equality"],
+        params={"wise": False},
+        search={"candidates": [{"params.wise": True}], "min_delta": 0.6},
+    )
+    assert "which does not exceed min_delta (+60.0)" in str(result)
 
 
 def test_a_run_that_found_nothing_says_so(server, tmp_path):

@@ -50,8 +50,10 @@ def describe_agent(agent: Any, given: Mapping[str, Any], proposer: Mapping[str, 
     if not isinstance(own, Mapping) or own.keys() - {*_SETTINGS, "history"}:
         raise InputError(f"A function pairs with a config, or with a mapping of {', '.join(_SETTINGS)}.")
     given = {**given, **own}
+    # The cases may come from a file for each split.
+    has_split = "split" in _block(given, "search")
     for needed, example in (("cases", '[("2 + 2", "4")]'), ("metrics", '["equality"]')):
-        if given.get(needed) is None:
+        if given.get(needed) is None and not (needed == "cases" and has_split):
             raise InputError(f"An agent that is a function needs `{needed}`, such as {needed}={example}.")
     search = _block(given, "search") | _present(axes=_axes(given.get("axes")), proposer=proposer)
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
@@ -64,7 +66,9 @@ def describe_agent(agent: Any, given: Mapping[str, Any], proposer: Mapping[str, 
         **{key: given.get(key) for key in ("params", "model", "response_format", "columns", "execution")},
         evaluations=_present(**judge_block(given.get("judge")), metrics=_metrics(given["metrics"]), optimizer=search),
     )
-    agent, cases = _plain(agent, ""), given["cases"]
+    agent, cases = _plain(agent, ""), given.get("cases")
+    if cases is None:
+        return AgentFile.of(agent)
     if isinstance(cases, str | os.PathLike):
         return AgentFile.of(agent | {"test_cases_file": os.fspath(cases)})
     return AgentFile.of(agent | {"test_cases": _pairs(cases, "ground_truth")})

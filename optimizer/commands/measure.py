@@ -12,7 +12,7 @@ from optimizer.commands.session import one_off
 from optimizer.errors import counted
 from optimizer.metrics.judges.choice import require_independent
 from optimizer.report.spending import amounts
-from optimizer.report.wording import cost_sentence, gain_with_interval
+from optimizer.report.wording import clipped, cost_sentence, gain_with_interval
 from optimizer.rollouts.dispatcher import Dispatcher, Scope
 from optimizer.rollouts.runner import Runner
 from optimizer.search.evidence import Evidence, written_min_delta
@@ -23,6 +23,7 @@ from optimizer.spec.identity import digest
 _SECOND = Candidate({"agent": "B"})
 # With fewer, agreeing on every case is too easy to mean much.
 _FEWEST_TO_AGREE = 20
+_SHOWN_CHARS = 200
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Evaluation(Paid):
     failures: dict[str, dict[str, Any]]
     # Cases on which a judge gave no usable verdict.
     ungraded: int
+    # If every case scored 0, one answer and its ground truth: the answers' form is the likely cause.
+    miss: dict[str, Any] | None
 
     def __str__(self) -> str:
         lines = [
@@ -54,6 +57,13 @@ class Evaluation(Paid):
         lines += [f"  {name}: {value:.3f}" for name, value in self.metrics.items()]
         lines += [f"{of['cases']:,} failed ({kind}): {of['example']!r}" for kind, of in self.failures.items()]
         lines += [f"The judge failed on {self.ungraded:,}, which its metric leaves out."] * bool(self.ungraded)
+        if self.miss:
+            answer, expected = self.miss["answer"], self.miss["expected"]
+            lines.append(
+                f"Every case scored 0. One answer is {answer!r}"
+                + f", where {expected!r} was expected" * bool(expected)
+                + "."
+            )
         return "\n".join([*lines, cost_sentence(vars(self))])
 
 
@@ -72,6 +82,8 @@ class Comparison(Paid):
     def __str__(self) -> str:
         gain = gain_with_interval(vars(self))
         lines = [f"Verdict: {self.verdict}. B's gain over A is {gain} on {counted(self.cases, 'case')}."]
+        if self.verdict == "better" and self.low <= 0:
+            lines.append("The test is one-sided. The interval is two-sided and more cautious, so it can include 0.")
         lines += [
             f"  {name}: {value:.3f} to {self.b['metrics'][name]:.3f}"
             for name, value in self.a["metrics"].items()
@@ -91,6 +103,14 @@ async def evaluate(file: AgentFile, options: Options) -> Evaluation:
         paid = paid_by(dispatcher, project)
     failures = [scored.failure for scored in scores if scored.failure]
     examples = dict(reversed(failures))
+    misses = (
+        {
+            "answer": clipped(scored.answers[-1].text, _SHOWN_CHARS),
+            "expected": clipped(scored.case.label or "", _SHOWN_CHARS),
+        }
+        for scored in scores
+        if not scored.failure
+    )
     low, high = loss.estimate(scores).interval(0.0, 1.0)
     return Evaluation(
         **paid,
@@ -104,6 +124,7 @@ async def evaluate(file: AgentFile, options: Options) -> Evaluation:
             kind: {"cases": n, "example": examples[kind]} for kind, n in Counter(f.kind for f in failures).items()
         },
         ungraded=sum(bool(scored.ungraded) for scored in scores),
+        miss=next(misses, None) if loss.of(scores) == 1 else None,
     )
 
 

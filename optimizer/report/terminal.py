@@ -12,7 +12,7 @@ import orjson
 from optimizer.errors import counted
 from optimizer.events import DETAIL_EVENTS, Event, Listener
 from optimizer.report.status import Status
-from optimizer.report.wording import OUTCOMES, clipped, gain_with_interval, points, printable, shown_value
+from optimizer.report.wording import OUTCOMES, clipped, points, printable, shown_value
 
 JSON_STYLES = ("json", "json-stderr")
 _SECONDS_BETWEEN_PLAIN_STATUS = 15
@@ -84,7 +84,9 @@ def describe(event: Event) -> str | None:
         case "trial":
             line = _trial_line(data)
         case "gate":
-            result = f"{gain_with_interval(data)} on {counted(data['cases'], 'case')}, p = {data['p_value']:.2g}"
+            # No interval: it is two-sided, so it can include 0 beside a pass.
+            result = f"{points(data['gain'])} points on {counted(data['cases'], 'case')}, "
+            result += f"one-sided p = {data['p_value']:.2g} against a level of {data['alpha']:.3g}"
             line = f"Gate {'passed' if data['passed'] else 'not passed'}: {result}"
         case _:
             return None

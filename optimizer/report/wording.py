@@ -113,6 +113,9 @@ def remarks(summary: Mapping[str, Any]) -> list[str]:
     found = []
     if summary["verdict"] != "unchanged":
         found += _drops(summary)
+    test = summary["test"]
+    if summary["verdict"] == "improved" and summary["goal"] == "quality" and test["cases"] and test["low"] <= 0:
+        found.append("The proof rests on validation. The test cases alone do not confirm the gain.")
     if summary["quarantined"]:
         found.append("Quarantined as overfitted: a lead gained far more on train than on validation.")
     if cases := summary["cases_to_settle"]:
@@ -159,4 +162,9 @@ def _why_unproven(summary: Mapping[str, Any]) -> str:
         return "the budget ran out before the lead could be tested"
     if red := [guard["name"] for guard in validation["guards"] if guard["red"]]:
         return f"the lead has a red guard ({', '.join(red)})"
-    return f"on {counted(validation['cases'], 'validation case')} the lead's gain is {gain_with_interval(validation)}"
+    found = f"on {counted(validation['cases'], 'validation case')} the lead's gain is {gain_with_interval(validation)}"
+    if summary["goal"] != "quality" or validation["low"] <= 0:
+        return found
+    if validation["p_value"] <= validation["alpha"]:
+        return f"{found}, which does not exceed min_delta ({points(summary['min_delta'])})"
+    return f"{found}, with p = {validation['p_value']:.2g} against a level of {validation['alpha']:.3g}"
