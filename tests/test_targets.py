@@ -88,6 +88,25 @@ def test_the_target_gets_the_settings_and_the_history_but_no_key_or_expected_ans
     assert not any(word in Path("calls.log").read_text() for word in ("hidden", MODEL["api_key"]))
 
 
+@pytest.mark.parametrize(
+    ("parameters", "right"),
+    [
+        ("q, top_k=3", "top_k == 3"),
+        ("q, history=None, config=None", "history is None and config.params.level"),
+        ("q, *, cfg", "cfg.params.level"),
+        ("q, settings, top_k=3", "settings.params.level"),
+        ("*given", "given[1].params.level"),
+    ],
+)
+def test_the_config_takes_the_place_of_no_default(parameters, right):
+    assert evaluate(project(f"def answer({parameters}): return 'yes' if {right} else 'no'")).loss == 0
+
+
+def test_an_eval_that_scores_nothing_shows_an_answer():
+    result = evaluate(project("def answer(q): return {'response': 'yes', 'session': 1}"))
+    assert '"session"' in str(result) and "'yes' was expected" in str(result)
+
+
 @pytest.mark.parametrize("reference", ["pkg/main.py:bot.answer", "pkg.main:bot.answer"])
 def test_a_package_with_relative_imports_and_a_streaming_method(reference):
     main = """

@@ -11,6 +11,7 @@ import aiohttp
 import psutil
 import pytest
 from aiohttp import web
+from jsonschema import Draft202012Validator
 
 import optimizer
 from optimizer.errors import InputError, RunStoppedError
@@ -62,6 +63,32 @@ def evaluate(path, **options):
 def _project_files(tmp_path):
     (tmp_path / "fns.py").write_text(FUNCTIONS)
     shutil.copy(SHOP, tmp_path / "shop.py")
+
+
+def test_a_function_gets_the_types_that_it_asks_for(tmp_path, server):
+    (tmp_path / "fns.py").write_text("""
+import dataclasses, datetime, enum, pydantic
+
+class Seat(enum.Enum):
+    AISLE = "aisle"
+
+@dataclasses.dataclass
+class City:
+    name: str
+
+class Leg(pydantic.BaseModel):
+    to: City
+
+class Unknown: ...
+
+def book(legs: list[Leg], seat: Seat, day: datetime.date | None = None, other: Unknown = None):
+    return f"{legs[0].to.name} {seat.name} {day.year} {other}"
+""")
+    arguments = {"legs": [{"to": {"name": "Oslo"}}], "seat": "aisle", "day": "2024-01-02", "other": 1}
+    server.handler = calling(("book", arguments))
+    assert evaluate(write_agent(tmp_path, server.url, [function("book")], expecting("Oslo AISLE 2024 1"))).loss == 0
+    schema = Draft202012Validator(offered(server.requests[0])["book"]["parameters"])
+    assert schema.is_valid(arguments) and not schema.is_valid(arguments | {"legs": [{"to": {}}]})
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)

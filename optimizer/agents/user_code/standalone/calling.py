@@ -13,12 +13,13 @@ from typing import Any
 
 from .config import Config
 from .grading import GraderContext, grader_arguments, verdict
-from .signatures import parameters_schema
+from .signatures import parameters_schema, typed_arguments
 
 Finish = Callable[[Any], dict[str, Any]]
 
 _MAX_MESSAGE_CHARS = 700
 _MAX_CAUSES = 10
+_CONFIG_NAMES = ("config", "cfg")
 
 
 def begin(function: Any, kind: str, payload: dict[str, Any]) -> tuple[Any, Finish]:
@@ -28,7 +29,8 @@ def begin(function: Any, kind: str, payload: dict[str, Any]) -> tuple[Any, Finis
     if payload.get("describe"):
         return {"parameters": parameters_schema(function)}, plain
     if kind == "tool":
-        return function(**payload["arguments"]), lambda result: {"result": _text(result), "error": None}
+        keywords = typed_arguments(function, payload["arguments"])
+        return function(**keywords), lambda result: {"result": _text(result), "error": None}
     if kind == "grader":
         arguments, keywords = grader_arguments(function, payload)
         return function(*arguments, **keywords), lambda result: plain(verdict(result))
@@ -43,7 +45,20 @@ def begin(function: Any, kind: str, payload: dict[str, Any]) -> tuple[Any, Finis
         reply = "".join(reply) if isinstance(reply, Iterator) else reply
         return {"reply": plain(reply), "read": config.fields_read()}
 
-    return function(*(payload["input"], config)[: 2 if _accepts(function, 2) else 1]), finish
+    arguments, keywords = _target_arguments(function, payload["input"], config)
+    return function(*arguments, **keywords), finish
+
+
+def _target_arguments(function: Any, text: str, config: Config | None) -> tuple[list[Any], dict[str, Any]]:
+    """In `answer(question, top_k=3)`, the second parameter is not for the config."""
+    later: list[inspect.Parameter] = []
+    with suppress(TypeError, ValueError):
+        later = list(inspect.signature(function).parameters.values())[1:]
+    for each in later:
+        if each.name in _CONFIG_NAMES and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+            return [text], {each.name: config}
+    has_default = bool(later) and later[0].default is not later[0].empty
+    return [text, config] if _accepts(function, 2) and not has_default else [text], {}
 
 
 def plain(value: Any) -> Any:
@@ -100,8 +115,9 @@ def _http_reply(error: BaseException) -> dict[str, Any] | None:
 def _signature_problem(function: Any, kind: str) -> str | None:
     if not callable(function):
         return "it is not a function"
-    if kind == "target" and not (_accepts(function, 2) or _accepts(function, 1)):
-        return "a target takes (input, config)"
+    if kind == "target":
+        arguments, keywords = _target_arguments(function, "", None)
+        return None if _accepts(function, len(arguments), **keywords) else "a target takes (input, config)"
     if kind == "judge" and not _accepts(function, 1):
         return "a judge takes (prompt)"
     if kind == "deploy" and not _accepts(function, 1):
@@ -114,9 +130,9 @@ def _signature_problem(function: Any, kind: str) -> str | None:
     return None
 
 
-def _accepts(function: Any, count: int) -> bool:
+def _accepts(function: Any, count: int, /, **keywords: Any) -> bool:
     with suppress(TypeError, ValueError):
-        return bool(inspect.signature(function).bind(*range(count)))
+        return bool(inspect.signature(function).bind(*range(count), **keywords))
     return False
 
 
