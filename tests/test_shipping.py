@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shutil
 import sys
 
 import numpy as np
@@ -42,6 +43,24 @@ def test_apply_keeps_a_backup_the_mode_and_a_link_and_works_once(server, tmp_pat
     assert {file.stat().st_mode & 0o777 for file in tmp_path.glob("agent.yaml*")} == {0o640}
     assert "in place already" in str(optimizer.apply(run))
     assert len(list(tmp_path.glob("*.bak"))) == 1
+
+
+@pytest.mark.parametrize("there", ["pod/project", "ray/runtime_resources/working_dir_files/_ray_pkg_1"])
+def test_a_run_that_was_made_elsewhere_is_applied_to_the_users_own_project(server, tmp_path, monkeypatch, there):
+    path, run = tuned(tmp_path / there, server)
+    original, mine = path.read_bytes(), shutil.copytree(path.parent, tmp_path / "mine")
+    run = run.resolve()
+    if there.startswith("pod"):
+        shutil.rmtree(path.parent)
+    stranger = write_project(tmp_path, agent(server.url, seed=8))
+    with pytest.raises(InputError, match="project's own folder"):
+        optimizer.apply(run)
+    monkeypatch.chdir(mine)
+    assert optimizer.apply(run).files == [mine / "agent.yaml"]
+    assert (mine / "agent.yaml").read_bytes() == (run / "best.yaml").read_bytes() != original
+    monkeypatch.chdir(stranger.parent)
+    assert "in place already" in str(optimizer.apply(run))
+    assert optimizer.canary(run, write_log(tmp_path / "live.jsonl", traffic(200, 0, 1)), workers=0).verdict == "promote"
 
 
 def test_apply_takes_only_a_yes_for_a_yes(server, tmp_path):

@@ -108,7 +108,10 @@ def _original(folder: RunFolder) -> AgentFile:
             "Copy this run's best.yaml over your agent file."
         )
     if (file := original_of(folder)) is None:
-        raise InputError(f"The original, {path}, is gone. Put it back, or copy best.yaml to where it is now.")
+        raise InputError(
+            f"The original, {path}, is gone or was a job's copy, and {name} is not here as the run knew it. "
+            "Call this in the project's own folder, or copy best.yaml over your agent file."
+        )
     return file
 
 

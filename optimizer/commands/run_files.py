@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import orjson
@@ -18,6 +19,9 @@ from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.paths import Location
 from optimizer.spec.splits import Splits
 from optimizer.spec.stored import FORMAT, MANIFEST, damaged
+
+# Where `ray job submit` unpacks its copy of a project.
+_RAY_UPLOADS = "working_dir_files"
 
 
 @dataclass(frozen=True)
@@ -91,8 +95,15 @@ def matrix_of(folder: RunFolder) -> dict[Location, Any]:
 
 
 def original_of(folder: RunFolder) -> AgentFile | None:
-    """The file that a run was given, as it stands now, with the values that a sweep laid over it."""
-    name = folder.manifest["file"]
-    if not name or not (folder.project / name).is_file():
+    """The file that a run was given, as it stands now, with the values that a sweep laid over it.
+
+    A run that was made elsewhere takes the current folder for its project, if the very same file lies there.
+    """
+    manifest = folder.manifest
+    if not (name := manifest["file"]):
         return None
+    if _RAY_UPLOADS in folder.project.parts or not (folder.project / name).is_file():
+        if not Path(name).is_file() or content_hash(Path(name).read_bytes()) != manifest["sources"]["agent"]:
+            return None
+        folder.write_json(MANIFEST, manifest | {"project": os.path.relpath(Path.cwd(), folder.path.resolve())})
     return AgentFile.read(folder.project / name).with_settings(matrix_of(folder))
