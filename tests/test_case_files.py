@@ -51,6 +51,13 @@ def workbook(*sheets):
     return book
 
 
+@pytest.mark.parametrize(
+    "text", ["| input | expected |\n|:--|--:|\n| a | x |\n", "input,expected\n-----,--------\na,x\n"]
+)
+def test_a_rule_under_the_header_is_no_case(read, text):
+    assert pairs(read("cases.txt", text)) == [["a", "x"]]
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_every_format_gives_the_same_cases(read, tmp_path, seed):
     rng = random.Random(seed)

@@ -80,11 +80,13 @@ def test_any_case_file_is_wired_up_with_its_labels(schema, name, header):
         ("question_id,userInput,is_correct,idealAnswer", 1, 3),
         ("label_text,text", 1, 0),
         ("Name,Frage,Antwort", 1, 2),
+        ("subject,body,queue", 1, 2),
+        ("Exported,2026-01-02\nQuestion,Answer", 0, 1),
         ("Question,Notes", 0, None),
     ],
 )
 def test_the_guess_passes_over_bookkeeping_and_shows_what_it_took(header, question, truth):
-    write({"a.csv": f"{header}\n" + ",".join(f"cell {n}" for n in range(header.count(",") + 1))})
+    write({"a.csv": f"{header}\n" + ",".join(f"cell {n}" for n in range(header.splitlines()[-1].count(",") + 1))})
     shown = f"  input: cell {question}\n  ground_truth: {'(none)' if truth is None else f'cell {truth}'}\n"
     assert shown in str(optimizer.init(cases="a.csv"))
 

@@ -26,6 +26,7 @@ _ASIDE = re.compile(
     r"\b(id|index|idx|no|nr|number|unnamed|date|time|timestamp|created|notes?|comments?|status|difficulty"
     r"|model|actual|predicted|prediction|generated)\b|#"
 )
+_LONGEST_NAME = 20
 # Columns so clearly the expected answer that ignoring them would be a misreading.
 _ANSWER_NAMES = ("expectedoutput", "expectedanswer", "answer", "label")
 
@@ -38,6 +39,21 @@ def fold(name: str) -> str:
 
 def propose_columns(names: Sequence[str]) -> dict[str, str]:
     """A likely `columns:` block for a file with these columns."""
+    proposal, spare = _by_words(names)
+    if spare and "input" not in proposal:
+        proposal["input"] = spare.pop(0)
+    # An answer stands to the right of its question, if anything does.
+    if spare and "ground_truth" not in proposal:
+        proposal["ground_truth"] = min(spare, key=lambda name: names.index(name) < names.index(proposal["input"]))
+    return {field: proposal[field] for field in ("input", "ground_truth") if field in proposal}
+
+
+def reads_like_a_header(cells: Sequence[str]) -> bool:
+    return len(_by_words([cell for cell in cells if len(cell) <= _LONGEST_NAME])[0]) == len(_USUAL_WORDS)
+
+
+def _by_words(names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """The fields that the names' words suggest, and the other names that could fill one."""
     phrases = {name: _phrase(name) for name in names if name}
     expected = [name for name, phrase in phrases.items() if _EXPECTED.search(phrase)]
     proposal = {"ground_truth": min(expected, key=lambda name: bool(_ASIDE.search(phrases[name])))} if expected else {}
@@ -48,8 +64,7 @@ def propose_columns(names: Sequence[str]) -> dict[str, str]:
             if found and field not in proposal:
                 proposal[field] = found[0]
                 spare.remove(found[0])
-    rest = iter(spare)
-    return {field: name for field in ("input", "ground_truth") if (name := proposal.get(field) or next(rest, None))}
+    return proposal, spare
 
 
 def _phrase(name: str) -> str:

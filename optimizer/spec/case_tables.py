@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from optimizer.errors import InputError
-from optimizer.spec.case_columns import Columns
+from optimizer.spec.case_columns import Columns, reads_like_a_header
 from optimizer.spec.cases import MAX_CASE_CHARS, Record
 from optimizer.spec.files import read_text
 
@@ -22,6 +22,8 @@ _SEPARATORS = ",;\t|"
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _SPREADSHEET_ERRORS = frozenset({"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"})
 _TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
+# What Markdown and database shells draw under a header.
+_RULE = re.compile(r"[: ]*--[-:+ ]*")
 _LIST_FIELDS = ("tags", "expected_tools", "retrieval_context")
 _JSON_FIELDS = ("turns", "evaluations", "files", "turn_config")
 # Only long names are checked for typing errors: 'tag' or 'file' may well be the user's own column.
@@ -38,12 +40,14 @@ class Header(NamedTuple):
     names: list[str]
 
     @property
-    def rank(self) -> tuple[int, int]:
-        return self.known, 0 if self.known else sum(map(bool, self.names))
+    def rank(self) -> tuple[int, int, bool]:
+        return (
+            (self.known, 0, False) if self.known else (0, sum(map(bool, self.names)), reads_like_a_header(self.names))
+        )
 
 
 def find_header(rows: Iterable[Row], columns: Columns) -> Header:
-    """The row near the top that names most fields, or failing that the first of the widest."""
+    """The row near the top that names most fields, or failing that the likeliest of the widest."""
     best, widest = Header(0, 0, []), 0
     for number, cells in islice(rows, HEADER_ROWS):
         names = [cell.strip() for cell in cells]
@@ -175,6 +179,8 @@ def _checked_rows(text: str, separator: str, header: Header, columns: Columns, p
     number = 0
     try:
         for number, cells in enumerate(_reader(text, separator, strict=True, quoting=quoting), 1):
+            if number == header.number + 1 and _RULE.fullmatch("".join(cells)):
+                continue
             if len(cells) > width and number > header.number and any(map(str.strip, cells[width:])):
                 raise InputError(
                     f"{path}, row {number}: there are more cells than the {width} that the header names. "
