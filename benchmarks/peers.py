@@ -124,22 +124,24 @@ def small_suites(seeds, runs):
     table(["world", "raw, 25 graded", "our lead, in half", "raw, 60 pass/fail", "our lead, in half"], rows)
 
 
-def timed(settings, seed):
-    """Through the whole product, with 32 calls in flight that take 250 ms each."""
+def timed(settings, in_flight, seed):
+    """Through the whole product, with calls that take 250 ms each."""
     world = World(REPORTED["typical"], 300, seed)
     with ModelServer(served.handler(world, delay=0.25)) as server:
         model = {"provider": "openai", "name": "simulated", "endpoint": f"{server.url}/v1"}
         started = time.perf_counter()
-        found, gain = served.optimize(world, model, execution={"parallel_test_cases": 32}, **settings)
+        found, gain = served.optimize(world, model, execution={"parallel_test_cases": in_flight}, **settings)
     return time.perf_counter() - started, gain, found["calls"]
 
 
 def wall_time(runs, cap):
-    rows, seeds = [], Seeds(3)
-    for name, settings in (("raw rule", RAW), (f"evaltune, max_calls {cap}", {"budget": {"max_calls": cap}})):
-        seconds, gains, calls = seeds(runs, timed, settings).T
-        rows.append([name, mean(seconds, 1), mean(gains), f"{np.mean(calls):,.0f}"])
-    table(["rule", "seconds", "true gain", "calls"], rows)
+    # These runs mostly wait.
+    rows, seeds = [], Seeds(6)
+    rules = {"raw rule": RAW, f"evaltune, max_calls {cap}": {"budget": {"max_calls": cap}}}
+    for in_flight, (name, settings) in itertools.product((32, 16), rules.items()):
+        seconds, gains, calls = seeds(runs, timed, settings, in_flight).T
+        rows.append([in_flight, name, mean(seconds, 1), mean(gains), f"{np.mean(calls):,.0f}"])
+    table(["in flight", "rule", "seconds", "true gain", "calls"], rows)
 
 
 def plot(plotted, path):

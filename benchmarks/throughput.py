@@ -139,7 +139,7 @@ def rate(inspect_python):
         "evaltune, on Ray": lambda b: b.eval_command(20_000),
     }
     if inspect_python:
-        clients["Inspect AI"] = lambda _: [inspect_python, "-c", INSPECT, "2000"]
+        clients["Inspect AI"] = lambda _: [inspect_python, "-c", INSPECT, "20000"]
     rows = []
     for name, command in clients.items():
         with bench(0.25) as b:
