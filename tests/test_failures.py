@@ -10,6 +10,8 @@ import pytest
 
 import optimizer
 from optimizer.errors import RunStoppedError
+from optimizer.rollouts import retries
+from optimizer.rollouts.budget import Budget
 from tests.support.command import evaltune, outcome_of, run_folders
 from tests.support.evals import evaluate, optimize, project, right
 from tests.support.router import FIRST_DRAFT, HEAT, TEXT, chance, router
@@ -231,6 +233,16 @@ def test_an_outage_does_not_use_up_max_minutes(server):
         optimize(server.url, budget={"max_minutes": 10})
     server.handler = router
     assert optimize(server.url, budget={"max_minutes": 10}).verdict == "improved"
+
+
+@pytest.mark.parametrize("answers", [0, 20])
+def test_nor_does_a_model_that_times_out_for_everyone(server, monkeypatch, answers):
+    monkeypatch.setattr(retries, "_SHORTEST_OUTAGE", 0)
+    monkeypatch.setattr(Budget, "minutes_left", 0.005)
+    calls = itertools.count()
+    server.handler = lambda request: router(request) if next(calls) < answers else Fail(504)
+    with pytest.raises(RunStoppedError, match="half of what max_minutes had left"):
+        optimize(server.url, execution={"parallel_test_cases": 1})
 
 
 def test_one_slow_case_holds_up_no_other(server):

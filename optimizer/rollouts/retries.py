@@ -149,6 +149,8 @@ class Retries:
                 return await self._blame(errand, outcome)
             if outcome.fault == Fault.CRASH and strikes_left <= 0:
                 health.struck_out.add(errand)
+            if outcome.fault == Fault.TIMEOUT:
+                await self._check_before_time_runs_out(errand, health)
             self._stop_if_hopeless(errand.call.service, health, outcome, 0 if suspect else waited)
             pause = max(outcome.retry_after or 0, min(backoff * random.uniform(0.5, 1), self._patience / 4))
             await asyncio.sleep(pause)
@@ -184,9 +186,9 @@ class Retries:
         losses, budget = health.losses, self._budget
         while losses.are_dear(budget.caps) and any(other.sending for other in health.pending):
             await asyncio.sleep(_FIRST_BACKOFF)
-        if losses.probes == 1 and health.witness:
+        if losses.probes == 1:
             # All the calls that wait may be one candidate's, and fail on their own.
-            await self._send(Errand(None, health.witness, Scope(errand.scope.phase)), health, probe=True)
+            await self._repeat_witness(errand, health)
         if not losses.are_dear(budget.caps):
             return None
         if losses.probes:
@@ -225,6 +227,21 @@ class Retries:
         await self._ledger.committed()
         return reply
 
+    async def _check_before_time_runs_out(self, errand: Errand, health: _Health) -> None:
+        """Time-outs may be one candidate's, and then `max_minutes` cuts them off with time left for a verdict."""
+
+        def is_due() -> bool:
+            return errand.call.service.billed and self._limit(health)[0] < min(health.down, self._patience)
+
+        if is_due():
+            async with health.losses.probing:
+                if is_due():
+                    await self._repeat_witness(errand, health)
+
+    async def _repeat_witness(self, errand: Errand, health: _Health) -> None:
+        if health.witness:
+            await self._send(Errand(None, health.witness, Scope(errand.scope.phase)), health, probe=True)
+
     def _limit(self, health: _Health, *, timed: bool = True) -> tuple[float, str]:
         """How many seconds an outage may last, and why."""
         half = max(_SHORTEST_OUTAGE, (60 * self._budget.minutes_left + health.down) / 2)
@@ -236,8 +253,8 @@ class Retries:
         if health.witness is None and len(health.struck_out) >= len(health.pending):
             raise RunStoppedError(f"{service.name} fails on every case that it was given: {outcome.message}")
         down = health.down
-        # A time-out may be one candidate's, which `max_minutes` cuts off with time left for a verdict.
-        limit, patience = self._limit(health, timed=outcome.fault != Fault.TIMEOUT)
+        # Nothing can show whether a tool or a grader hangs for all candidates, or only for one.
+        limit, patience = self._limit(health, timed=service.billed or outcome.fault != Fault.TIMEOUT)
         waited = max(waited, down)
         if waited + (outcome.retry_after or 0) > self._patience or down + (outcome.retry_after or 0) > limit:
             asks = f" and asks for {outcome.retry_after:.0f} s more" if outcome.retry_after else ""
