@@ -180,6 +180,9 @@ def test_a_pass_beside_an_interval_that_includes_0_is_explained(capsys):
     assert re.search(r"Gate passed: \+13.3 points on 30 cases, one-sided p = 0.0\d+ against", capsys.readouterr().err)
     assert "The test cases alone do not confirm the gain" in str(result)
     assert "can include 0 beside a pass" in text_of(result.folder)
+    pair = ((answer, {"params": {"wise": wise}}) for wise in (False, True))
+    compared = optimizer.compare(*pair, cases="test.csv", metrics=["equality"])
+    assert compared.verdict == "better" and "it can include 0" in str(compared)
 
 
 def test_a_clear_gain_under_min_delta_says_why_it_is_unproven():
