@@ -208,6 +208,12 @@ def test_a_cap_that_lost_calls_use_up_is_no_verdict(server):
         evaluate(server.url, 40, budget={"max_calls": 40}, execution={"parallel_test_cases": 1})
 
 
+def test_one_cut_call_at_the_end_of_a_cap_is_no_outage(server):
+    server.handler = lambda request: CUT if len(server.answered) == 3 else right(request)
+    with pytest.raises(RunStoppedError, match="max_calls was reached"):
+        evaluate(server.url, 4, budget={"max_calls": 4}, execution={"parallel_test_cases": 1})
+
+
 def test_calls_in_flight_hold_at_most_half_of_the_cap(server):
     server.handler = lambda request: Say(right(request), delay=0.05)
     assert evaluate(server.url, 20, budget={"max_calls": 20}).loss == 0

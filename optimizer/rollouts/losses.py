@@ -11,8 +11,9 @@ from optimizer.rollouts.accounts import Attempt
 from optimizer.rollouts.budget import NOTHING, Spend
 from optimizer.rollouts.worker import LOST
 
-# Shares of a cap. From the first on, only a few probes go out. At the second, the run stops.
-_DEAR, _RUINOUS = 0.1, 0.25
+# Shares of a cap. From the first on, only a few probes go out. At the second, the run stops. The third
+# leaves no fair verdict, however few calls it took.
+_DEAR, _RUINOUS, _MOST = 0.1, 0.25, 0.5
 # Fewer lost calls in a row are bad luck, however large they are. The larger number is an outage, however small.
 _FEWEST, _SURELY_AN_OUTAGE = 3, 8
 
@@ -45,7 +46,7 @@ class Losses:
         return self._share(caps) >= _RUINOUS
 
     def explain_a_reached_cap(self, caps: Spend) -> bool:
-        return self.count >= _SURELY_AN_OUTAGE or self._share(caps) >= _DEAR
+        return self.count >= _SURELY_AN_OUTAGE or self.are_dear(caps) or self._share(caps) >= _MOST
 
     def _share(self, caps: Spend) -> float:
         return max((lost / cap for lost, cap in zip(self.spend, caps, strict=True) if cap > 0), default=0.0)
