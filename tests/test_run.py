@@ -259,3 +259,13 @@ def test_rare_failures_are_found_and_mended(tmp_path, server):
     result = optimizer.optimize(write_project(tmp_path, cold, cases), workers=0)
 
     assert result.verdict == "improved" and "Rule for refund" in result.patch["instructions.inline"]
+
+
+def test_a_plainly_bad_candidate_costs_two_dozen_answers_however_large_the_budget(tmp_path, server):
+    bad = [{"instructions.inline": "Route the ticket."}]
+    knowing = {"instructions": {"inline": f"{FIRST_DRAFT} Rule for shipping. Rule for refund."}}
+
+    result = run(tmp_path, server, 2400, top=knowing, axes={}, candidates=bad, budget={"max_calls": 50_000})
+
+    [trial] = rows(result.folder / "trials.jsonl")
+    assert trial["outcome"] == "dropped" and trial["cases"] <= 24

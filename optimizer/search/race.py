@@ -29,6 +29,8 @@ from optimizer.spec.splits import distinct
 _PACED_TRIALS = 50
 _SHORTEST_STRETCH, _LONGEST_STRETCH = 32, 512
 _SHORTEST_BATCH = 12
+# In standard errors.
+_PLAINLY = 2.5
 # A close race may go on for this many stretches.
 _LONGEST_RACE = 4
 # What a stretch should hold, at the least.
@@ -153,9 +155,14 @@ class Race(Contest):
         barred = {case.group for case in [*pasted, *self._leaks.demos(patches[0]), *self._leaks.demos(patches[1])]}
         course = self._track.course(self._stretch, self._longest, barred, entrant.id)
         lane = Lane(entrant, course, min(self._stretch, len(course)), experience.prior)
-        first = min(max(_SHORTEST_BATCH, self._stretch // 4), math.ceil(len(course) / 2))
+        opening = self._opening(lane)
+        first = _SHORTEST_BATCH if opening >= 2 * _SHORTEST_BATCH else opening
         lane.batch = course[: lane.stretch if entrant.proposal.insists else first]
         return lane
+
+    def _opening(self, lane: Lane) -> int:
+        """The cases that any trial gets, unless it is plainly worse sooner."""
+        return min(max(_SHORTEST_BATCH, self._stretch // 4), math.ceil(len(lane.course) / 2))
 
     @property
     def _longest(self) -> int:
@@ -219,12 +226,15 @@ class Race(Contest):
 
     def _next_batch(self, lane: Lane, rivals: Sequence[Lane], experience: Experience) -> list[Case]:
         done = len(lane.pairs)
-        batch = lane.course[done : lane.stretch if done < lane.stretch <= 3 * done else 2 * done]
+        ends = (end for end in (self._opening(lane), lane.stretch) if done < end <= 3 * done)
+        batch = lane.course[done : next(ends, 2 * done)]
         if not batch or lane.entrant.outcome == "over_ceiling":
             return []
         return batch if self._is_worth(batch, lane, rivals, experience) else []
 
     def _is_worth(self, batch: Sequence[Case], lane: Lane, rivals: Sequence[Lane], experience: Experience) -> bool:
+        if lane.measured and len(lane.pairs) < self._opening(lane):
+            return lane.measured.gain > -_PLAINLY * lane.measured.error
         eligible = [other for other in rivals if other is not lane and other.entrant.outcome != "over_ceiling"]
         bar = max([0.0, *(other.guess.mean for other in eligible)])
         ahead = Guess(lane.guess.mean - bar, lane.guess.spread)
