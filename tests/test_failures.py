@@ -14,6 +14,7 @@ from optimizer.rollouts import retries
 from optimizer.rollouts.budget import Budget
 from tests.support.command import evaltune, outcome_of, run_folders
 from tests.support.evals import evaluate, optimize, project, right
+from tests.support.metered import learner
 from tests.support.router import FIRST_DRAFT, HEAT, TEXT, chance, router
 from tests.support.server import CUT, HANG, Fail, Say
 from tests.support.timing import Dice, only_hangs_time_out
@@ -203,9 +204,22 @@ def test_cut_calls_stop_a_capped_run_resumably_and_leave_it_money_for_a_gain(ser
 
 
 def test_a_cap_that_lost_calls_use_up_is_no_verdict(server):
-    server.handler = lambda request: CUT if len(server.answered) >= 36 else right(request)
+    server.handler = lambda request: CUT if len(server.answered) >= 9 else right(request)
     with pytest.raises(RunStoppedError, match="has an outage"):
-        evaluate(server.url, 40, budget={"max_calls": 40}, execution={"parallel_test_cases": 1})
+        evaluate(server.url, 12, budget={"max_calls": 12}, execution={"parallel_test_cases": 1})
+
+
+def test_a_short_spell_that_takes_the_last_money_of_the_search_still_ends_in_a_verdict(server):
+    server.handler = lambda request: learner(request, gain=0.15)
+    path = project(server.url, 200, budget={"max_calls": 200}, execution={"parallel_test_cases": 1})
+    calm = optimizer.optimize(path, workers=0).summary
+    searched = calm["calls"] - sum(calm["cost_by"]["phase"][phase]["calls"] for phase in ("gate", "test"))
+    calls = itertools.count()
+    server.handler = lambda request: CUT if -4 <= next(calls) - searched < 8 else learner(request, gain=0.15)
+
+    result = optimizer.optimize(path, workers=0, fresh=True).summary
+
+    assert result["stop_reason"] == "max_calls" and result["unconfirmed"]["calls"] == 12 and result["validation"]
 
 
 def test_one_cut_call_at_the_end_of_a_cap_is_no_outage(server):

@@ -219,7 +219,7 @@ def test_more_failures_reject_a_lead_whatever_it_gains(tmp_path, server):
     result = run(tmp_path, server, 240)
 
     assert result.verdict == "unproven" and result.summary["validation"]["gain"] > 0.3
-    assert "failed_cases" in str(result)
+    assert "failed_cases" in str(result) and result.summary["cases_to_settle"] is None
 
 
 def test_the_raw_rule_scores_every_case_and_says_that_nothing_was_proved(tmp_path, server):

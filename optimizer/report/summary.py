@@ -113,8 +113,10 @@ def _side(scored: Scored, loss: Loss) -> dict[str, Any]:
 
 
 def _cases_to_settle(finding: Finding, context: Context) -> int | None:
-    """The size of suite that would prove the gain that the held-out cases show. None if they show none."""
+    """The size of suite that would prove the gain that the held-out cases show. None if more cannot help."""
     spec, splits = context.spec, context.splits
+    if finding.look and any(guard.red for guard in finding.look.evidence.guards):
+        return None
     seen = [pair for e in (finding.look and finding.look.evidence, finding.test) if e for pair in e.pairs]
     contrast = context.loss.contrast(seen)
     # With no held-out gain to go by, the train gain is a hopeful stand-in on a suite too small to tell.

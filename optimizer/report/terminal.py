@@ -88,6 +88,7 @@ def describe(event: Event) -> str | None:
             result = f"{points(data['gain'])} points on {counted(data['cases'], 'case')}, "
             result += f"one-sided p = {data['p_value']:.2g} against a level of {data['alpha']:.3g}"
             line = f"Gate {'passed' if data['passed'] else 'not passed'}: {result}"
+            line += "".join(f"; red guard: {guard['name']}" for guard in data["guards"] if guard["red"])
         case _:
             return None
     return printable(line).rstrip()

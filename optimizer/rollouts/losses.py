@@ -14,8 +14,8 @@ from optimizer.rollouts.worker import LOST
 # Shares of a cap. From the first on, only a few probes go out. At the second, the run stops. The third
 # leaves no fair verdict, however few calls it took.
 _DEAR, _RUINOUS, _MOST = 0.1, 0.25, 0.5
-# Fewer lost calls in a row are bad luck, however large they are. The larger number is an outage, however small.
-_FEWEST, _SURELY_AN_OUTAGE = 3, 8
+# Fewer lost calls in a row are bad luck, however large they are.
+_FEWEST = 3
 
 
 class HeldBackError(Exception):
@@ -46,7 +46,8 @@ class Losses:
         return self._share(caps) >= _RUINOUS
 
     def explain_a_reached_cap(self, caps: Spend) -> bool:
-        return self.count >= _SURELY_AN_OUTAGE or self.are_dear(caps) or self._share(caps) >= _MOST
+        """A short spell that only takes a search's last money does not. The gate's is still there."""
+        return self._share(caps) >= (_RUINOUS if self.count >= _FEWEST else _MOST)
 
     def _share(self, caps: Spend) -> float:
         return max((lost / cap for lost, cap in zip(self.spend, caps, strict=True) if cap > 0), default=0.0)
