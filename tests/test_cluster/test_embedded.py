@@ -142,6 +142,8 @@ def test_actors_keep_the_contract_and_are_replaced(tmp_path, monkeypatch, capfd)
 
     async def freeze(place):
         os.kill(os.getpid(), signal.SIGSTOP)
+        # Another thread may take the signal, and this one would answer before it is stopped.
+        await asyncio.Event().wait()
 
     async def main():
         notes = []
