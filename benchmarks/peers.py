@@ -165,7 +165,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["raw", "gepa", "small"])
     parser.add_argument("--runs", type=int, default=60)
-    parser.add_argument("--cap", type=int, default=1800, help="evaltune's max_calls in wall-time")
+    parser.add_argument("--cap", type=int, default=1750, help="evaltune's max_calls in wall-time")
     parser.add_argument("--plot")
     arguments, seeds, plotted = parser.parse_args(), Seeds(), {name: {} for name in REPORTED}
     if "raw" in arguments.parts:
