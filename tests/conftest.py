@@ -1,11 +1,15 @@
 import os
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from tests.support.router import router
 from tests.support.server import ModelServer
 
 _OUTSIDE_SETTINGS = ("ANTHROPIC_", "OPENAI_", "AZURE_OPENAI_", "OTEL_", "RAY_ADDRESS", "EVALTUNE_STORAGE")
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ why every call can be reserved, capped and replayed in one place.
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -89,6 +89,8 @@ class Site:
     environment: Mapping[str, str]
     # Where each project's files lie on this machine, by the project's root on the driver.
     folders: Mapping[str, Path]
+    # Where a connection notes what the user's code was seen to use. It goes to the driver with the next outcome.
+    seen: list[tuple[str, str]] = field(default_factory=list)
 
 
 class Connection(Protocol):

@@ -37,6 +37,8 @@ class Outcome(NamedTuple):
     started: float = 0.0
     seconds: float = 0.0
     worker: str = ""
+    # New since the last outcome of this service on this worker: see `Site.seen`.
+    seen: Sequence[tuple[str, str]] = ()
 
 
 LOST = Outcome({}, Fault.CUT, "its worker was lost")
@@ -60,6 +62,7 @@ class Worker:
         self._environments = [{**variables, **os.environ} for variables in setup.variables]
         self._redactors = list(map(Redactor, self._environments, setup.secrets))
         self._connections: dict[int | Member, Connection] = {}
+        self._sites: dict[int | Member, Site] = {}
         self._opening = asyncio.Lock()
         self._resources = AsyncExitStack()
         self._hosts = Hosts(self._resources, lambda _: None)
@@ -94,6 +97,9 @@ class Worker:
         seconds = service.latency(outcome.value, time.perf_counter() - clock)
         # Shortened last, because half of a key would no longer be recognized.
         message = outcome.message and redact(outcome.message)[:_LONGEST_MESSAGE]
+        if (site := self._sites.get(job.service)) and site.seen:
+            outcome = outcome._replace(seen=site.seen[:])
+            site.seen.clear()
         return outcome._replace(message=message, started=started, seconds=seconds, worker=self._place.name)
 
     async def aclose(self) -> None:
@@ -109,7 +115,8 @@ class Worker:
                 environment = self._environments[project]
                 if self._place.remote or not isinstance(reference, int):
                     environment |= await self._hosts.variables(service)
-                connection = await service.open(Site(environment, self._place.folders))
+                site = self._sites[reference] = Site(environment, self._place.folders)
+                connection = await service.open(site)
                 self._resources.push_async_callback(connection.aclose)
                 self._connections[reference] = connection
         return self._connections[reference]

@@ -11,7 +11,7 @@ import orjson
 import yaml
 
 from optimizer.errors import InputError
-from optimizer.spec.files import read_text
+from optimizer.spec.files import read_bytes, read_text
 from optimizer.spec.holodeck import user_folder, with_project_config
 from optimizer.spec.paths import Location, locate, value_at, with_value
 from optimizer.spec.schema.agent import AgentSpec, Instructions
@@ -89,13 +89,18 @@ class AgentFile:
         name = value_at(self.written, ("instructions", "file"))
         return expand_text(str(name), self.environment, f"{self.source}: instructions.file") if name else None
 
-    @property
+    @cached_property
     def instructions_file(self) -> Path | None:
         """A tuned agent in a run folder has its own beside it. All else that it names lies in the project."""
         if not (name := self.instructions_name):
             return None
         beside = self.path.parent / name if self.path and Path(name).as_posix() not in REPORTS else None
         return beside if beside and beside.exists() else self.root / name
+
+    @cached_property
+    def instructions_content(self) -> bytes | None:
+        """Read once, so that a file which is moved or edited during a run changes nothing in it."""
+        return read_bytes(self.instructions_file) if self.instructions_file else None
 
     def locate(self, path: str) -> Location:
         if path in _INSTRUCTION_PATHS and self.spec.instructions:
