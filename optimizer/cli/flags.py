@@ -73,6 +73,9 @@ def show(result: Any, flags: Flags, *, json: bool = False) -> None:
     if json:
         import orjson
 
-        typer.echo(orjson.dumps(getattr(result, "summary", None) or asdict(result), default=str).decode())
+        content = getattr(result, "summary", None) or asdict(result)
+        if stored_at := getattr(result, "stored_at", None):
+            content = content | {"stored_at": stored_at}
+        typer.echo(orjson.dumps(content, default=str).decode())
     else:
         typer.echo(str(result), err=flags.get("progress") == "json")

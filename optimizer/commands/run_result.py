@@ -2,12 +2,13 @@
 
 import shlex
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from optimizer.agents.user_code.standalone.config import Config
 from optimizer.commands.load import load
-from optimizer.report.wording import cost_sentence, remarks, stop_sentence, verdict_sentence
+from optimizer.report.wording import cost_sentence, remarks, stop_sentence, stored_notice, verdict_sentence
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class RunResult:
     folder: Path
     # The content of summary.json.
     summary: dict[str, Any]
+    # When the run finished, if this call only read it back and measured nothing.
+    stored_at: datetime | None = None
 
     @property
     def verdict(self) -> str:
@@ -40,7 +43,8 @@ class RunResult:
         return load(self.folder / "candidate.yaml") if self.summary["candidate_patch"] else None
 
     def __str__(self) -> str:
-        lines = [verdict_sentence(self.summary), *remarks(self.summary), cost_sentence(self.summary)]
+        lines = stored_notice(self.stored_at)
+        lines += [verdict_sentence(self.summary), *remarks(self.summary), cost_sentence(self.summary)]
         if self.verdict == "unproven":
             command = f"evaltune apply --candidate {shlex.quote(str(self.folder))}"
             lines.append(f"The lead is in candidate.yaml. To use it anyway: {command}")

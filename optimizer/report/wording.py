@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from optimizer.errors import counted
@@ -81,6 +82,16 @@ def cost_sentence(result: Mapping[str, Any]) -> str:
     if reused := result["reused"]["calls"]:
         sentence += f", and reused {counted(reused, 'answer')} paid for before (--fresh asks again)"
     return sentence + "."
+
+
+def stored_notice(stored_at: datetime | None) -> list[str]:
+    """What stands before a result that was only read back."""
+    if stored_at is None:
+        return []
+    return [
+        f"This is a stored result from {stored_at.astimezone():%Y-%m-%d %H:%M %Z}. evaltune cannot see changes "
+        "behind a URL or in installed libraries. To measure again, add --fresh."
+    ]
 
 
 def verdict_sentence(summary: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -10,6 +11,7 @@ from optimizer.commands.options import Keywords, Options
 from optimizer.commands.sweep.matrix import read_sweep
 from optimizer.commands.sweep.rounds import Sweep
 from optimizer.report.sweep_table import sweep_text
+from optimizer.report.wording import stored_notice
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class SweepResult:
     folder: Path
     # The content of sweep.json.
     summary: dict[str, Any]
+    # When the sweep finished, if this call only read it back and measured nothing.
+    stored_at: datetime | None = None
 
     @property
     def winners(self) -> list[Path]:
@@ -24,7 +28,7 @@ class SweepResult:
         return [self.folder / pick["winner"] for pick in self.summary["picks"]]
 
     def __str__(self) -> str:
-        return sweep_text(self.summary, self.folder)
+        return "\n".join([*stored_notice(self.stored_at), sweep_text(self.summary, self.folder)])
 
 
 def sweep(source: str | Path | Mapping[str, Any], **keywords: Unpack[Keywords]) -> SweepResult:
