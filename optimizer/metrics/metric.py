@@ -61,6 +61,9 @@ class Metric:
         """Why the turn cannot be scored, with the fix. Asked of every turn before any spending."""
         return None
 
+    def observe(self, turn: Turn) -> None:
+        """Shows the metric each turn that it will score, before the first grade."""
+
     def label(self, turn: Turn) -> str | None:
         """The expected label, for metrics that compare labels."""
         return None

@@ -22,7 +22,7 @@ class ResponsePath:
         self._path = path
         self._steps = tuple(int(index) if index else key for index, key in re.findall(r"\[(\d+)\]|([^.\[\]]+)", path))
 
-    def of_answer(self, answer: Answer) -> Answer:
+    def of_answer(self, answer: Answer, turn: Turn) -> Answer:
         if answer.failure:
             return answer
         if (text := self._field(answer.text)) is None:

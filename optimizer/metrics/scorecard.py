@@ -38,7 +38,7 @@ class Entry:
         if not self.path:
             return Attempt(case, index, answers[index], answers[:index])
         narrowed = replace(case, turns=tuple(map(self.turn, case.turns)))
-        return Attempt(narrowed, index, self.path.of_answer(answers[index]), answers[:index])
+        return Attempt(narrowed, index, self.path.of_answer(answers[index], case.turns[index]), answers[:index])
 
     async def grade(self, attempt: Attempt, caller: Caller) -> Grade:
         if not (failure := attempt.answer.failure):
@@ -134,8 +134,10 @@ class Scorecard:
     def _check(self, case: Case) -> None:
         for index, entry in self.plan(case):
             self.metrics.setdefault(entry.key, entry.metric)
-            if problem := entry.metric.check(entry.turn(case.turns[index])):
+            turn = entry.turn(case.turns[index])
+            if problem := entry.metric.check(turn):
                 raise InputError(f"{self._source}: metric '{entry.key}': case '{case.name}' {problem}.")
+            entry.metric.observe(turn)
 
     def _check_loss(self) -> None:
         if not self.metrics:
