@@ -14,11 +14,12 @@ from optimizer.commands.proposers import study_database
 from optimizer.commands.rehearsal import Outlook, Rehearsed, rehearse
 from optimizer.commands.run import Run
 from optimizer.commands.session import one_off
-from optimizer.errors import InputError, counted
+from optimizer.errors import counted
 from optimizer.metrics.scored import Scored
 from optimizer.report.wording import dollars
 from optimizer.rollouts.budget import Budget, Spend
 from optimizer.rollouts.dispatcher import Scope
+from optimizer.rollouts.failures import require_scores
 from optimizer.rollouts.runner import Runner
 from optimizer.search.allowance import FIRST_BATCH
 from optimizer.spec.candidate import ORIGINAL
@@ -165,12 +166,7 @@ async def _fly_pilot(run: Run, guessed: Outlook) -> _Pilot:
         dispatcher.fleet.execution = project.spec.execution.model_copy(update={"batch": False})
         runner = Runner(project.agent_for, project.scorecard, dispatcher, repeats)
         first = await runner.score(ORIGINAL, cases, Scope("baseline"))
-        failures = [scored.failure for scored in first if scored.failure and scored.failure.kind == "rejected"]
-        if len(failures) == len(first):
-            dispatcher.ledger.forget_failures()
-            raise InputError(
-                f"Every request of the agent was rejected. Check `model` or `target`. {failures[0].message}"
-            )
+        require_scores(first, dispatcher.ledger)
         again = await runner.score(ORIGINAL, cases[: int(share * _PILOT_REPEATS)], Scope("pilot", salt="again"))
         paid = dispatcher.ledger.total("paid", "open")
     qualities = [[loss.quality(scored) for scored in side] for side in (first, again)]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from optimizer.errors import InputError
 from optimizer.metrics.scored import Scored
 from optimizer.rollouts.budget import CapReachedError
+from optimizer.rollouts.failures import require_scores
 from optimizer.search.contest import Contest
 from optimizer.search.context import Context
 from optimizer.search.evidence import Evidence
@@ -135,13 +135,7 @@ class Search:
         self._emit("baseline_started")
         await self._contest.baseline()
         lead = self._contest.lead
-        rejections = [s.failure.message for s in lead.scores if s.failure and s.failure.kind == "rejected"]
-        if len(rejections) == len(lead.scores):
-            # Asked again next time, when the cause may be gone.
-            context.ledger.forget_failures()
-            raise InputError(
-                f"Every request of the original agent was rejected. Check `model` or `target`. {rejections[0]}"
-            )
+        require_scores(lead.scores, context.ledger, "the original agent")
         context.allowance.plan(lead.scores)
         self._emit("baseline", loss=lead.loss, cases=len(lead.scores), metrics=context.loss.metrics(lead.scores))
 
