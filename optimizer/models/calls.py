@@ -57,6 +57,8 @@ class Fault(StrEnum):
     TIMEOUT = "timeout"
     CUT = "cut"
     CRASH = "crash"
+    # The reply said success, and held an error in place of an answer.
+    ERROR_REPLY = "error_reply"
     # A process that it shared with other calls died. Retried, and held against none of them.
     INTERRUPTED = "interrupted"
     # The request itself is wrong: the candidate's at once.
@@ -144,6 +146,14 @@ class Service:
         """Raises `InputError` for a missing key, package or file."""
         raise NotImplementedError
 
+    def identifying(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The part of a payload that an answer depends on, which a key is not."""
+        return payload
+
+    def billing_warning(self, value: Mapping[str, Any]) -> str | None:
+        """What the user should know if this reply's bill is only an upper estimate."""
+        return None
+
     def worst_case(self, payload: Mapping[str, Any]) -> Bill:
         """The most that this call can cost."""
         return Bill(calls=int(self.billed))
@@ -207,6 +217,10 @@ class Call:
     shared: bool = False
     # The same request with ever lower limits on its output, for a budget that cannot reserve `payload`'s worst case.
     leaner: tuple[Mapping[str, Any], ...] = ()
+    # For the user's own agent: a hash of the candidate's settings, which all of that candidate's calls share.
+    settings: str | None = None
+    # Runs on the driver, which knows what an answer looks like. Raises `CallError` for a reply that is none.
+    check: Callable[[Mapping[str, Any]], None] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
