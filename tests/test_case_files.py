@@ -248,12 +248,10 @@ def test_a_conversation(read, tmp_path):
     )
 
 
-def test_variables_expand_after_parsing_and_only_in_yaml(read):
-    def expand(text):
-        return text.replace("${X}", "a: b # c\nd")
-
-    assert read("cases.yaml", "- {input: ${X}}", expand=expand)[0].input == "a: b # c\nd"
-    assert read("cases.csv", "input\n${X}", expand=expand)[0].input == "${X}"
+def test_variables_in_cases_stay_as_written(read, monkeypatch):
+    monkeypatch.setenv("X", "a value")
+    assert read("cases.yaml", "- {input: ${X} $${X}}")[0].input == "${X} $${X}"
+    assert read("cases.csv", "input\n${X}")[0].input == "${X}"
 
 
 def test_python_values_become_text(tmp_path):

@@ -1,18 +1,21 @@
 """The user's own agent file with a patch written into it."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
 from optimizer.spec.agent_file import INSTRUCTIONS, AgentFile
-from optimizer.spec.paths import Location, value_at
+from optimizer.spec.credentials import is_credential
+from optimizer.spec.paths import Location
+from optimizer.spec.redactor import Redactor
 from optimizer.spec.stored import REPORTS
-from optimizer.spec.variables import SHORTEST_SECRET, VARIABLE, secret_fields
+from optimizer.spec.variables import VARIABLE, as_variables, escape, map_texts
 from optimizer.spec.yaml_edit import set_values
+from optimizer.spec.yaml_tree import compose
 
-# A shorter value without a digit is a placeholder, such as sk-no-key-required, and stays as written.
-_SHORTEST_KEY = 20
+_COMMENT = re.compile(r"(?<!\S)#[^\r\n]*")
 
 
 def patched_sources(
@@ -20,7 +23,8 @@ def patched_sources(
 ) -> tuple[bytes, bytes | None]:
     """The agent file and its instructions file, if it has one, as they should stand in the project."""
     changes, instructions = _split(file, patch, matrix)
-    return _edited(file, changes), instructions
+    restored = {at: map_texts(value, lambda _, text: _with_keys(file, text)) for at, value in changes.items()}
+    return _edited(file, restored), instructions
 
 
 def tuned_files(
@@ -38,34 +42,44 @@ def tuned_files(
             files[name.as_posix()] = instructions
             if name != written:
                 changes["instructions", "file"] = name.as_posix()
-    return files | {f"{stem}.yaml": _edited(file, changes | _without_keys(file, changes))}
+    return files | {f"{stem}.yaml": _with_clean_comments(file, _edited(file, changes | _without_keys(file, changes)))}
 
 
 def _split(
     file: AgentFile, patch: Mapping[str, Any], matrix: Mapping[Location, Any] | None
 ) -> tuple[dict[Location, Any], bytes | None]:
     changes = {**(matrix or {}), **{file.locate(path): value for path, value in patch.items()}}
-    if file.instructions_file is None:
+    if (original := file.instructions_content) is None:
         return changes, None
-    original = file.instructions_file.read_bytes()
     text = changes.pop(INSTRUCTIONS, None)
     return changes, original if text is None else text.replace("\n", "\r\n" if b"\r\n" in original else "\n").encode()
 
 
 def _without_keys(file: AgentFile, replaced: Mapping[Location, Any]) -> dict[Location, Any]:
     """A key that is written out in the user's file becomes a variable in ours."""
-    changes: dict[Location, Any] = {}
-    for location, text in secret_fields(file.own_keys):
-        if value_at(file.written, location) != text and any(location[: len(at)] == at for at in replaced):
-            continue
-        password_in_url = location[-1] in ("storage", "connection_string") and "@" in text
-        shortest = SHORTEST_SECRET if any(map(str.isdigit, text)) else _SHORTEST_KEY
-        is_key = location[-1] not in ("storage", "connection_string") and len(text) >= shortest
-        if (is_key or password_in_url) and not VARIABLE.search(text) and location[0] != "deployment":
-            provider = value_at(file.written, (*location[:-1], "provider")) if location[-1] == "api_key" else None
-            name = "_".join(filter(None, [provider, str(location[-1])])).upper().replace("-", "_")
-            changes[location] = f"${{{name}}}"
-    return changes
+    texts, _ = as_variables(file.own_keys)
+    return {at: text for at, text in texts.items() if not any(at[: len(other)] == other for other in replaced)}
+
+
+def _with_keys(file: AgentFile, text: str) -> str:
+    """The user's own file keeps its keys as it wrote them."""
+    return VARIABLE.sub(lambda match: escape(file.literals[match[1]]) if match[1] in file.literals else match[0], text)
+
+
+def _with_clean_comments(file: AgentFile, content: bytes) -> bytes:
+    """An old key is often left in a comment."""
+    redact = Redactor({name: v for name, v in file.environment.items() if is_credential(name, v)}, file.secrets)
+    encoding = json.detect_encoding(content)
+    text = content.decode(encoding)
+    found = [match for match in _COMMENT.finditer(text) if redact(match[0]) != match[0]]
+    root = compose(text.removeprefix("\ufeff"), file.source) if found else None
+    if root is None:
+        return content
+    scalars = [range(node.start, node.end) for node in root.walk() if node.kind == "scalar" and "#" in node.text]
+    for match in reversed(found):
+        if not any(match.start() in scalar for scalar in scalars):
+            text = text[: match.start()] + redact(match[0]) + text[match.end() :]
+    return text.encode(encoding)
 
 
 def _edited(file: AgentFile, changes: Mapping[Location, Any]) -> bytes:

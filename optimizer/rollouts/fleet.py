@@ -12,7 +12,7 @@ from cluster.pool import ClusterError, Folder, Pool, WorkerLostError, open_pool
 from optimizer.errors import InputError, RunStoppedError
 from optimizer.models.calls import Call, Service
 from optimizer.models.catalog import Catalog
-from optimizer.rollouts.worker import LOST, Hosts, Job, Member, Outcome, Setup
+from optimizer.rollouts.worker import LOST, Hosts, Job, Member, Outcome, Secrets, Setup
 from optimizer.spec.project_files import project_files
 from optimizer.spec.schema.agent import Execution
 
@@ -85,7 +85,10 @@ class Fleet:
         files = [catalog.file for catalog in self.catalogs]
         hosted = {} if remote else await self._host()
         variables = [{} if remote else {**file.dotenv, **hosted} for file in files]
-        return Setup(list(map(self._member, self._numbers)), variables, [file.secrets for file in files])
+        # Projects share a service that is the same for both.
+        harmless = frozenset[str]().union(*(file.harmless for file in files))
+        secrets = [Secrets(file.secrets, harmless) for file in files]
+        return Setup(list(map(self._member, self._numbers)), variables, secrets)
 
     async def _start(self) -> None:
         files = [catalog.file for catalog in self.catalogs]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cluster.pool import Place
 from optimizer.errors import EvaltuneError
 from optimizer.models.calls import CallError, Connection, Fault, Service, Site
-from optimizer.spec.variables import Redactor
+from optimizer.spec.redactor import Redactor
 
 _LONGEST_MESSAGE = 1000
 
@@ -20,6 +20,13 @@ class Member(NamedTuple):
     service: Service
     # The number of the agent file that names it. It sees no other file's `.env`.
     project: int
+
+
+class Secrets(NamedTuple):
+    """See `AgentFile.secrets` and `AgentFile.harmless`."""
+
+    declared: Sequence[str]
+    harmless: frozenset[str]
 
 
 class Job(NamedTuple):
@@ -49,8 +56,8 @@ class Setup:
     members: Sequence[Member]
     # By project, from `.env` and from what the driver hosts. Empty on a joined cluster, whose workers have their own.
     variables: Sequence[Mapping[str, str]] = field(repr=False)
-    # By project, secret fields as the agent file writes them, so that their values can be kept out of replies.
-    secrets: Sequence[Sequence[str]] = field(repr=False)
+    # By project, what is kept out of replies.
+    secrets: Sequence[Secrets] = field(repr=False)
 
     def __call__(self, place: Place) -> "Worker":
         return Worker(self, place)
@@ -60,7 +67,9 @@ class Worker:
     def __init__(self, setup: Setup, place: Place) -> None:
         self._members, self._place = setup.members, place
         self._environments = [{**variables, **os.environ} for variables in setup.variables]
-        self._redactors = list(map(Redactor, self._environments, setup.secrets))
+        self._redactors = [
+            Redactor(env, *secrets) for env, secrets in zip(self._environments, setup.secrets, strict=True)
+        ]
         self._connections: dict[int | Member, Connection] = {}
         self._sites: dict[int | Member, Site] = {}
         self._opening = asyncio.Lock()
@@ -85,7 +94,7 @@ class Worker:
             connection = self._connections.get(job.service) or await self._open(job.service)
             async with asyncio.timeout(service.timeout):
                 value = await connection.send(job.payload, job.attempt)
-            outcome = Outcome(redact(value) if redact.found_in(value) else value)
+            outcome = Outcome(redact.reply(value))
         except CallError as error:
             outcome = Outcome({}, error.fault, error.message, error.retry_after)
         except TimeoutError:
@@ -96,7 +105,7 @@ class Worker:
             outcome = Outcome({}, Fault.CUT, f"{type(error).__name__}: {error}")
         seconds = service.latency(outcome.value, time.perf_counter() - clock)
         # Shortened last, because half of a key would no longer be recognized.
-        message = outcome.message and redact(outcome.message)[:_LONGEST_MESSAGE]
+        message = outcome.message and redact(outcome.message[: 10 * _LONGEST_MESSAGE])[:_LONGEST_MESSAGE]
         if (site := self._sites.get(job.service)) and site.seen:
             outcome = outcome._replace(seen=site.seen[:])
             site.seen.clear()

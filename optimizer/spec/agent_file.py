@@ -1,9 +1,11 @@
 """An agent file, read and validated, and the agents that patches make of it."""
 
+import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +13,35 @@ import orjson
 import yaml
 
 from optimizer.errors import InputError
-from optimizer.spec.files import read_bytes, read_text
-from optimizer.spec.holodeck import user_folder, with_project_config
+from optimizer.spec.case_files import read_yaml_with_cases
+from optimizer.spec.cases import Case
+from optimizer.spec.credentials import VARIABLE, credentials_in, is_credential
+from optimizer.spec.files import decoded, read_bytes
+from optimizer.spec.holodeck import config_origin, user_folder, with_project_config
 from optimizer.spec.paths import Location, locate, value_at, with_value
+from optimizer.spec.redactor import Redactor
 from optimizer.spec.schema.agent import AgentSpec, Instructions
 from optimizer.spec.schema.base import validate
 from optimizer.spec.stored import REPORTS, read_manifest
-from optimizer.spec.variables import expand, expand_text, read_dotenv, secret_fields
+from optimizer.spec.variables import (
+    as_variables,
+    dotted,
+    escape,
+    expand_text,
+    is_read_late,
+    map_texts,
+    read_dotenv,
+    secret_fields,
+    unescape,
+    without_secrets,
+)
 from optimizer.spec.yaml_file import read_yaml
 
 INSTRUCTIONS: Location = ("instructions", "inline")
 _INSTRUCTION_PATHS = ("instructions", "instructions.inline", "instructions.file")
+_CASES_SCANNED_AT_ONCE = 10_000
+# An agent that was described in Python has no file that its best.yaml could take written-out keys from.
+_KEYS_FROM_PYTHON: dict[str, Mapping[str, str]] = {}
 
 
 @dataclass(frozen=True)
@@ -30,27 +50,34 @@ class AgentFile:
     path: Path | None
     # Where relative paths start.
     root: Path
-    # As written: `${VAR}` is not replaced, and the cases are left out.
+    # As written: `${VAR}` is not replaced, a written-out key is one of `literals`, and the cases are left out.
     written: dict[str, Any] = field(repr=False)
     # The file's bytes and its own keys when it was read, before config.yaml, flags or later edits.
     content: bytes = field(repr=False)
     own_keys: Mapping[str, Any] = field(repr=False)
     inline_cases: Any = field(default=None, repr=False)
     dotenv: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # The keys that the file writes out, as variables, so that no patch, prompt or report can quote them.
+    literals: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # Filled in when its suite is read.
+    cases_read: list[Case] = field(default_factory=list, repr=False, compare=False)
 
     @classmethod
     def read(cls, path: Path) -> "AgentFile":
-        data = read_yaml(path)
+        data = read_yaml_with_cases(path)
         if not isinstance(data, dict):
             raise InputError(f"{path}: an agent file is a block of keys. `evaltune init` writes an example.")
         root = path.resolve().parent
+        inherited: Mapping[str, str] = {}
         if path.stem in ("best", "candidate") and (manifest := read_manifest(root)):
             root = (root / manifest["project"]).resolve()
+            inherited = _keys_of_original(path, root, manifest)
         cases = data.pop("test_cases", None)
         written = with_project_config(data, root)
         _as_json(written, str(path))
-        dotenv = read_dotenv(root, Path.cwd(), user_folder())
-        return cls(path, root, written, path.read_bytes(), data, cases, dotenv)
+        dotenv = {name: key for name, key in inherited.items() if name not in os.environ}
+        dotenv |= read_dotenv(root, Path.cwd(), user_folder())
+        return cls(path, root, written, path.read_bytes(), data, cases, dotenv)._with_literals()
 
     @classmethod
     def of(cls, data: Mapping[str, Any]) -> "AgentFile":
@@ -59,7 +86,16 @@ class AgentFile:
         cases = written.pop("test_cases", None)
         own_keys = orjson.loads(_as_json(written, "agent"))
         content = yaml.safe_dump(own_keys, sort_keys=False, allow_unicode=True).encode()
-        return cls(None, root, written, content, own_keys, cases, read_dotenv(root))
+        if keys := as_variables(own_keys)[1]:
+            _KEYS_FROM_PYTHON[hashlib.sha256(content).hexdigest()] = keys
+        return cls(None, root, written, content, own_keys, cases, read_dotenv(root))._with_literals()
+
+    def _with_literals(self) -> "AgentFile":
+        """A key that workers read for themselves stays: they would not have its variable."""
+        texts, values = as_variables(self.written)
+        texts = {at: text for at, text in texts.items() if not is_read_late(at)}
+        names = VARIABLE.findall(" ".join(texts.values()))
+        return replace(self.with_settings(texts), literals={name: values[name] for name in names if name in values})
 
     def with_settings(self, settings: Mapping[Location, Any]) -> "AgentFile":
         """The same file with some keys set from outside, by flags or a sweep."""
@@ -74,11 +110,48 @@ class AgentFile:
 
     @cached_property
     def environment(self) -> dict[str, str]:
-        return {**self.dotenv, **os.environ}
+        return {**self.dotenv, **os.environ, **self.literals}
 
     @property
     def secrets(self) -> list[str]:
-        return [text for path, text in secret_fields(self.written) if path[0] != "deployment"]
+        """For a `Redactor`: values, and the `${VAR}` that each worker reads for itself."""
+        late = [text for at, text in secret_fields(self.written) if is_read_late(at) and at[0] != "deployment"]
+        return [*late, *sorted(self._secret_values)]
+
+    @cached_property
+    def harmless(self) -> frozenset[str]:
+        """For a `Redactor`: what passes for a secret, but stands in the cases or the agent's own text."""
+        return Redactor(self.environment, self.secrets).held_by(self._texts())
+
+    def without_secrets(self, data: Any) -> Any:
+        """Settings with each key masked, for hashing. It also knows the keys that this file's `${VAR}` bring in."""
+        return without_secrets(data, [value for value in self._secret_values if len(value) >= 6])
+
+    def _texts(self) -> Iterator[Any]:
+        yield without_secrets(self.written)
+        yield self._instructions_text if self.instructions_file else ""
+        yield self.spec.response_format
+        for start in range(0, len(self.cases_read), _CASES_SCANNED_AT_ONCE):
+            yield [case.turns for case in self.cases_read[start : start + _CASES_SCANNED_AT_ONCE]]
+
+    @cached_property
+    def _secret_values(self) -> set[str]:
+        """Those that `resolve` puts into the settings."""
+        used: list[str] = []
+        map_texts(self.written, lambda at, text: used.extend([] if is_read_late(at) else VARIABLE.findall(text)) or "")
+        return {secret for name in used for secret in self._secrets_in(name)}
+
+    def _secrets_in(self, variable: str) -> list[str]:
+        value = self.environment.get(variable, "")
+        parts = [value[span.start : span.end] for span in credentials_in(value)]
+        if is_credential(variable, value):
+            return [value]
+        return parts or [value] * (variable in self._secret_variables)
+
+    @cached_property
+    def _secret_variables(self) -> set[str]:
+        """Those that stand where a secret does."""
+        return {*self.literals, *(name for _, text in secret_fields(self.written) for name in VARIABLE.findall(text))}
 
     @cached_property
     def spec(self) -> AgentSpec:
@@ -110,35 +183,79 @@ class AgentFile:
     def value(self, path: str) -> Any:
         """The original's value. Text is as written, so that no variable's value reaches a proposer."""
         location = self.locate(path)
-        resolved = value_at(self._with_defaults, location)
-        written = value_at(self.written, location)
-        return written if isinstance(written, str) and isinstance(resolved, str) else resolved
+
+        def as_written(at: Location, text: str) -> str:
+            if at == INSTRUCTIONS and self.instructions_file:
+                return text
+            written = value_at(self.written, at)
+            return written if isinstance(written, str) else escape(text)
+
+        return map_texts(value_at(self._with_defaults, location), as_written, location)
 
     def resolve(self, patch: Mapping[str, Any]) -> AgentSpec:
         """The validated agent with `patch` applied, variables replaced and its files read."""
         changes = {self.locate(path): value for path, value in patch.items()}
         from_file = value_at(self.written, ("instructions", "file")) is not None
         rewritten = changes.pop(INSTRUCTIONS, None) if from_file else None
-        data = expand(self.with_settings(changes).written, self.environment, self.source)
-        spec = validate(AgentSpec, data, self.source)
+        written = self.with_settings(changes).written
+        data = map_texts(written, lambda at, text: self._expanded(at, text, written))
+        try:
+            spec = validate(AgentSpec, data, self.source, lambda at: self._origin(at, written))
+        except InputError as error:
+            raise InputError(Redactor({}, self._secret_values)(str(error))) from None
         loaded: dict[str, Any] = {}
         if self.instructions_file:
             loaded["instructions"] = Instructions(inline=rewritten or self._instructions_text)
         if isinstance(spec.response_format, str):
-            loaded["response_format"] = read_yaml(self.root / spec.response_format)
+            loaded["response_format"] = self._read_schema(self.root / spec.response_format)
         return spec.model_copy(update=loaded)
+
+    def _expanded(self, at: Location, text: str, written: dict[str, Any]) -> str:
+        if "${" not in text or is_read_late(at):
+            return text
+        where = ""
+        if any(name not in self.environment for name in VARIABLE.findall(text)):
+            where = self._origin(at, written) or f"{self.source}: {dotted(at)}"
+        expanded = expand_text(text, self.environment, where)
+        if at[:2] != ("evaluations", "optimizer") or not {"patch", "range"}.intersection(at):
+            return expanded
+        # These become patches, which are stored, and expanded when they are applied. So a key stays a variable.
+        text = VARIABLE.sub(lambda m: m[0] if self._secrets_in(m[1]) else escape(self.environment[m[1]]), text)
+        path = at[-1] if "patch" in at else value_at(written, (*at[:-2], "path"))
+        return unescape(text) if self.instructions_file and path in _INSTRUCTION_PATHS else text
+
+    def _origin(self, at: Location, written: dict[str, Any]) -> str | None:
+        """None for what a patch has set."""
+        if self.path is None or value_at(written, at) != value_at(self.written, at):
+            return None
+        return config_origin(at, written, self.own_keys, self.root)
+
+    @cached_property
+    def _read_schema(self) -> Callable[[Path], Any]:
+        """Once, like the instructions."""
+        return cache(read_yaml)
 
     @cached_property
     def _instructions_text(self) -> str:
         assert self.instructions_file
         try:
-            return read_text(self.instructions_file)
+            return decoded(self.instructions_content or b"", self.instructions_file)
         except InputError as error:
             raise InputError(f"{self.source}: instructions.file: {error}") from None
 
     @cached_property
     def _with_defaults(self) -> dict[str, Any]:
         return self.spec.model_dump(by_alias=True)
+
+
+def _keys_of_original(path: Path, root: Path, manifest: Mapping[str, Any]) -> Mapping[str, str]:
+    """The values of the variables that a run's best.yaml has in place of written-out keys."""
+    if not manifest["file"]:
+        return _KEYS_FROM_PYTHON.get(manifest["sources"].get("agent"), {})
+    with suppress(InputError):
+        if b"$" in path.read_bytes() and isinstance(data := read_yaml(root / manifest["file"]), dict):
+            return as_variables(data)[1]
+    return {}
 
 
 def _as_json(written: Mapping[str, Any], source: str) -> bytes:

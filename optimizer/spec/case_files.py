@@ -10,10 +10,11 @@ from typing import Any
 from optimizer.errors import InputError
 from optimizer.spec.case_columns import Columns
 from optimizer.spec.case_tables import csv_records
-from optimizer.spec.cases import Case, Record, build_cases, keyed_records
+from optimizer.spec.cases import MAX_CASES, Case, Record, build_cases, check_count, keyed_records
 from optimizer.spec.files import read_text
-from optimizer.spec.yaml_file import read_yaml
+from optimizer.spec.yaml_file import MAX_YAML_BYTES, parse_yaml
 
+_BETWEEN_LINES = re.compile(r"\}[ \t]*+\n\s*+\{")
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
 
@@ -22,15 +23,14 @@ def read_cases(
     *,
     columns: Mapping[str, str] | None = None,
     sheet: str | None = None,
-    expand: Callable[[str], str] | None = None,
     base: Path | None = None,
 ) -> list[Case]:
     """The cases of a file, whose ending gives its format.
 
-    `columns` maps fields to the user's names for them. `expand` rewrites each text of a YAML file.
+    `columns` maps fields to the user's names for them.
     Paths under `files` start at `base`, or else beside the file.
     """
-    records = case_records(path, Columns(columns, str(path)), sheet, expand, strict=not columns)
+    records = case_records(path, Columns(columns, str(path)), sheet, strict=not columns)
     return build_cases(records, str(path), base or path.parent)
 
 
@@ -38,7 +38,6 @@ def case_records(
     path: Path,
     names: Columns,
     sheet: str | None = None,
-    expand: Callable[[str], str] | None = None,
     *,
     strict: bool = False,
 ) -> Iterator[Record]:
@@ -55,7 +54,7 @@ def case_records(
     elif ending in (".json", ".jsonl", ".ndjson"):
         records = keyed_records(_json_rows(path, names), source, names, strict=False)
     elif ending in (".yaml", ".yml"):
-        records = keyed_records(_yaml_rows(path, names, expand), source, names, strict=strict)
+        records = keyed_records(_yaml_rows(path, names), source, names, strict=strict)
     else:
         raise InputError(
             f"{source}: cases cannot be read from a '{ending}' file. "
@@ -64,21 +63,26 @@ def case_records(
     return records
 
 
-def _yaml_rows(path: Path, columns: Columns, expand: Callable[[str], str] | None) -> Iterator[tuple[str, Any]]:
-    data = read_yaml(path, meaning=columns.standard_name)
-    for number, row in enumerate(_case_list(data, path, columns), 1):
-        try:
-            yield f"case {number}", _expanded(row, expand) if expand else row
-        except InputError as error:
-            raise InputError(f"{path}, case {number}: {error}") from None
+def _yaml_rows(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
+    return _numbered(read_yaml_with_cases(path, columns.standard_name), path, columns)
 
 
-def _expanded(value: Any, expand: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _expanded(item, expand) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_expanded(item, expand) for item in value]
-    return expand(value) if isinstance(value, str) else value
+def read_yaml_with_cases(path: Path, meaning: Callable[[str], str] = str) -> Any:
+    """Counts the cases first, because parsing too many would take a minute."""
+    text = read_text(path, limit=MAX_YAML_BYTES)
+    if text.count("-") > MAX_CASES:
+        key = re.search(r"^test_cases:", text, re.MULTILINE)
+        if first := re.compile(r"^( *)-\s", re.MULTILINE).search(text, key.end() if key else 0):
+            indent = len(first[1])
+            end = re.compile(rf"\n {{0,{indent}}}[^\s#-]").search(text, first.end())
+            check_count(text.count(f"\n{first[1]}-", first.end(), end.start() if end else None) + 1, str(path))
+    return parse_yaml(text, str(path), meaning=meaning)
+
+
+def _numbered(data: Any, path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
+    rows = _case_list(data, path, columns)
+    check_count(len(rows), str(path))
+    return ((f"case {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _case_list(data: Any, path: Path, columns: Columns) -> list[Any]:
@@ -121,6 +125,8 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _json_rows(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
     """Reads one value after another, so JSON and JSON Lines work under either ending."""
     text = read_text(path)
+    if text.count("\n") >= MAX_CASES:
+        check_count(len(_BETWEEN_LINES.findall(text)) + 1, str(path))
     decoder = json.JSONDecoder(parse_float=_TypedNumber, object_pairs_hook=_json_object, strict=False)
     line, previous, start = 1, 0, _next_value(text, 0)
     first = start
@@ -136,7 +142,7 @@ def _json_rows(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
             raise InputError(f"{path}, from line {line}: {error}") from None
         previous, start = start, _next_value(text, end)
         if previous == first and start == len(text):
-            yield from ((f"case {n}", row) for n, row in enumerate(_case_list(value, path, columns), 1))
+            yield from _numbered(value, path, columns)
         else:
             yield f"line {line}", value
 

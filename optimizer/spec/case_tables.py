@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from optimizer.errors import InputError
 from optimizer.spec.case_columns import Columns, reads_like_a_header
-from optimizer.spec.cases import MAX_CASE_CHARS, Record
+from optimizer.spec.cases import MAX_CASE_CHARS, MAX_CASES, Record, check_count
 from optimizer.spec.files import read_text
 
 # How far down the header may stand, below titles and notes.
@@ -147,8 +147,19 @@ def csv_records(path: Path, columns: Columns) -> Iterator[Record]:
     headers = {s: find_header(_top_rows(text, s), columns) for s in separators}
     separator = max(headers, key=lambda s: headers[s].rank)
     header = headers[separator]
+    if header.known and text.count("\n") > MAX_CASES:
+        check_count(_count_rows(text, separator, header), str(path))
     rows = _checked_rows(text, separator, header, columns, path)
     return table_records(rows, header, columns, str(path), _csv_cell)
+
+
+def _count_rows(text: str, separator: str, header: Header) -> int:
+    """Without blank rows, repeated headers and a rule under the header."""
+    with suppress(csv.Error):
+        rows = islice(_reader(text, separator), header.number, None)
+        first = sum(1 for cells in islice(rows, 1) if "".join(cells).strip("-:+ "))
+        return first + sum(1 for cells in rows if any(cells) and cells != header.names)
+    return 0
 
 
 def _csv_cell(cells: Sequence[str], number: int, index: int) -> str:

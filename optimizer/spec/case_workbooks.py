@@ -20,8 +20,8 @@ from openpyxl.utils import get_column_letter, range_boundaries
 
 from optimizer.errors import InputError, suggest
 from optimizer.spec.case_columns import Columns, fold
-from optimizer.spec.case_tables import Header, Row, find_header, table_records
-from optimizer.spec.cases import MAX_CASES, Record
+from optimizer.spec.case_tables import HEADER_ROWS, Header, Row, find_header, table_records
+from optimizer.spec.cases import MAX_CASES, Record, check_count
 from optimizer.spec.files import MAX_FILE_BYTES, MB, read_bytes
 
 _NUMBER_FORMAT = re.compile(
@@ -33,17 +33,25 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, IndexError, OSErr
 def workbook_records(path: Path, columns: Columns, sheet: str | None) -> Iterator[Record]:
     data = io.BytesIO(read_bytes(path))
     try:
-        if sum(part.file_size for part in zipfile.ZipFile(data).infolist()) > MAX_FILE_BYTES:
+        archive = zipfile.ZipFile(data)
+        if sum(part.file_size for part in archive.infolist()) > MAX_FILE_BYTES:
             raise InputError(
                 f"{path}: unpacked, the workbook is over the limit of {MAX_FILE_BYTES // MB} MB. "
                 "Save the sheet with the cases as CSV."
             )
+        pages = [name for name in archive.namelist() if re.fullmatch(r"xl/worksheets/[^/]+\.xml", name)]
+        # Loading reads every text first, which is slow. Among several sheets, it has to tell which one is meant.
+        if len(pages) == 1:
+            check_count(_count_rows(archive.read(pages[0])), str(path))
         with warnings.catch_warnings():
             # They concern styles and drop-down lists, which play no part here.
             warnings.filterwarnings("ignore", module="openpyxl")
             book = openpyxl.load_workbook(data, read_only=True, data_only=True)
             chosen = _choose([_Sheet(page, columns) for page in book.worksheets], sheet, path)
             source = f"{path}, sheet '{chosen.title}'"
+            if len(pages) > 1:
+                with chosen.page._get_source() as xml:
+                    check_count(_count_rows(xml.read()), source)
             rows = table_records(chosen.rows(), chosen.header, columns, source, chosen.read_cell)
             records = list(islice(rows, MAX_CASES + 1))
     except _DAMAGE:
@@ -52,6 +60,15 @@ def workbook_records(path: Path, columns: Columns, sheet: str | None) -> Iterato
             "another format. Save it again as 'Excel Workbook (.xlsx)', without a password."
         ) from None
     return iter(records)
+
+
+def _count_rows(xml: bytes) -> int:
+    """The rows with a value below the header, which is the first of the widest near the top. 0 if there are few."""
+    if xml.count(b"</row>") <= MAX_CASES:
+        return 0
+    widths = [row.count(b"<v>") - row.count(b"<v></v>") + row.count(b"<is>") for row in xml.split(b"</row>")]
+    below = widths[widths.index(max(widths[:HEADER_ROWS])) + 1 :]
+    return len(below) - below.count(0)
 
 
 class _Sheet:

@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,7 @@ def parse_cases(
     """Cases from mappings. Paths under `files` start at `base`. With `columns`, other keys are ignored."""
     if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
         raise InputError(f"{source}: the cases must be a list. Start each case with `- input: ...`.")
+    check_count(len(rows) if isinstance(rows, Sized) else 0, source)
     numbered = ((f"case {number}", row) for number, row in enumerate(rows, 1))
     records = keyed_records(numbered, source, Columns(columns, source), strict=not columns)
     return build_cases(records, source, base)
@@ -95,8 +96,7 @@ def keyed_records(rows: Iterable[tuple[str, Any]], source: str, columns: Columns
 def build_cases(records: Iterable[Record], source: str, base: Path) -> list[Case]:
     cases: list[Case] = []
     for place, fields in records:
-        if len(cases) == MAX_CASES:
-            raise InputError(f"{source}: there are more cases than the limit of {MAX_CASES:,}. Use a sample.")
+        check_count(len(cases) + 1, source)
         try:
             cases.append(_case(fields, base))
         except (ValueError, InputError) as error:
@@ -104,6 +104,12 @@ def build_cases(records: Iterable[Record], source: str, base: Path) -> list[Case
     if not cases:
         raise InputError(f"{source}: there are no cases. Add at least one, with an input.")
     return _with_unique_names(cases)
+
+
+def check_count(count: int, source: str) -> None:
+    """Readers call it as soon as they can tell, because building a million cases takes a while."""
+    if count > MAX_CASES:
+        raise InputError(f"{source}: there are more cases than the limit of {MAX_CASES:,}. Use a sample.")
 
 
 def _match_keys(keys: list[str], columns: Columns, strict: bool) -> dict[str, str]:

@@ -1,18 +1,178 @@
-"""Tells a credential from a setting, so that a change of key starts no new run."""
+"""Tells a credential from a setting, by its name and by its shape. Every search here takes linear time."""
 
 import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
-from optimizer.spec.variables import SECRET_NAME, SHORTEST_SECRET
+# `$${` is a literal `${`, and so starts no variable.
+VARIABLE = re.compile(r"(?<!\$)\$\{([A-Za-z0-9_]+)\}")
 
-_KNOWN_KEY = re.compile(r"\b(sk-|ghp_|github_pat_|xox[a-z]-|AIza|AKIA|hf_)[\w-]{12,}")
-_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^@\s]+(?=@)")
+_SUFFIX = r"(_(\d+|v\d|prod|production|staging|dev|test|old|new|base|b64|base64|json))*$"
+_PASSWORD_NAME = re.compile(rf"(password|passwd|passphrase|_pwd){_SUFFIX}")
+_CERTAIN_NAME = re.compile(
+    r"(password|passwd|passphrase|secret|credentials?|authorization|(^|_)(pass|pwd|pw|pat)|"
+    rf"(api|access|secret|private|auth|account|subscription|master|signing|bearer|refresh|bot)_?(key|token)){_SUFFIX}"
+)
+# These also name settings, such as a routing key or a stop token.
+_POSSIBLE_NAME = re.compile(r"(^|_)(keys?|\w*token|secrets?|password|auth|creds|dsn|cookie|signature|sig|jwt)(_|$)")
+_ABOUT_A_SECRET = re.compile(r"_(file|path|dir|url|uri|endpoint|host|name|user|username|type|model|prefix|pattern)$")
+SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+
+_PLACEHOLDERS = frozenset(
+    {"password", "postgres", "secret", "changeme", "admin", "root", "test", "none", "null", "true", "false", "empty"}
+    | {"dummy", "ollama", "lm-studio", "not-needed", "no-key", "sk-no-key-required", "required", "optional"}
+)
+_TEMPLATE = re.compile(r"\$?\{.{0,80}\}|\$[A-Z_]+|%(\(\w+\))?s|<.{0,80}>|\[secret\]|\*+")
+_PATH = re.compile(r"(?![A-Za-z0-9+/]{32,}=*$)(~|\.{1,2}|[A-Z]:)?[/\\][\w./\\ -]*|[\w./-]+\.(json|pem|txt|ya?ml)")
+_URL = re.compile(r"[\w+.:-]{1,40}://")
+_WORD = re.compile(r"[A-Z]{1,14}|[A-Z]?[a-z]{1,14}([A-Z][a-z]{2,14}){0,3}|[^\W\d_A-Za-z]+")
+_UNPRONOUNCEABLE = re.compile(r"[b-df-hj-np-tv-xz]{5}", re.IGNORECASE)
+_NUMBER = re.compile(r"-?\d{1,7}([.,]\d+)?")
+
+_TOKEN = re.compile(
+    r"(?<![\w-])(?:(?:sk|glpat|xox[a-z]|xapp|xai|pplx|pypi|nvapi|tvly)-[\w-]{12,}+|github_pat_\w{20,}+"
+    r"|(?:gh[pousr]|hf|gsk|r8|npm|whsec|shp(?:at|ss)|dop_v1|[sr]k_live|[sr]k_test)_[A-Za-z0-9]{16,}+"
+    r"|AIza[\w-]{20,}+|A[KS]IA[A-Z0-9]{16}\b|ya29\.[\w-]{20,}+|SG\.[\w-]{16,}+\.[\w-]{16,}+"
+    r"|eyJ[\w-]{8,}+\.eyJ[\w-]++\.[\w-]*+)"
+    r"|(?<=hooks\.slack\.com/services/)[\w/]{20,}+|(?<=/bot)\d{6,12}:[\w-]{30,}+"
+    r"|(?<=PRIVATE KEY-----)(?:[A-Za-z0-9+/=\s]|\\n){40,}+(?=-----END)",
+    re.ASCII,
+)
+_USER_INFO = re.compile(
+    r"://[^\s/:@]{0,128}+:(?!\d{2,5}[/?#',])([^\s/\"`]{1,256})@"
+    # Database drivers take a password with a slash in it.
+    r"|(?<!http)(?<!https)://[^\s/:@]{0,128}+:(?!\d{2,5}/)([^\s@\"`]{1,256}+)@"
+    r"|://([A-Za-z0-9_-]{20,256}+)@|(?<=\w):([^\s:@]{1,128}+)@tcp\("
+)
+_QUERY = re.compile(r"[?&](?P<name>[\w.-]{1,64}+)=(?P<value>[^\s&#\"'`]{1,4096}+)")
+_CONNECTION = re.compile(r";\s?(?P<name>Password|Pwd|PWD|AccountKey|SharedAccessKey)=(?P<value>[^\s;\"'`]{1,512}+)")
+# These would match code too, so they are for settings and messages only.
+_PAIR = re.compile(
+    r"(?<![\w.-])(?=(?P<name>[\w.-]{1,64}+)\\?[\"']?(?P<sign>=|: ?| )(?:(?:Bearer|Basic|Token) )?\\?(?P<quote>[\"'])?"
+    r"(?P<value>(?(quote)[^\"'\n]{1,512}|[^\s&;,\"']{1,512})(?<!\\)))"
+)
+_LOGIN = re.compile(r"(?:^|\s)(?:-u|--user)[ =][\"']?[^\s:]{1,128}+:([^\s\"']++)")
+_SCHEME = re.compile(r"\b(?:Bearer|Basic) ([\w.~+/=${}-]{8,}+)")
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    # What the text calls it, if anything.
+    name: str = ""
 
 
 def is_credential(name: str, value: str) -> bool:
     """Whether the whole value of this environment variable is a secret."""
-    return bool(SECRET_NAME.search(name)) and len(value) >= SHORTEST_SECRET
+    if _TOKEN.fullmatch(value) and _is_token(value):
+        return True
+    if not may_be_credential(name, value) or is_ordinary(value):
+        return False
+    if _CERTAIN_NAME.search(_words(name)):
+        return len(value) >= 5
+    return len(value) >= 8 and (not is_phrase(value) or bool(re.search("secret|passw|token-|key-", value.lower())))
+
+
+def may_be_credential(name: str, value: str) -> bool:
+    """Also true of a password that is an ordinary word, and of a long setting under a name such as ROUTING_KEY."""
+    if not is_secret_name(name) or is_placeholder(value) or _PATH.fullmatch(value) or _URL.match(value):
+        return False
+    if _CERTAIN_NAME.search(_words(name)):
+        return len(value) >= 4
+    return len(value) >= (12 if is_phrase(value) else 8)
+
+
+def is_secret_name(name: str) -> bool:
+    words = _words(name)
+    return bool(_CERTAIN_NAME.search(words) or (_POSSIBLE_NAME.search(words) and not _ABOUT_A_SECRET.search(words)))
+
+
+def is_secret_value(name: str, value: str) -> bool:
+    """Whether a setting, flag or query parameter of this name holds a secret, or a `${VAR}` that stands for one."""
+    if VARIABLE.fullmatch(value):
+        return bool(_CERTAIN_NAME.search(_words(name)))
+    if VARIABLE.search(value) or (" " in value and is_phrase(value)):
+        return False
+    return is_credential(name, value) or (bool(_PASSWORD_NAME.search(_words(name))) and may_be_credential(name, value))
+
+
+def is_placeholder(value: str) -> bool:
+    return value.lower() in _PLACEHOLDERS or bool(_TEMPLATE.fullmatch(value))
+
+
+def is_ordinary(value: str) -> bool:
+    """A word or a number, which an honest answer could hold."""
+    return bool(_NUMBER.fullmatch(value) or (_WORD.fullmatch(value) and not _UNPRONOUNCEABLE.search(value)))
+
+
+def is_phrase(value: str) -> bool:
+    """Only words and small numbers, as in `tier2_support` or `<|endoftext|>`."""
+    pieces = re.findall(r"[^\W_]+", value)
+    return all(re.fullmatch(r"\d{1,3}", p) or _is_word(re.sub(r"(?<=\D)\d{1,2}$", "", p)) for p in pieces)
 
 
 def without_credentials(text: str) -> str:
     """Without what is a credential by its shape alone: a provider's key, or the password in a URL."""
-    return _KNOWN_KEY.sub("", _URL_PASSWORD.sub(r"\1", text))
+    return replaced(text, shaped_credentials(text), "")
+
+
+def shaped_credentials(text: str) -> Iterator[Span]:
+    """What is a credential wherever it stands, even in source code."""
+    yield from (Span(*match.span()) for match in _TOKEN.finditer(text) if _is_token(match[0]))
+    for match in _USER_INFO.finditer(text) if "@" in text else ():
+        if not _TEMPLATE.fullmatch(match[group := match.lastindex or 0]) and not (group == 3 and is_phrase(match[3])):
+            yield Span(*match.span(group), "password")
+    for match in (*_QUERY.finditer(text), *_CONNECTION.finditer(text)) if "=" in text else ():
+        name, value = match["name"], match["value"]
+        # Azure Functions call their key `code`.
+        name = "key" if name in ("code", "appid") and len(value) >= 24 else name.replace("PWD", "password")
+        if not re.search(r"[{(]", value) and is_secret_value(name.replace("Pwd", "password"), value):
+            yield Span(*match.span("value"), name)
+
+
+def credentials_in(text: str) -> list[Span]:
+    """In a setting or a message. Beside the shapes: `--token X`, `password=X`, `"api_key": "X"` and `Bearer X`."""
+    spans = list(shaped_credentials(text))
+    for match in _PAIR.finditer(text):
+        name, sign, value = match["name"], match["sign"], match["value"]
+        is_prose = (sign == " " and name[0] != "-") or (sign[0] == ":" and not match["quote"] and is_phrase(value))
+        if not is_prose and value[0] != "-" and is_secret_value(name, value):
+            spans.append(Span(*match.span("value"), name))
+    spans += [Span(*match.span(1), "password") for match in _LOGIN.finditer(text) if not is_ordinary(match[1])]
+    spans += [Span(*m.span(1), "token") for m in _SCHEME.finditer(text) if "${" in m[1] or not is_phrase(m[1])]
+    return merged(spans)
+
+
+def merged(spans: Iterable[Span]) -> list[Span]:
+    """In order, with those that touch joined."""
+    joined: list[Span] = []
+    for span in sorted(spans):
+        if joined and span.start <= joined[-1].end:
+            joined[-1] = Span(joined[-1].start, max(joined[-1].end, span.end), joined[-1].name or span.name)
+        else:
+            joined.append(span)
+    return joined
+
+
+def replaced(text: str, spans: Iterable[Span], mask: str) -> str:
+    kept, position = [], 0
+    for span in merged(spans):
+        kept.append(text[position : span.start])
+        position = span.end
+    return mask.join([*kept, text[position:]])
+
+
+def _is_token(text: str) -> bool:
+    """`sk-no-key-required` and `sk-SK-ViktoriaNeural` are none."""
+    return not is_phrase(text) or sum(map(str.isdigit, text)) > 2
+
+
+def _is_word(text: str) -> bool:
+    return not text.isdigit() and is_ordinary(text)
+
+
+@lru_cache(maxsize=4096)
+def _words(name: str) -> str:
+    """`x-apiKey` as `x_api_key`."""
+    return "_".join(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))

@@ -29,7 +29,10 @@ def read_bytes(path: Path, *, limit: int = MAX_FILE_BYTES) -> bytes:
 
 def read_text(path: Path, *, limit: int = MAX_FILE_BYTES) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, without byte-order mark and with \\n line ends."""
-    data = read_bytes(path, limit=limit)
+    return decoded(read_bytes(path, limit=limit), path)
+
+
+def decoded(data: bytes, path: Path) -> str:
     try:
         return normalize_newlines(data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:

@@ -1,11 +1,13 @@
 """What a HoloDeck project keeps outside its agent file."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from optimizer.errors import InputError
 from optimizer.spec.paths import Location, value_at, with_value
+from optimizer.spec.variables import dotted
 from optimizer.spec.yaml_file import read_yaml
 
 _SHAPES = {"providers": dict, "vectorstores": dict, "execution": dict, "deployment": dict, "mcp_servers": list}
@@ -37,8 +39,34 @@ def with_project_config(agent: dict[str, Any], root: Path) -> dict[str, Any]:
     return agent | {"tools": tools} if tools else agent
 
 
+def config_origin(at: Location, agent: dict[str, Any], own: Mapping[str, Any], root: Path) -> str | None:
+    """The `config.yaml` and the key in it that the agent has this value from. `own` are the agent file's keys."""
+    value, mine = value_at(agent, at), value_at(own, at)
+    for folder in (root, user_folder()) if at and value != mine else ():
+        config = _read_config(folder, may_be_foreign=True)
+        places = [at] if at[0] == "execution" else []
+        for model in (model for model in _MODELS if at[: len(model)] == model):
+            entry = _provider_entry(config.get("providers", {}), value_at(agent, (*model, "provider")))
+            names = [name for name, other in config.get("providers", {}).items() if other is entry]
+            places += [("providers", name, *at[len(model) :]) for name in names]
+        if at[0] == "tools" and at[1:] and value_at(own, at[:2]) is None:
+            name, servers = value_at(agent, (*at[:2], "name")), enumerate(config.get("mcp_servers", []))
+            if found := [("mcp_servers", index, *at[2:]) for index, entry in servers if entry.get("name") == name]:
+                return f"{_config_path(folder)}: {dotted(found[0])}"
+        for place in places:
+            if isinstance(value, dict) and mine is not None and value_at(config, place):
+                return f"{_config_path(folder)}: {dotted(place)}, together with the agent file's `{dotted(at)}`"
+            if mine is None and value_at(config, place) is not None:
+                return f"{_config_path(folder)}: {dotted(place)}"
+    return None
+
+
+def _config_path(folder: Path) -> Path | None:
+    return next(filter(os.path.isfile, (folder / "config.yml", folder / "config.yaml")), None)
+
+
 def _read_config(folder: Path, *, may_be_foreign: bool = False) -> dict[str, Any]:
-    path = next(filter(os.path.isfile, (folder / "config.yml", folder / "config.yaml")), None)
+    path = _config_path(folder)
     try:
         config = path and read_yaml(path)
     except InputError:

@@ -10,7 +10,6 @@ from optimizer.spec.case_files import read_cases
 from optimizer.spec.cases import Case, parse_cases
 from optimizer.spec.schema.search import SearchSpec
 from optimizer.spec.splits import Splits, clustered, count_clusters, in_drawing_order, split_by_files, split_by_shares
-from optimizer.spec.variables import expand, expand_text
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,13 @@ class Suite:
         sources = [key for key, value in given.items() if value is not None]
         if len(sources) > 1:
             raise InputError(f"{file.source}: cases come from both {' and '.join(sources)}. Keep one.")
-        if split.by_file:
-            return cls._of_split_files(file)
+        suite = cls._of_split_files(file) if split.by_file else cls._of_one_source(file)
+        file.cases_read[:] = suite.cases
+        return suite
+
+    @classmethod
+    def _of_one_source(cls, file: AgentFile) -> "Suite":
+        spec = file.spec
         cases = _read(file, spec.test_cases_file, "test_cases_file") if spec.test_cases_file else _inline(file)
         if not cases:
             raise InputError(f"{file.source}: there are no cases. Add `test_cases` or `test_cases_file`.")
@@ -63,19 +67,11 @@ def _read(file: AgentFile, name: str, key: str) -> list[Case]:
     path = file.root / name
     if not path.is_file():
         raise InputError(f"{file.source}: {key}: there is no file {path}. Paths start at the agent file's folder.")
-    return read_cases(
-        path,
-        columns=file.spec.columns,
-        sheet=file.spec.sheet,
-        base=file.root,
-        expand=lambda text: expand_text(text, file.environment, str(path)),
-    )
+    return read_cases(path, columns=file.spec.columns, sheet=file.spec.sheet, base=file.root)
 
 
 def _inline(file: AgentFile) -> list[Case]:
     rows = file.inline_cases or []
     if not isinstance(rows, list):
         raise InputError(f"{file.source}: test_cases: this must be a list. For a file, use `test_cases_file`.")
-    if file.path:
-        rows = expand(rows, file.environment, file.source, "test_cases")
     return parse_cases(rows, f"{file.source}: test_cases", base=file.root, columns=file.spec.columns)

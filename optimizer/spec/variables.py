@@ -1,31 +1,45 @@
-"""`${VAR}`, `.env` files, and the secrets that travel in them."""
+"""`${VAR}`, `.env` files, and the secrets in an agent's settings."""
 
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import orjson
 from dotenv import dotenv_values
 
 from optimizer.errors import InputError
+from optimizer.spec.credentials import SECRET_NAME as SECRET_NAME
+from optimizer.spec.credentials import VARIABLE as VARIABLE
+from optimizer.spec.credentials import (
+    Span,
+    credentials_in,
+    is_credential,
+    is_phrase,
+    is_placeholder,
+    is_secret_name,
+    is_secret_value,
+    merged,
+    replaced,
+)
 from optimizer.spec.files import read_text
-
-VARIABLE = re.compile(r"\$\{([A-Za-z0-9_]+)\}")
+from optimizer.spec.paths import Location, value_at
+from optimizer.spec.redactor import MASK
+from optimizer.spec.redactor import Redactor as Redactor
 
 # Under these keys `${VAR}` stays as written until the process that needs the value reads it from
 # its own environment, so that it is in no hash, file or message on the way.
 SECRET_KEYS = frozenset({"api_key", "headers", "env", "password", "connection_string", "storage", "deployment"})
-
-SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
-# Anything shorter is a placeholder such as "ollama", and hiding it would corrupt honest answers.
-SHORTEST_SECRET = 12
-# Headers and variables hold settings as well as secrets. A secret shows in its name or in its shape.
-_SECRET_ENTRY = re.compile(r"auth|key|token|secret|passw|cookie|credential|signature", re.IGNORECASE)
-_KEY_SHAPE = re.compile(r"^Bearer |(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16}")
-_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^@\s]+)@|password=([^\s&;]+)", re.IGNORECASE)
+# Users choose the keys inside these, so `headers` or `input` means nothing special there.
+_FREE_FORM = frozenset({"params", "response_format", "body", "config", "parameters", "extra_body", "patch", "range"})
+# Text for a model or a metric. What looks like a key in it is an example.
+_TEXT_KEYS = frozenset(
+    {"instructions", "demos", "response_format", "description", "parameters", "test_cases", "input", "history"}
+    | {"prompt", "criteria", "evaluation_steps", "pattern", "columns"}
+)
+_REFERENCE = re.compile(rf"\$\$\{{|{VARIABLE.pattern}")
+_RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*+\d)(?=\d*+[A-Za-z])[A-Za-z0-9]{16}")
 
 
 def read_dotenv(*folders: Path) -> dict[str, str]:
@@ -39,86 +53,145 @@ def read_dotenv(*folders: Path) -> dict[str, str]:
     return {name: value for name, value in values.items() if name not in os.environ}
 
 
+def escape(text: str) -> str:
+    """How a setting is written so that it reads as `text`."""
+    return text.replace("${", "$${")
+
+
+def unescape(text: str) -> str:
+    return text.replace("$${", "${")
+
+
 def expand_text(text: str, environment: Mapping[str, str], where: str) -> str:
     def value_of(match: re.Match[str]) -> str:
-        if match[1] not in environment:
-            raise InputError(f"{where}: {match[0]} is not set. Export it, or add it to .env.")
-        return environment[match[1]]
+        if match[1] and match[1] not in environment:
+            raise InputError(
+                f"{where}: {match[0]} is not set. Export it, or add it to .env. For the text itself, write ${match[0]}."
+            )
+        return environment[match[1]] if match[1] else "${"
 
-    return VARIABLE.sub(value_of, text) if "${" in text else text
+    return _REFERENCE.sub(value_of, text) if "${" in text else text
 
 
-def expand(data: Any, environment: Mapping[str, str], source: str, key: str = "") -> Any:
+def expand(data: Any, environment: Mapping[str, str], source: str) -> Any:
     """A copy of parsed data with variables replaced, so that a value stays one value."""
-    if isinstance(data, str):
-        return expand_text(data, environment, f"{source}: {key}")
-    if isinstance(data, list):
-        return [expand(item, environment, source, f"{key}[{i}]") for i, item in enumerate(data)]
+    return map_texts(
+        data, lambda at, text: text if is_read_late(at) else expand_text(text, environment, f"{source}: {dotted(at)}")
+    )
+
+
+def map_texts(data: Any, change: Callable[[Location, str], str], at: Location = ()) -> Any:
     if isinstance(data, dict):
-        free_form = key.split(".")[0] in ("params", "response_format")
-        return {
-            name: value
-            if name in SECRET_KEYS and not free_form
-            else expand(value, environment, source, f"{key}.{name}".lstrip("."))
-            for name, value in data.items()
-        }
-    return data
+        return {key: map_texts(value, change, (*at, key)) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [map_texts(item, change, (*at, index)) for index, item in enumerate(data)]
+    return change(at, data) if isinstance(data, str) else data
 
 
-def is_secret(path: tuple[str | int, ...], value: Any) -> bool:
-    """Whether this value of the agent file is a credential, or a `${VAR}` that stands for one."""
-    if path[-1] in ("api_key", "password"):
-        return not isinstance(value, dict)
-    if not isinstance(value, str):
-        return False
-    if path[-1] in ("storage", "connection_string"):
-        return bool(VARIABLE.search(value) or _URL_PASSWORD.search(value))
-    if not {"headers", "env"}.intersection(path[-2:]):
-        return False
-    names = " ".join([str(path[-1]), *VARIABLE.findall(value)])
-    return bool(_SECRET_ENTRY.search(names) or _KEY_SHAPE.search(value) or _URL_PASSWORD.search(value))
+def dotted(at: Location) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in at).lstrip(".")
 
 
-def secret_fields(data: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], str]]:
-    """Each secret text, with its path."""
-    if isinstance(data, dict | list):
-        for step, value in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from secret_fields(value, (*path, step))
-    elif path and isinstance(data, str) and is_secret(path, data):
-        yield path, data
+def is_read_late(at: Location) -> bool:
+    """Whether this place is under one of `SECRET_KEYS`."""
+    return next((step in SECRET_KEYS for step in at if step in SECRET_KEYS or step in _FREE_FORM), False)
 
 
-def without_secrets(data: Any, path: tuple[str | int, ...] = ()) -> Any:
+def secret_fields(data: Any, path: Location = ()) -> Iterator[tuple[Location, str]]:
+    """Each secret in these settings, or `${VAR}` that stands for one, with the place of the text that holds it."""
+    for at, text, spans in _secret_texts(data, path):
+        yield from ((at, text[span.start : span.end]) for span in spans)
+
+
+def without_secrets(data: Any, known: Collection[str] = ()) -> Any:
+    """A copy of settings that is the same whatever the keys are. `known` values are masked wherever they stand."""
+    spans = {at: found for at, _, found in _secret_texts(data, ())}
+
+    def masked(value: Any, at: Location) -> Any:
+        if isinstance(value, dict):
+            # So that it makes no difference whether a key is named here or left to the SDK's variable.
+            kept = (key for key in value if not (key == "api_key" and is_read_late((*at, key))))
+            return {key: masked(value[key], (*at, key)) for key in kept}
+        if isinstance(value, list | tuple):
+            return [masked(item, (*at, index)) for index, item in enumerate(value)]
+        if not isinstance(value, str):
+            return value
+        found = [Span(*m.span()) for secret in known if secret in value for m in re.finditer(re.escape(secret), value)]
+        return replaced(value, [*spans.get(at, ()), *found], MASK)
+
+    return masked(data, ())
+
+
+def as_variables(data: Any) -> tuple[dict[Location, str], dict[str, str]]:
+    """For each text with a written-out secret, the text with a variable in its place. Then those variables' values."""
+    texts: dict[Location, str] = {}
+    values: dict[str, str] = {}
+    for at, text, spans in _secret_texts(data, ()):
+        literal = [
+            s for s in spans if not VARIABLE.search(text, s.start, s.end) and _is_real(at, text[s.start : s.end])
+        ]
+        if literal and is_read_late(at) and not VARIABLE.search(text):
+            literal = [Span(0, len(text))]
+        for start, end, label in reversed(literal):
+            # A `$` before the variable would escape it.
+            start = len(text[:start].rstrip("$"))
+            secret = unescape(text[start:end])
+            name = stem = _variable_name(data, at, label)
+            for number in range(2, len(values) + 2):
+                name = name if values.get(name, secret) == secret else f"{stem}_{number}"
+            values[name] = secret
+            texts[at] = text = f"{text[:start]}${{{name}}}{text[end:]}"
+    return texts, values
+
+
+def _is_real(at: Location, secret: str) -> bool:
+    """A server that wants no key is often given a few words for one."""
+    return at[-1] != "api_key" or not (is_placeholder(secret) or (is_phrase(secret) and len(secret) < 12))
+
+
+def _variable_name(data: Any, at: Location, label: str) -> str:
+    if is_read_late(at):
+        words = [value_at(data, (*at[:-1], "provider")) if at[-1] == "api_key" else None, at[-1]]
+    else:
+        # From the whole place, so that it cannot pick up a variable that is meant for another server.
+        words = [*(step for step in at if isinstance(step, str)), label]
+    return "_".join(re.findall("[A-Z0-9]+", " ".join(map(str, filter(None, words))).upper())) or "SECRET"
+
+
+def _secret_texts(data: Any, at: Location, flag: str = "") -> Iterator[tuple[Location, str, list[Span]]]:
+    """`flag` is the argument before this one in a command."""
     if isinstance(data, dict):
-        kept = (key for key, value in data.items() if not is_secret((*path, key), value))
-        return {key: without_secrets(data[key], (*path, key)) for key in kept}
-    return [without_secrets(item, path) for item in data] if isinstance(data, list) else data
+        for key, value in data.items():
+            if not _is_text(at, str(key)):
+                yield from _secret_texts(value, (*at, key))
+    elif isinstance(data, list | tuple):
+        for index, item in enumerate(data):
+            before = data[index - 1] if index else ""
+            yield from _secret_texts(item, (*at, index), before if str(before).startswith("-") else "")
+    elif isinstance(data, str) and data and (spans := _secret_spans(at, data, str(flag))):
+        yield at, data, spans
 
 
-class Redactor:
-    """Removes secrets from JSON that came from outside, such as an error that quotes the key."""
+def _is_text(at: Location, key: str) -> bool:
+    if at[-1:] == ("patch",):
+        return key.partition(".")[0] in _TEXT_KEYS
+    return key in _TEXT_KEYS and not _FREE_FORM.intersection(at) and not is_read_late(at)
 
-    def __init__(self, environment: Mapping[str, str], declared: Iterable[str] = ()) -> None:
-        secrets = {value for name, value in environment.items() if SECRET_NAME.search(name)}
-        for text in declared:
-            secrets.update([environment.get(name, "") for name in VARIABLE.findall(text)] or [text])
-        # A server may quote the token without its "Bearer", or the password without its URL.
-        secrets |= {word for secret in secrets for word in secret.split()[-1:]}
-        secrets |= {m[1] or m[2] for secret in secrets for m in _URL_PASSWORD.finditer(secret)}
-        self._secrets = sorted((s for s in secrets if len(s) >= SHORTEST_SECRET), key=len, reverse=True)
-        self._encoded = [orjson.dumps(secret.encode(errors="replace").decode())[1:-1] for secret in self._secrets]
 
-    def found_in(self, data: Any) -> bool:
-        """Much quicker than removing them."""
-        text = orjson.dumps(data)
-        return any(secret in text for secret in self._encoded)
-
-    def __call__(self, data: Any) -> Any:
-        if isinstance(data, str):
-            for secret in self._secrets:
-                data = data.replace(secret, "[secret]")
-        elif isinstance(data, dict):
-            return {self(key): self(value) for key, value in data.items()}
-        elif isinstance(data, list | tuple):
-            return [self(item) for item in data]
-        return data
+def _secret_spans(at: Location, text: str, flag: str) -> list[Span]:
+    name = flag or next((step for step in reversed(at) if isinstance(step, str)), "")
+    if is_read_late(at) and name in ("api_key", "password"):
+        return [Span(0, len(text))]
+    if is_secret_value(name, text) and not (flag and text[0] == "-"):
+        return [Span(0, len(text), flag)]
+    spans = credentials_in(text)
+    if flag in ("-u", "--user") and ":" in text:
+        spans.append(Span(text.index(":") + 1, len(text), "password"))
+    if is_read_late(at):
+        # Headers and variables hold settings as well as secrets. A secret shows in its name or in its shape.
+        named = is_secret_name(name) or name in ("storage", "connection_string")
+        spans += [Span(*match.span()) for match in VARIABLE.finditer(text) if named or is_secret_name(match[1])]
+        is_entry = {"headers", "env"}.intersection(at[-2:]) and not VARIABLE.search(text)
+        if is_entry and not spans and (_RANDOM.search(text) or is_credential(name, text)):
+            return [Span(0, len(text))]
+    return merged(spans)

@@ -119,12 +119,6 @@ def _follow(root: Node, path: KeyPath) -> list[Node]:
     return trail
 
 
-def _walk(node: Node) -> Iterator[Node]:
-    yield node
-    for child in node.children:
-        yield from _walk(child)
-
-
 def _unshare(text: str, path: KeyPath) -> list[_Edit]:
     """The next step towards a text in which the path's value is written out and belongs to it alone."""
     root = compose(text, _SOURCE)
@@ -132,8 +126,8 @@ def _unshare(text: str, path: KeyPath) -> list[_Edit]:
         return []
     trail = _follow(root, path)
     last, rest = trail[-1], path[len(trail) - 1 :]
-    changing = set(trail) if rest else {*trail, *_walk(last)}
-    aliases = [node for node in _walk(root) if node.target in changing]
+    changing = set(trail) if rest else {*trail, *last.walk()}
+    aliases = [node for node in root.walk() if node.target in changing]
     if rest and last.kind == "alias":
         aliases = [last]
     if aliases:

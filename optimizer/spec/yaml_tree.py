@@ -56,6 +56,11 @@ class Node:
     def is_merge_key(self) -> bool:
         return self.text == "<<" and not self.style
 
+    def walk(self) -> "Iterator[Node]":
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
     def pairs(self) -> "Iterator[tuple[Node, Node]]":
         return zip(self.children[::2], self.children[1::2], strict=True)
 

@@ -12,7 +12,7 @@ from optimizer.models.api import ModelApi
 from optimizer.models.calls import Bill, Call
 from optimizer.rollouts.worker import Outcome
 from optimizer.spec.agent_file import AgentFile
-from optimizer.spec.variables import Redactor
+from optimizer.spec.redactor import Redactor
 
 Attributes = dict[str, str | bool | int | float]
 

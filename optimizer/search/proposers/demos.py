@@ -12,6 +12,7 @@ from optimizer.spec.candidate import DEMOS
 from optimizer.spec.cases import Case
 from optimizer.spec.identity import derive_seed, digest
 from optimizer.spec.splits import distinct
+from optimizer.spec.variables import escape
 
 # A demo is paid for again with every call.
 _LONGEST_DEMO_CHARS = 8000
@@ -79,9 +80,9 @@ class DemosProposer:
         usable = {}
         for case in self._train:
             output = (case.label if self._show_truth else None) or outputs.get(case.id)
-            # `${` would be read as a variable once the demo stands in an agent file.
-            if output and len(case.input + output) <= _LONGEST_DEMO_CHARS and "${" not in case.input + output:
-                usable[case.id] = {"input": case.input, "output": output}
+            if output and len(case.input + output) <= _LONGEST_DEMO_CHARS:
+                # A patch is written as the agent file is.
+                usable[case.id] = {"input": escape(case.input), "output": escape(output)}
         return usable
 
 

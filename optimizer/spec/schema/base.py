@@ -1,14 +1,23 @@
 """What all blocks share, and validation errors in the user's terms."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from optimizer.errors import InputError, suggest
+from optimizer.spec.credentials import credentials_in, may_be_credential
+from optimizer.spec.paths import Location
+from optimizer.spec.variables import dotted
 
 B = TypeVar("B", bound=BaseModel)
 _MAX_PROBLEMS_SHOWN = 8
+
+
+class _UnknownKeyError(ValueError):
+    def __init__(self, key: str, known: Sequence[str]) -> None:
+        super().__init__(f"unknown key '{key}'. {suggest(key, known)}")
+        self.key = key
 
 
 class Block(BaseModel):
@@ -24,21 +33,28 @@ class Block(BaseModel):
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in data:
             if key not in known:
-                raise ValueError(f"unknown key '{key}'. {suggest(str(key), known)}")
+                raise _UnknownKeyError(str(key), known)
         # A key with nothing after it means the default.
         return {key: value for key, value in data.items() if value is not None}
 
 
-def validate(block: type[B], data: Any, source: str) -> B:
+def validate(block: type[B], data: Any, source: str, origin: Callable[[Location], str | None] | None = None) -> B:
+    """`origin` names the file and key of a value that came from another file than `source`."""
     try:
         return block.model_validate(data)
     except ValidationError as error:
-        problems = [f"{source}: {_describe(problem, data)}" for problem in error.errors()]
+        problems = [_describe(problem, data, source, origin) for problem in error.errors()]
         raise InputError("\n".join(list(dict.fromkeys(problems))[:_MAX_PROBLEMS_SHOWN])) from None
 
 
-def _describe(problem: Any, data: Any) -> str:
-    key = "".join(_key_parts(problem["loc"], data, keep_last=problem["type"] == "missing")).lstrip(".")
+def _describe(problem: Any, data: Any, source: str, origin: Callable[[Location], str | None] | None) -> str:
+    at = tuple(_key_parts(problem["loc"], data, keep_last=problem["type"] == "missing"))
+    cause = problem.get("ctx", {}).get("error")
+    elsewhere = origin and origin((*at, cause.key) if isinstance(cause, _UnknownKeyError) else at)
+    return ": ".join(filter(None, [elsewhere or source, not elsewhere and dotted(at), _message(problem, dotted(at))]))
+
+
+def _message(problem: Any, key: str) -> str:
     match problem["type"]:
         case "missing":
             message = "this key is required. Add it."
@@ -52,18 +68,18 @@ def _describe(problem: Any, data: Any) -> str:
             found = problem["input"]
             # Containers and keys are not echoed: they can hold secrets.
             shown = isinstance(found, str | int | float) and not key.endswith("api_key")
+            shown = shown and not (credentials_in(str(found)) or may_be_credential(key, str(found)))
             message = problem["msg"] + (f", not {str(found)[:60]!r}." if shown else ".")
-    return f"{key}: {message}" if key else message
+    return message
 
 
-def _key_parts(location: Sequence[str | int], data: Any, *, keep_last: bool) -> Iterator[str]:
+def _key_parts(location: Sequence[str | int], data: Any, *, keep_last: bool) -> Iterator[str | int]:
     """Pydantic's path without the names of union members, which the user never wrote."""
     for position, part in enumerate(location):
-        if isinstance(data, list) and isinstance(part, int):
+        if (isinstance(data, list) and isinstance(part, int)) or (
+            isinstance(data, dict) and part in data and data.get("type") != part
+        ):
             data = data[part]
-            yield f"[{part}]"
-        elif isinstance(data, dict) and part in data and data.get("type") != part:
-            data = data[part]
-            yield f".{part}"
+            yield part
         elif keep_last and position == len(location) - 1:
-            yield f".{part}"
+            yield part
