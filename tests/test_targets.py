@@ -15,7 +15,7 @@ import pytest
 from aiohttp import web
 
 import optimizer
-from optimizer.agents.targets.replies import read_reply
+from optimizer.agents.targets.replies import read_reply, read_usage
 from optimizer.errors import InputError, RunStoppedError
 from tests.support.command import evaltune, run_folders, start, wait_until
 from tests.support.own_code import LEVEL, LEVELLED, lines, numbers, project, write
@@ -213,7 +213,7 @@ def test_latency_leaves_out_the_start_of_a_process():
     events = []
     evaluate(project(code, cases=2, target={"thread_safe": False}), on_event=events.append)
     calls = [(event.data["outcome"], event.time) for event in events if event.name == "call"]
-    assert [outcome.seconds <= ended_at - float(outcome.value["text"]) for outcome, ended_at in calls] == [True] * 2
+    assert [outcome.seconds <= ended_at - float(outcome.value["reply"]) for outcome, ended_at in calls] == [True] * 2
 
 
 def test_a_providers_errors_inside_the_target_are_the_worlds(server):
@@ -425,7 +425,7 @@ def test_any_reply_is_read_or_refused_and_never_bills_a_negative_amount():
     outcomes = Counter()
     for _ in range(2000):
         try:
-            value = read_reply(anything(3))
+            value = read_reply(reply := anything(3)) | read_usage(reply)
         except ValueError:
             outcomes["refused"] += 1
             continue

@@ -61,6 +61,11 @@ class ModelApi(Service):
         bill = self.tariff.bill(Usage(*value["usage"]))
         return bill._replace(usd=BATCH_PRICE * bill.usd) if BATCHED in value else bill
 
+    def billing_warning(self, value: Mapping[str, Any]) -> str | None:
+        if UNMETERED not in value:
+            return None
+        return f"{self.name} reports no token usage, so its calls count at their worst case."
+
     def worst_case(self, payload: Mapping[str, Any]) -> Bill:
         most = most_tokens(payload)
         return self.tariff.worst_case(most.input, most.output, cached=self.tariff.provider == "anthropic")

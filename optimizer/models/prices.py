@@ -1,13 +1,17 @@
 """What tokens cost: the user's own prices, or else those of genai-prices."""
 
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
 from optimizer.models.calls import Bill, Usage
 from optimizer.spec.schema.search import Price
 
-_PROVIDER_IDS = {"anthropic": "anthropic", "openai": "openai", "azure_openai": "azure"}
-_SELF_HOSTED = ("local", "ollama")
+# Where genai-prices has another name for a provider. With none, it goes by the model's name.
+_PROVIDER_IDS = {"azure_openai": "azure", "bedrock": "aws", "vertex_ai": "google", "": None}
+_SELF_HOSTED = ("local", "ollama", "ollama_chat")
+_SNAPSHOT = re.compile(r"([-@]\d{4}-?\d\d-?\d\d|[-:]latest)$")
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,25 @@ class Tariff:
         return 0.0 if self.provider in _SELF_HOSTED else _listed_usd(self.provider, self.model, usage)
 
 
+def tariff_named(name: str, own: Mapping[str, Tariff]) -> Tariff | None:
+    """For a model as a reply names it, such as `openai/gpt-4o-2024-08-06`. The user's `own` tariffs come first."""
+    mine = {spelling: tariff for key, tariff in own.items() for spelling in _spellings(key)}
+    mine |= {key.lower(): tariff for key, tariff in own.items()}
+    if found := next((mine[spelling] for spelling in _spellings(name) if spelling in mine), None):
+        return found
+    provider, _, rest = name.lower().partition("/")
+    listed = [Tariff(provider, rest), Tariff("openrouter", name)] if rest else []
+    listed += [Tariff(provider, spelling) for provider in ("", "bedrock") for spelling in _spellings(name)]
+    return next((tariff for tariff in listed if tariff.known), None)
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """From the most exact to the least: without a snapshot's date, and without the provider."""
+    for spelling in (name.lower(), name.lower().rpartition("/")[2]):
+        yield spelling
+        yield _SNAPSHOT.sub("", spelling)
+
+
 @lru_cache(maxsize=65536)
 def _listed_usd(provider: str, model: str, usage: Usage) -> float | None:
     import genai_prices
@@ -54,6 +77,7 @@ def _listed_usd(provider: str, model: str, usage: Usage) -> float | None:
         output_tokens=usage.output,
     )
     try:
-        return float(genai_prices.calc_price(counted, model, provider_id=_PROVIDER_IDS[provider]).total_price)
+        provider_id = _PROVIDER_IDS.get(provider, provider)
+        return float(genai_prices.calc_price(counted, model, provider_id=provider_id).total_price)
     except LookupError:
         return None

@@ -36,7 +36,7 @@ class Losses:
         outcome, bill = attempt
         if attempt.reply:
             self.spend, self.count, self.probes = NOTHING, 0, 0
-        elif bill.calls and outcome.fault in (Fault.CUT, Fault.TIMEOUT) and outcome is not LOST:
+        elif bill.calls and outcome.fault in (Fault.CUT, Fault.TIMEOUT, Fault.ERROR_REPLY) and outcome is not LOST:
             self.spend, self.count, self.last_message = self.spend.plus(Spend.of(bill)), self.count + 1, outcome.message
 
     def are_dear(self, caps: Spend) -> bool:

@@ -5,96 +5,26 @@ as zeros would fake a gain or a loss; never scoring a hang would let a candidate
 """
 
 import asyncio
-import math
 import random
 import time
-from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from collections import defaultdict
 
 from optimizer.errors import RunStoppedError, counted
 from optimizer.events import Events
 from optimizer.models.calls import Call, Failure, Fault, Reply, Service
 from optimizer.rollouts.accounts import Accounts, Attempt
 from optimizer.rollouts.budget import CapReachedError
+from optimizer.rollouts.crashes import BrokenCandidateError, Streak, alike
 from optimizer.rollouts.errand import Errand, Scope
+from optimizer.rollouts.health import FEWEST_STRIKES, Health, case_of
 from optimizer.rollouts.losses import HeldBackError, Losses
 from optimizer.rollouts.sender import Sender
 from optimizer.rollouts.worker import LOST, Outcome
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 15.0
-# The attempts that it takes on a service that otherwise never fails. Cuts and 500s are quick to repeat.
-_FEWEST_STRIKES = {Fault.CRASH: 3, Fault.TIMEOUT: 3, Fault.SERVER_ERROR: 5, Fault.CUT: 6}
-_MOST_STRIKES = 20
-_CHANCE_OF_WRONG_BLAME = 1e-6
 _SECONDS_BEFORE_NOTICE = 3.0
-# So many later calls must have been answered for a lone failure to need no witness.
-_OVERTAKERS = 8
-# So many calls of a tool may fail with no success in between, before that is taken for an outage.
-_FEW_TOOL_CALLS = 3
 # A shorter silence is no outage, however little of `max_minutes` is left.
 _SHORTEST_OUTAGE = 10.0
-
-
-@dataclass
-class _Health:
-    """What one service has done lately."""
-
-    successes: int = 0
-    # Strikes against calls that later succeeded: the service's own noise.
-    passing_faults: int = 0
-    # When the newest successful attempt began, and when those began that were answered last.
-    good_since: float = -math.inf
-    recent: deque[float] = field(default_factory=lambda: deque([-math.inf] * _OVERTAKERS, _OVERTAKERS))
-    answered_at: float = -math.inf
-    # How each case failed that was blamed for it.
-    culprits: dict[str | None, Fault] = field(default_factory=dict)
-    # Calls that were sent after the last success, and blamed.
-    blamed: int = 0
-    # When the first attempt failed, of those since the last answer.
-    failing_since: float | None = None
-    outage_noticed: bool = False
-    # A call that is known to work. It is repeated only when nothing else can vouch for the service, and never if
-    # it is a tool's, which may have side effects.
-    witness: Call | None = None
-    # When a repeat of it last ended, and when one last failed.
-    checked_at: float = -math.inf
-    down_at: float = -math.inf
-    checking: asyncio.Lock = field(default_factory=asyncio.Lock)
-    # Calls under way: all, with their start; those that have not failed yet; and those that have crashed for good.
-    pending: dict[Errand, float] = field(default_factory=dict)
-    untroubled: int = 0
-    struck_out: set[Errand] = field(default_factory=set)
-    losses: Losses = field(default_factory=Losses)
-
-    @property
-    def down(self) -> float:
-        """For how many seconds it has only failed."""
-        return time.monotonic() - self.failing_since if self.failing_since else 0.0
-
-    def strikes_needed(self, fault: Fault) -> float:
-        if fault not in _FEWEST_STRIKES:
-            return math.inf
-        noise = self.passing_faults / (self.passing_faults + self.successes + 1)
-        by_chance = math.ceil(math.log(_CHANCE_OF_WRONG_BLAME) / math.log(noise)) if noise else 0
-        return min(_MOST_STRIKES, max(_FEWEST_STRIKES[fault], by_chance))
-
-    def speaks_against(self, errand: Errand, fault: Fault, began: float) -> bool:
-        """Whether the work that is done already shows that a call, first sent at `began`, fails on its own."""
-        if self.untroubled or not self.witness:
-            return False
-        if errand.call.role == "tool":
-            # A tool's crash is the death of a process that ran nothing else.
-            few = len(self.pending) + self.blamed <= _FEW_TOOL_CALLS
-            return fault == Fault.CRASH or self.good_since > began or few
-        known = all(self.culprits.get(_case_of(other)) == fault for other in self.pending)
-        if known and self.answered_at > self.pending[errand]:
-            # An outage would not pick out just the cases that are known to fail in this way.
-            return True
-        return len(self.pending) == 1 and not self.passing_faults and min(self.recent) > began
-
-
-def _case_of(errand: Errand) -> str | None:
-    return errand.scope.case.id if errand.scope.case else None
 
 
 def _too_much_lost(service: Service, losses: Losses) -> RunStoppedError:
@@ -108,11 +38,13 @@ class Retries:
     def __init__(self, sender: Sender, accounts: Accounts, events: Events, patience: float) -> None:
         self._sender, self._events, self._patience = sender, events, patience
         self._ledger, self._budget = accounts.ledger, accounts.budget
-        self._health: dict[Service, _Health] = defaultdict(_Health)
+        self._health: dict[Service, Health] = defaultdict(Health)
 
     def worked(self, call: Call) -> None:
-        """For an answer that came from the ledger."""
-        self._health[call.service].witness = call
+        """Also for an answer that came from the ledger."""
+        health = self._health[call.service]
+        health.witness = call
+        health.crashes.answered(call)
 
     async def answer(self, errand: Errand) -> Reply | None:
         """None if it failed and nobody waits for it any more."""
@@ -125,26 +57,28 @@ class Retries:
             finally:
                 health.untroubled -= 1
             return attempt.reply or await self._persist(errand, health, attempt.outcome)
+        except BrokenCandidateError as broken:
+            return await self._blame(errand, broken.outcome)
         finally:
             del health.pending[errand]
             health.struck_out.discard(errand)
             if not health.pending:
                 health.failing_since = None
 
-    async def _persist(self, errand: Errand, health: _Health, outcome: Outcome) -> Reply | None:
+    async def _persist(self, errand: Errand, health: Health, outcome: Outcome) -> Reply | None:
         # `waited` leaves out time in the limiter's queue, which says nothing about the service.
         strikes, lost, waited, backoff = 0, 0, 0.0, _FIRST_BACKOFF
         began = errand.returned_at - outcome.seconds
         vouched = out_of_time = False
         while errand.wanted:
             assert outcome.fault
-            failed_at, suspect = time.monotonic(), outcome.fault in _FEWEST_STRIKES
+            failed_at, suspect = time.monotonic(), outcome.fault in FEWEST_STRIKES
             errand.mishaps, strikes = errand.mishaps + suspect, strikes + suspect
             lost += outcome is LOST
             strikes_left = health.strikes_needed(outcome.fault) - strikes
             if vouched and suspect and (strikes_left <= 0 or out_of_time):
                 health.blamed += health.good_since < began
-                if case := _case_of(errand):
+                if case := case_of(errand):
                     health.culprits[case] = outcome.fault
                 return await self._blame(errand, outcome)
             if outcome.fault == Fault.CRASH and strikes_left <= 0:
@@ -172,16 +106,41 @@ class Retries:
             waited += pause + outcome.seconds
         return None
 
-    async def _attempt(self, errand: Errand, health: _Health) -> Attempt:
+    async def _attempt(self, errand: Errand, health: Health) -> Attempt:
         while True:
+            if (streak := health.long_streak(errand)) and (attempt := await self._confirm(errand, health, streak)):
+                return attempt
             try:
                 return await self._send(errand, health)
             except HeldBackError:
+                if health.long_streak(errand):
+                    continue
                 async with health.losses.probing:
                     if attempt := await self._probe(errand, health):
                         return attempt
 
-    async def _probe(self, errand: Errand, health: _Health) -> Attempt | None:
+    async def _confirm(self, errand: Errand, health: Health, streak: Streak) -> Attempt | None:
+        """Raises `BrokenCandidateError` if the candidate crashes in the same way before and after another's answer."""
+        async with streak.checking:
+            if health.long_streak(errand) is not streak:
+                return None
+            if not streak.confirmed:
+                while health.good_since <= streak.began and any(other.sending for other in health.pending):
+                    await asyncio.sleep(_FIRST_BACKOFF)
+                if health.good_since <= streak.began:
+                    await self._repeat_witness(errand, health)
+                if health.good_since <= streak.began:
+                    streak.inputs.clear()
+                    streak.began = streak.doubted_at = time.monotonic()
+                    return None
+                attempt = await self._send(errand, health, probe=True)
+                if health.crashes.streak(errand) is not streak or not alike(streak.outcome, attempt.outcome):
+                    streak.inputs.clear()
+                    return attempt
+                streak.confirmed = True
+        raise BrokenCandidateError(streak.outcome)
+
+    async def _probe(self, errand: Errand, health: Health) -> Attempt | None:
         """Sends it alone, and ever more rarely, while each try costs money. None once the service has answered."""
         losses, budget = health.losses, self._budget
         while losses.are_dear(budget.caps) and any(other.sending for other in health.pending):
@@ -198,10 +157,14 @@ class Retries:
         losses.probes += 1
         return await self._send(errand, health, probe=True)
 
-    async def _send(self, errand: Errand, health: _Health, *, probe: bool = False) -> Attempt:
+    async def _send(self, errand: Errand, health: Health, *, probe: bool = False) -> Attempt:
         losses, budget = health.losses, self._budget
+
+        def hold_back() -> bool:
+            return not probe and (losses.are_dear(budget.caps) or health.long_streak(errand) is not None)
+
         try:
-            attempt = await self._sender.attempt(errand, lambda: not probe and losses.are_dear(budget.caps))
+            attempt = await self._sender.attempt(errand, hold_back)
         except CapReachedError:
             # A cap that is reached ends the run for good, with a verdict that the outage would have decided.
             if losses.explain_a_reached_cap(budget.caps):
@@ -213,7 +176,9 @@ class Retries:
             health.successes, health.blamed, health.answered_at = health.successes + 1, 0, now
             health.recent.append(now - attempt.outcome.seconds)
             health.good_since = max(health.good_since, now - attempt.outcome.seconds)
-            health.witness = errand.call
+            self.worked(errand.call)
+        else:
+            health.crashes.failed(errand, attempt.outcome)
         if fault in (None, Fault.REJECTED):
             health.failing_since, health.outage_noticed = None, False
         else:
@@ -227,7 +192,7 @@ class Retries:
         await self._ledger.committed()
         return reply
 
-    async def _check_before_time_runs_out(self, errand: Errand, health: _Health) -> None:
+    async def _check_before_time_runs_out(self, errand: Errand, health: Health) -> None:
         """Time-outs may be one candidate's, and then `max_minutes` cuts them off with time left for a verdict."""
 
         def is_due() -> bool:
@@ -238,18 +203,18 @@ class Retries:
                 if is_due():
                     await self._repeat_witness(errand, health)
 
-    async def _repeat_witness(self, errand: Errand, health: _Health) -> None:
+    async def _repeat_witness(self, errand: Errand, health: Health) -> None:
         if health.witness:
             await self._send(Errand(None, health.witness, Scope(errand.scope.phase)), health, probe=True)
 
-    def _limit(self, health: _Health, *, timed: bool = True) -> tuple[float, str]:
+    def _limit(self, health: Health, *, timed: bool = True) -> tuple[float, str]:
         """How many seconds an outage may last, and why."""
         half = max(_SHORTEST_OUTAGE, (60 * self._budget.minutes_left + health.down) / 2)
         if timed and half < self._patience:
             return half, "an outage may take half of what max_minutes had left"
         return self._patience, f"execution.max_outage is {self._patience:g} s"
 
-    def _stop_if_hopeless(self, service: Service, health: _Health, outcome: Outcome, waited: float) -> None:
+    def _stop_if_hopeless(self, service: Service, health: Health, outcome: Outcome, waited: float) -> None:
         if health.witness is None and len(health.struck_out) >= len(health.pending):
             raise RunStoppedError(f"{service.name} fails on every case that it was given: {outcome.message}")
         down = health.down
@@ -265,7 +230,7 @@ class Retries:
             health.outage_noticed = True
             self._events.notice(f"Waiting for {service.name} ({patience}): {outcome.message}", warning=True)
 
-    async def _vouch(self, errand: Errand, health: _Health, fault: Fault, began: float, since: float) -> bool:
+    async def _vouch(self, errand: Errand, health: Health, fault: Fault, began: float, since: float) -> bool:
         """Whether the service works. Waits for another call to succeed, and as a last resort repeats one that did."""
         async with health.checking:
             while health.untroubled and health.good_since <= since:

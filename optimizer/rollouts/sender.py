@@ -7,11 +7,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Literal
 
-from optimizer.errors import RunStoppedError
+from cluster.jobs import STOP_WAIT, stop_wait_seconds
+from optimizer.errors import RunStoppedError, counted
 from optimizer.events import Events
-from optimizer.models.calls import FREE, UNMETERED, Fault
+from optimizer.models.calls import FREE, Call, CallError, Fault
 from optimizer.rollouts.accounts import Accounts, Attempt
 from optimizer.rollouts.budget import Spend
+from optimizer.rollouts.crashes import EXCEPTIONS
 from optimizer.rollouts.errand import Errand
 from optimizer.rollouts.fleet import Fleet
 from optimizer.rollouts.losses import HeldBackError
@@ -21,6 +23,8 @@ from optimizer.rollouts.worker import Outcome
 _LONGEST_HEAD_START = 10.0
 # A worst case counts a token for each byte. Rate limits are planned with the usual size.
 _BYTES_PER_TOKEN = 4
+# Beyond a call's time-out, for its answer to be written and the run to close.
+_SECONDS_TO_CLOSE = 30
 
 
 class Sender:
@@ -28,10 +32,20 @@ class Sender:
         self._fleet, self._accounts, self._events = fleet, accounts, events
         self._ledger = accounts.ledger
         self._firsts = _Firsts()
-        self._unmetered: set[str] = set()
+        # Services that have answered, and the billed calls that are with a worker.
+        self._answered: set[str] = set()
+        self._sending: set[Errand] = set()
+        self._returned = asyncio.Event()
 
     async def attempt(self, errand: Errand, hold_back: Callable[[], bool]) -> Attempt:
         """Its reply, if it has one, is on disk when this returns. `hold_back` is asked once all waits are over."""
+        if lost := self._accounts.lost_before:
+            self._accounts.lost_before = 0
+            self._events.notice(
+                f"{counted(lost, 'call was', 'calls were')} in flight when this run last stopped. They count at "
+                f"their worst-case price, and those that are still needed are sent again.{self._job_advice()}",
+                warning=True,
+            )
         if not errand.call.service.billed:
             async with self._fleet.free_slots:
                 attempt = Attempt(await self._send(errand), FREE)
@@ -50,26 +64,52 @@ class Sender:
         call, (outcome, bill) = errand.call, attempt
         if not outcome.fault:
             self._accounts.itemize(errand, outcome)
-        if call.service.portable and UNMETERED in outcome.value and call.service.name not in self._unmetered:
-            self._unmetered.add(call.service.name)
-            self._events.notice(
-                f"{call.service.name} reports no token usage, so its calls count at their worst case.", warning=True
-            )
+            self._accounts.warn(f"estimate/{call.service.name}", call.service.billing_warning(outcome.value))
+        for warning in self._accounts.take_warnings():
+            self._events.notice(warning, warning=True)
         self._events.emit("call", call=call, scope=errand.scope, outcome=outcome, bill=bill, workers=self._fleet.size)
 
+    async def drain(self) -> None:
+        """Waits for the answers that are being paid for. Each call ends by its own time-out."""
+        if self._sending:
+            self._events.notice(
+                f"Waiting for {counted(len(self._sending), 'call')} in flight, so that their answers are kept. "
+                f"Ctrl-C leaves at once, and a resume then pays for them again.{self._job_advice()}",
+                warning=True,
+            )
+        while self._sending:
+            self._returned.clear()
+            await self._returned.wait()
+
+    def _job_advice(self) -> str:
+        timeouts = [file.spec.target.timeout or 0 for c in self._fleet.catalogs if (file := c.file).spec.target]
+        longest, seconds = max([self._fleet.execution.llm_timeout, *timeouts]), stop_wait_seconds()
+        if seconds is None or seconds >= longest:
+            return ""
+        return (
+            f" `ray job stop` kills this job after {seconds} s. To keep slower calls, submit it with "
+            f"{STOP_WAIT}={longest + _SECONDS_TO_CLOSE:.0f} under env_vars in its runtime environment."
+        )
+
     async def _send_in_turn(self, errand: Errand, hold_back: Callable[[], bool]) -> Attempt:
-        """One call goes ahead to fill a prompt cache, and to show that a server keeps to the worst case."""
-        service, caps = errand.call.service, self._accounts.budget.caps
-        metered = math.isfinite(caps.usd) or math.isfinite(caps.tokens)
-        kind = service.cached_prefix(errand.call.payload) or (service.name if metered else None)
-        if kind is None or not await self._firsts.leads(kind):
+        """One call goes ahead: to fill a prompt cache, to show that the worst case holds, or to try new settings."""
+        call, caps = errand.call, self._accounts.budget.caps
+        name, metered = call.service.name, math.isfinite(caps.usd) or math.isfinite(caps.tokens)
+        kind: Hashable = call.service.cached_prefix(call.payload)
+        unproven = metered and (call.settings is not None or name not in self._answered)
+        if kind is None and (unproven or (call.settings and name in self._answered)):
+            kind = name, call.settings
+        if kind is None or not await self._firsts.leads(kind, patient=unproven):
             return await self._send_billed(errand, hold_back)
-        attempt = None
+        outcome = None
         try:
             attempt = await self._send_billed(errand, hold_back)
+            outcome = attempt.outcome
             return attempt
         finally:
-            self._firsts.returned(kind, answered=bool(attempt and not attempt.outcome.fault))
+            # Settings that only fail in some other way, such as by hanging, gain nothing from going one by one.
+            enough = (None,) if metered or not call.settings else (None, *(set(Fault) - set(EXCEPTIONS)))
+            self._firsts.returned(kind, answered=outcome is not None and outcome.fault in enough)
 
     async def _send_billed(self, errand: Errand, hold_back: Callable[[], bool]) -> Attempt:
         service, accounts = errand.call.service, self._accounts
@@ -90,12 +130,17 @@ class Sender:
                 accounts.release(reservation)
                 raise
             try:
-                outcome = await self._send(errand)
+                self._sending.add(errand)
+                outcome = _checked(errand.call, await self._send(errand))
             finally:
+                self._sending.discard(errand)
+                self._returned.set()
                 bill = accounts.settle(reservation, service, outcome)
         finally:
             retry_after = outcome.retry_after if outcome else None
             permit.release(_verdict(outcome), tokens=bill.tokens, retry_after=retry_after)
+        if not outcome.fault:
+            self._answered.add(service.name)
         return Attempt(outcome, bill)
 
     async def _send(self, errand: Errand) -> Outcome:
@@ -111,15 +156,14 @@ class _Firsts:
 
     def __init__(self) -> None:
         self._open: set[Hashable] = set()
-        self._ahead: dict[Hashable, asyncio.Event | None] = {}
+        self._ahead: dict[Hashable, asyncio.Event] = {}
 
-    async def leads(self, kind: Hashable) -> bool:
-        """If so, the others wait for `returned`."""
+    async def leads(self, kind: Hashable, *, patient: bool) -> bool:
+        """If so, the others wait for `returned`. If it is slow they all follow, or only one if they are `patient`."""
         while kind not in self._open:
-            if kind not in self._ahead:
-                asyncio.get_running_loop().call_later(_LONGEST_HEAD_START, self.returned, kind, True)
             if not (ahead := self._ahead.get(kind)):
-                self._ahead[kind] = asyncio.Event()
+                self._ahead[kind] = ahead = asyncio.Event()
+                asyncio.get_running_loop().call_later(_LONGEST_HEAD_START, self._overdue, kind, ahead, patient)
                 return True
             await ahead.wait()
         return False
@@ -127,9 +171,23 @@ class _Firsts:
     def returned(self, kind: Hashable, answered: bool) -> None:
         if answered:
             self._open.add(kind)
-        if ahead := self._ahead[kind]:
-            self._ahead[kind] = None
+        if ahead := self._ahead.pop(kind, None):
             ahead.set()
+
+    def _overdue(self, kind: Hashable, ahead: asyncio.Event, patient: bool) -> None:
+        if not ahead.is_set():
+            self.returned(kind, answered=not patient)
+
+
+def _checked(call: Call, outcome: Outcome) -> Outcome:
+    """A reply that is no answer becomes a fault. It keeps its value only if that shows what it cost."""
+    try:
+        if call.check and not outcome.fault:
+            call.check(outcome.value)
+    except CallError as error:
+        value = outcome.value if outcome.value.get("tokens") or outcome.value.get("usd") is not None else {}
+        return outcome._replace(value=value, fault=error.fault, message=error.message)
+    return outcome
 
 
 def _verdict(outcome: Outcome | None) -> Literal["ok", "throttled", "failed", "unused"]:

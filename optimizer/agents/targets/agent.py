@@ -1,8 +1,8 @@
 """Answers a case with the user's own agent, a call for each turn."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,6 +12,8 @@ from optimizer.agents.answer import Answer, ToolUse
 from optimizer.agents.response_format import ResponseFormat
 from optimizer.agents.targets.command import Command
 from optimizer.agents.targets.endpoint import Endpoint
+from optimizer.agents.targets.non_answers import AnswerCheck, own_fields, parsed_truth
+from optimizer.agents.targets.replies import read_reply
 from optimizer.agents.targets.service import Pricing, Target
 from optimizer.agents.targets.settings import settings_of
 from optimizer.agents.user_code.service import Kind, find_function
@@ -20,7 +22,9 @@ from optimizer.models.calls import Call, Caller, Failure, Service
 from optimizer.models.catalog import Catalog
 from optimizer.models.prices import Tariff
 from optimizer.spec.agent_file import AgentFile
-from optimizer.spec.cases import Case
+from optimizer.spec.cases import Case, Turn
+from optimizer.spec.identity import digest
+from optimizer.spec.paths import Location
 from optimizer.spec.schema.agent import AgentSpec
 from optimizer.spec.schema.target import Entry
 from optimizer.spec.stored import read_manifest
@@ -34,6 +38,7 @@ class _Shared:
     commands: dict[tuple[Any, ...], Command] = field(default_factory=dict)
     original: bytes = b""
     answered_without_price: bool = False
+    check: AnswerCheck | None = None
 
 
 _SHARED: WeakKeyDictionary[Catalog, _Shared] = WeakKeyDictionary()
@@ -51,6 +56,9 @@ class TargetAgent:
         self._settings = settings_of(spec)
         schema = spec.response_format
         self._format = ResponseFormat(schema, self._source) if isinstance(schema, dict) else None
+        self._check = self._shared.check = self._shared.check or AnswerCheck(catalog.file)
+        self._own_fields = own_fields(spec)
+        self._settings_id = digest(self._settings)
         self.service = service = self._target(spec)
         if service not in catalog.services and service.pricing.usd_max is None:
             # Until its replies show a price.
@@ -66,15 +74,23 @@ class TargetAgent:
                 answers.append(Answer(failure=last.failure))
                 continue
             payload = {"input": turn.input, **self._settings, "history": history, "turns": len(case.turns)}
-            reply = await caller.call(Call(self.service, payload, "agent"))
-            answer = Answer(failure=reply.failure) if reply.failure else self._read(reply.value, last)
+            check = partial(self._check, turn, self._settings, self._own_fields)
+            reply = await caller.call(Call(self.service, payload, "agent", settings=self._settings_id, check=check))
+            answer = Answer(failure=reply.failure) if reply.failure else self._read(reply.value, turn, last)
             answers.append(answer)
             said = [{"role": "user", "content": turn.input}, {"role": "assistant", "content": answer.text}]
             history = history + said
         return tuple(answers)
 
-    def _read(self, value: Mapping[str, Any], last: Answer) -> Answer:
-        self._note_price(value)
+    def _read(self, stored: Mapping[str, Any], turn: Turn, last: Answer) -> Answer:
+        self._note_price(stored)
+        try:
+            if problem := stored.get("unreadable"):
+                raise ValueError(problem)
+            value = read_reply(stored["reply"], self._own_fields, parsed_truth(turn))
+        except ValueError as error:
+            return Answer(failure=Failure("unparseable", f"its reply cannot be read: {error}"))
+        self._check.answered(stored["reply"])
         text, failure = value["text"], None
         if not text.strip():
             failure = Failure("empty", "no answer: the target returned nothing")
@@ -106,16 +122,16 @@ class TargetAgent:
         hook = self._way(target.deploy, "deploy", None) if target.deploy else None
         if hook and not self._shared.original:
             self._shared.original = orjson.dumps(settings_of(_in_production(self._catalog.file).spec))
-        paths = filter(None, (metric.response_path for metric in spec.evaluations.metrics))
-        scored = tuple(sorted({re.split(r"[.\[]", path)[0] for path in paths}))
-        return Target(way.timeout, way, self._pricing(spec), target.version, scored, hook, self._shared.original)
+        settings = {name: settings_of(self._catalog.file.spec)[name] for name in ("params", "model")}
+        keys = tuple(_masked_texts(settings, self._catalog.file.without_secrets(settings)))
+        return Target(way.timeout, way, self._pricing(spec), target.version, hook, self._shared.original, keys)
 
     def _way(self, entry: Entry, kind: Kind, processes: int | None) -> Service:
         catalog = self._catalog
         timeout = entry.timeout or catalog.timeout
         where = f"{self._source}: {'target.deploy' if kind == 'deploy' else 'target'}"
         if entry.http:
-            return Endpoint.of(entry.http, timeout, f"{where}.http")
+            return Endpoint.of(entry.http, timeout, f"{where}.http", catalog.file)
         if not entry.command:
             return find_function(entry.python, catalog, kind, timeout, processes)
         key, commands = (timeout, *entry.command), self._shared.commands
@@ -139,6 +155,14 @@ class TargetAgent:
         model = spec.model and Tariff(spec.model.provider, spec.model.name, budget.prices.get(spec.model.name))
         listed = tuple(Tariff("", name, price) for name, price in budget.prices.items())
         return Pricing(usd_max, target.tokens_max, model if model and model.known else None, listed)
+
+
+def _masked_texts(plain: Any, masked: Any, location: Location = ()) -> Iterator[tuple[Location, str, str]]:
+    if isinstance(masked, dict | list):
+        for step, part in masked.items() if isinstance(masked, dict) else enumerate(masked):
+            yield from _masked_texts(plain[step], part, (*location, step))
+    elif isinstance(masked, str) and masked != plain:
+        yield location, plain, masked
 
 
 def _in_production(file: AgentFile) -> AgentFile:

@@ -8,12 +8,14 @@ from urllib.parse import urlsplit
 
 import orjson
 
+from optimizer.agents.targets.non_answers import reports_failure
 from optimizer.agents.targets.replies import parse, read_limited
 from optimizer.agents.user_code.standalone.calling import shortened
 from optimizer.agents.user_code.standalone.config import Config
 from optimizer.errors import InputError, suggest
 from optimizer.models.calls import CallError, Connection, Fault, Service, Site
 from optimizer.models.http_faults import network_error, status_error
+from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.identity import digest
 from optimizer.spec.paths import value_at
 from optimizer.spec.schema.target import HttpSpec
@@ -29,17 +31,20 @@ class Endpoint(Service):
     url: str = field(repr=False)
     # With `${VAR}` as written.
     headers: tuple[tuple[str, str], ...] = field(repr=False)
-    body: bytes
+    body: bytes = field(repr=False)
     response_path: str | None
     where: str
+    # Of all that shapes an answer, which a key does not.
+    fingerprint: str
 
     @classmethod
-    def of(cls, spec: HttpSpec, timeout: float, where: str) -> "Endpoint":
+    def of(cls, spec: HttpSpec, timeout: float, where: str, file: AgentFile) -> "Endpoint":
         body = orjson.dumps(spec.body)
         for name in _PLACEHOLDER.findall(body.decode()):
             if name.partition(".")[0] not in _FIELDS:
                 raise InputError(f"{where}.body: there is no field '{name}'. {suggest(name, _FIELDS)}")
-        return cls(timeout, spec.url, tuple(spec.headers.items()), body, spec.response_path, where)
+        fingerprint = digest(file.without_secrets({"url": spec.url, "body": spec.body}), spec.response_path)
+        return cls(timeout, spec.url, tuple(spec.headers.items()), body, spec.response_path, where, fingerprint)
 
     @property
     def name(self) -> str:
@@ -49,7 +54,7 @@ class Endpoint(Service):
 
     @property
     def identity(self) -> Any:
-        return digest(self.url, self.body.decode(), self.response_path)
+        return self.fingerprint
 
     async def open(self, site: Site) -> Connection:
         where = f"{self.where}.headers"
@@ -88,8 +93,13 @@ class _Session:
             raise CallError(Fault.FATAL, f"HTTP {response.status}: {shortened(text)}\nCheck {endpoint.where}.{key}.")
         if response.status >= 400:
             raise status_error(response.status, text, response.headers, metered=False)
+        # Only a deploy hook gets no input. Taken for a success, this would score one candidate as another.
+        if "input" not in payload and reports_failure(text):
+            raise CallError(Fault.ERROR_REPLY, f"HTTP {response.status}: {shortened(text)}")
+        if not text.strip():
+            return {"reply": None, "lacks": "a body"}
         if endpoint.response_path:
-            return {"reply": _narrowed(text, endpoint.response_path)}
+            return _narrowed(text, endpoint.response_path)
         return {"reply": parse(text.rstrip("\r\n"))}
 
     async def aclose(self) -> None:
@@ -124,5 +134,5 @@ def _narrowed(text: str, path: str) -> dict[str, Any]:
     except orjson.JSONDecodeError:
         reply = None
     if (answer := value_at(reply, steps, _MISSING)) is _MISSING:
-        raise CallError(Fault.CRASH, f"its reply has nothing at response_path {path}: {shortened(text)}")
-    return (reply if isinstance(reply, dict) else {}) | {"output": answer}
+        return {"reply": parse(text), "lacks": f"anything at response_path {path}"}
+    return {"reply": (reply if isinstance(reply, dict) else {}) | {"output": answer}}

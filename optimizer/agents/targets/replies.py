@@ -9,8 +9,10 @@ import orjson
 from optimizer.models.calls import CallError, Fault
 
 MAX_REPLY_BYTES = 16 * 2**20
+# Well under what orjson can write, and what a recursive walk can take.
+MAX_DEPTH = 100
 
-_ANSWER_KEYS = ("output", "answer", "text", "response")
+ANSWER_KEYS = ("output", "answer", "text", "response")
 _EXTRA_KEYS = frozenset({"usage", "tool_calls", "retrieval_context", "retrieved"})
 
 
@@ -31,25 +33,58 @@ def parse(text: str) -> Any:
     return text
 
 
-def read_reply(reply: Any, own_fields: Collection[str] = ()) -> dict[str, Any]:
-    """`own_fields` are known to belong to the answer. Raises `ValueError` for a part that has the wrong shape."""
-    key = _answer_key(reply, own_fields)
-    answer, extras = (reply[key], reply) if key else (reply, {})
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        nested = (part.values() if isinstance(part, dict) else part for part in level if isinstance(part, dict | list))
+        if not (level := [child for children in nested for child in children]):
+            return False
+    return True
+
+
+def read_reply(reply: Any, own_fields: Collection[str] = (), truth: Any = None) -> dict[str, Any]:
+    """`own_fields` belong to the answer, as do those of `truth`. Raises `ValueError` for a part of the wrong shape."""
+    answer, extras = _unwrapped(reply, own_fields, truth)
+    _usage(extras.get("usage") or {})
     retrieved = _listed(extras.get("retrieval_context") or extras.get("retrieved"))
     return {
         "text": _text(answer),
         "tools": [_tool(call) for call in _listed(extras.get("tool_calls"))],
         "retrieved": [_text(passage) for passage in retrieved],
-        **_usage(extras.get("usage") or {}),
     }
 
 
-def _answer_key(reply: Any, own_fields: Collection[str]) -> str | None:
-    """None if the whole reply is the answer, as a structured answer is."""
-    if not isinstance(reply, dict):
-        return None
-    key = next((key for key in _ANSWER_KEYS if key in reply and key not in own_fields), None)
-    return key if key == "output" or len(reply) == 1 or reply.keys() & _EXTRA_KEYS else None
+def read_usage(reply: Any, own_fields: Collection[str] = ()) -> dict[str, Any]:
+    """The `tokens`, `usd` and `model` that a reply reports, as far as they can be read."""
+    if isinstance(reply, dict) and reply.keys() & {*ANSWER_KEYS, "error"} and "usage" not in own_fields:
+        with suppress(ValueError):
+            # A provider's own reply names the model beside the usage.
+            beside = reply.get("model")
+            return _usage(reply.get("usage") or {}) | {"model_beside": beside if isinstance(beside, str) else ""}
+    return _usage({})
+
+
+def _unwrapped(reply: Any, own_fields: Collection[str], truth: Any) -> tuple[Any, Mapping[str, Any]]:
+    """The answer, and what stands around it. A structured answer is the whole reply."""
+    if not (isinstance(reply, dict) and reply.keys() & ANSWER_KEYS):
+        return reply, {}
+    own = {*own_fields, *(truth if isinstance(truth, dict) else ())}
+    extras = {key: reply[key] for key in reply.keys() & _EXTRA_KEYS - own}
+    for key in (key for key in ANSWER_KEYS if key in reply):
+        # In {"output": {"output": 1}}, the inner one is the answer's field and the outer one wraps it.
+        if key not in own or _nesting(reply, key) > max(1, _nesting(truth, key)):
+            alone = all(other == key or (other == "error" and other not in own and not reply[other]) for other in reply)
+            if key == "output" or alone or extras:
+                return reply[key], extras
+            break
+    return {key: value for key, value in reply.items() if key not in extras}, extras
+
+
+def _nesting(value: Any, key: str) -> int:
+    depth = 0
+    while isinstance(value, dict) and key in value:
+        value, depth = value[key], depth + 1
+    return depth
 
 
 def _usage(usage: Any) -> dict[str, Any]:
@@ -66,7 +101,7 @@ def _usage(usage: Any) -> dict[str, Any]:
     return {
         "tokens": None if fresh is None and output is None else [int(count) for count in counts],
         "usd": _amount(usage, "usd", "cost_usd", "cost"),
-        "model": _text(usage.get("model")),
+        "model": model if isinstance(model := usage.get("model"), str) else "",
     }
 
 
@@ -88,7 +123,8 @@ def _tool(call: Any) -> dict[str, Any]:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         raise ValueError("each of `tool_calls` needs a `name`, and may have `args` and `result`")
     args = call.get("args") or call.get("arguments") or call.get("input") or {}
-    args = parse(args) if isinstance(args, str) else args
+    if isinstance(args, str) and not is_too_deep(parsed := parse(args)):
+        args = parsed
     return {
         "name": call["name"],
         "args": args if isinstance(args, dict) else {"input": args},
