@@ -1,6 +1,7 @@
 """How often evaltune ships noise, how often its test interval is right, and what it can prove.
 
 python -m benchmarks.guarantee [false-ships] [timeouts] [coverage] [power] [--runs 1000]
+    [--worlds near-copies graded] [--sizes 60 300] [--exact-only] [--processes 2]
 """
 
 import argparse
@@ -25,6 +26,11 @@ NULL_WORLDS = {
     "macro-F1": (BARREN, {"f1": True}),
     "each case 3 times": (replace(BARREN, copies=3), {}),
     "groups of 4 that share their luck": (replace(BARREN, siblings=4), {}),
+    "near-copies in tens, rewrites only memorise": (replace(BARREN, siblings=10, near_copies=True, memorises=True), {}),
+    "near-copies in threes, rewrites only memorise": (
+        replace(BARREN, siblings=3, near_copies=True, memorises=True),
+        {},
+    ),
     "a look after each phase": (
         BARREN,
         {"plateau": 3, "textual_phase": {"max_trials": 3}, "budget": {"max_calls": 600}},
@@ -54,15 +60,15 @@ def ships_through_a_spell(size, seed):
     return summary["verdict"] == "improved", bool(sides)
 
 
-def false_ships(seeds, runs, cells):
+def false_ships(seeds, runs, sizes, cells):
     rows, worst = [], 1.0
     for name, (function, *arguments) in cells.items():
-        results = [seeds(runs, function, *arguments, size, first=size * runs) for size in SIZES]
+        results = [seeds(runs, function, *arguments, size, first=size * runs) for size in sizes]
         worst = min(worst, *(binomtest(r[:, 0].sum(), runs, 0.05, "greater").pvalue for r in results))
         gated = np.mean([result[:, 1] for result in results])
         rows.append([name, *(share(result[:, 0]) for result in results), f"{gated:.0%}"])
-    table(["world", *(f"{size:,} cases" for size in SIZES), "reached the gate"], rows)
-    count = len(cells) * len(SIZES)
+    table(["world", *(f"{size:,} cases" for size in sizes), "reached the gate"], rows)
+    count = len(cells) * len(sizes)
     print(f"Smallest p-value for a rate above 5%: {worst:.3f}. With {count} cells, {0.05 / count:.4f} would count.\n")
 
 
@@ -75,7 +81,7 @@ def covers(rules, settings, size, seed):
     return True, low <= outcome.shipped <= high, np.ptp(test.contrast.differences) < 1e-9
 
 
-def coverage(seeds, runs):
+def coverage(seeds, runs, sizes, wanted):
     strong = REPORTED["large effects"].text_only()
     worlds = {
         "large effects": strong,
@@ -84,12 +90,12 @@ def coverage(seeds, runs):
         "groups of 4": replace(strong, siblings=4),
     }
     rows, alike = [], []
-    for name, rules in worlds.items():
-        results = [seeds(runs // 2, covers, rules, {}, size).astype(bool) for size in SIZES]
+    for name, rules in chosen(worlds, wanted).items():
+        results = [seeds(runs // 2, covers, rules, {}, size).astype(bool) for size in sizes]
         shipped = [result[result[:, 0]] for result in results]
         alike += [covered for result in shipped for covered in result[result[:, 2], 1]]
         rows.append([name, *(f"{share(result[:, 1])} of {len(result)}" for result in shipped)])
-    table(["world", *(f"{size:,} cases" for size in SIZES)], rows)
+    table(["world", *(f"{size:,} cases" for size in sizes)], rows)
     print(f"Where all test differences were equal: {share(alike)} of {len(alike)} runs.\n")
 
 
@@ -103,29 +109,43 @@ def proves(gain, size, repeats, seed):
     return evaltune.gate_alone(world, "draft 1", acceptance={"repeats": repeats})
 
 
-def power(seeds, runs):
+def power(seeds, runs, sizes):
     gains = (0.05, 0.1, 0.2, 0.3)
     rows = [
         [size, repeats, *(share(seeds(runs, proves, gain, size, repeats)) for gain in gains)]
         for size, repeats in [(20, 1), (150, 1), (150, 3), (1000, 1)]
+        if not sizes or size in sizes
     ]
     table(["cases", "repeats", *(f"{100 * gain:.0f} points" for gain in gains)], rows)
+
+
+def chosen(worlds, wanted):
+    return {name: world for name, world in worlds.items() if not wanted or any(part in name for part in wanted)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["false-ships", "timeouts", "coverage", "power"])
     parser.add_argument("--runs", type=int, default=1000)
-    arguments, seeds = parser.parse_args(), Seeds()
+    parser.add_argument("--worlds", nargs="+", help="only the worlds whose name holds one of these")
+    parser.add_argument("--sizes", nargs="+", type=int, help="only these numbers of cases")
+    parser.add_argument("--exact-only", action="store_true", help="count near-copies as separate cases")
+    parser.add_argument("--processes", type=int)
+    arguments = parser.parse_args()
+    seeds, runs, sizes = Seeds(arguments.processes), arguments.runs, arguments.sizes or SIZES
     if "false-ships" in arguments.parts:
-        false_ships(seeds, arguments.runs, {name: (ships, *world) for name, world in NULL_WORLDS.items()})
+        worlds, extra = chosen(NULL_WORLDS, arguments.worlds), {"exact_only": arguments.exact_only}
+        cells = {name: (ships, rules, settings | extra) for name, (rules, settings) in worlds.items()}
+        if not cells:
+            parser.error(f"--worlds matches none of: {'; '.join(NULL_WORLDS)}")
+        false_ships(seeds, runs, sizes, cells)
     if "timeouts" in arguments.parts:
         # These runs mostly wait out their back-off.
-        false_ships(Seeds(12), arguments.runs, {"a spell of time-outs": (ships_through_a_spell,)})
+        false_ships(Seeds(arguments.processes or 12), runs, sizes, {"a spell of time-outs": (ships_through_a_spell,)})
     if "coverage" in arguments.parts:
-        coverage(seeds, arguments.runs)
+        coverage(seeds, runs, sizes, arguments.worlds)
     if "power" in arguments.parts:
-        power(seeds, arguments.runs)
+        power(seeds, runs, arguments.sizes)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -30,7 +30,7 @@ from optimizer.search.proposers.textual import TextualProposer
 from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.cases import parse_cases
 from optimizer.spec.schema.search import SearchSpec
-from optimizer.spec.splits import clustered
+from optimizer.spec.splits import clustered, exact_clusters
 from optimizer.spec.suite import Suite
 
 ONE_CALL = Bill(calls=1)
@@ -123,15 +123,19 @@ async def _nothing(_):
 
 
 @lru_cache(maxsize=4)
-def _cases(size, copies, siblings):
+def _cases(size, copies, siblings, near_copies, exact_only):
     """Cases differ between worlds only in their hidden kinds."""
-    rows = World(Rules(copies=copies, siblings=siblings), size, 0).rows()
-    return clustered(parse_cases(rows, "world", base=Path()))
+    rows = World(Rules(copies=copies, siblings=siblings, near_copies=near_copies), size, 0).rows()
+    cases = parse_cases(rows, "world", base=Path())
+    if exact_only:
+        return [replace(case, group=key) for case, key in zip(cases, exact_clusters(cases), strict=True)]
+    return clustered(cases)
 
 
-def _context(world, f1, listeners, settings):
+def _context(world, f1, listeners, settings, exact_only=False):
     spec = SearchSpec.model_validate(search_block(world, **settings))
-    splits = Suite("world", _cases(world.size, world.rules.copies, world.rules.siblings)).split(spec)
+    rules = world.rules
+    splits = Suite("world", _cases(world.size, rules.copies, rules.siblings, rules.near_copies, exact_only)).split(spec)
     budget, ledger = Budget(spec.budget.caps), Ledger(None)
     calls = SimulatedCalls(world, budget, spec.acceptance.repeats, f1)
     return Context(
@@ -163,9 +167,9 @@ def gate_alone(world, text, **settings):
     return gate.best is not None
 
 
-def optimize(world: World, *, f1=False, listeners=(), **settings) -> Outcome:
-    """`settings` go under evaluations.optimizer."""
-    context = _context(world, f1, listeners, settings)
+def optimize(world: World, *, f1=False, listeners=(), exact_only=False, **settings) -> Outcome:
+    """`settings` go under evaluations.optimizer. With `exact_only`, near-copies count as separate cases."""
+    context = _context(world, f1, listeners, settings, exact_only)
     spec, calls, ledger = context.spec, context.rollouts, context.ledger
     proposers = [TextualProposer(context, calls.complete)]
     if spec.axes.numeric:

@@ -8,12 +8,16 @@ Critic was shown. Knobs have a hidden optimum. The true quality of any candidate
 import math
 import random
 import re
+import string
 from collections import Counter
 from dataclasses import dataclass, field, replace
+
+from tests.support.variants import CHANGES
 
 KNOB = "params.knob{}"
 TEXT = "instructions.inline"
 LABELS = 4
+_COMMON_WORDS = ("my", "the", "is", "to", "a", "can", "why", "how", "not", "order", "card", "with")
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Rules:
     # How many copies or siblings each case has. Siblings share their luck.
     copies: int = 1
     siblings: int = 1
+    # Siblings are variants of one question, with no `group`. Passing a memorised question counts as no gain.
+    near_copies: bool = False
 
     def text_only(self):
         return replace(self, knobs=0)
@@ -109,8 +115,20 @@ class World:
         for number in range(self.size):
             source = number // rules.copies * rules.copies
             row = {"name": f"c{number}", "input": f"<{source}>", "ground_truth": self.label(source)}
-            rows.append(row | ({"group": f"g{self._root(source)}"} if rules.siblings > 1 else {}))
+            if rules.near_copies:
+                row["input"] += f" {self._variant(number)}"
+            elif rules.siblings > 1:
+                row["group"] = f"g{self._root(source)}"
+            rows.append(row)
         return rows
+
+    def _variant(self, case):
+        """Each question has its own wording, and its own way to differ besides the case's number."""
+        chance = random.Random(f"question {self._root(case)}")
+        words = ["".join(chance.choices(string.ascii_lowercase, k=6)) for _ in range(chance.randint(3, 8))]
+        words += chance.sample(_COMMON_WORDS, 4)
+        question = " ".join(chance.sample(words, len(words))).capitalize() + "?"
+        return chance.choice(list(CHANGES.values()))(question, random.Random(f"variant {case}"))
 
     def label(self, case):
         return f"L{(self._root(case) % 7) % LABELS}"
@@ -187,7 +205,7 @@ class World:
 
 
 def case_number(text):
-    return int(text[1:-1])
+    return int(text[1 : text.index(">")])
 
 
 def respond_as_proposer(world, system, request):

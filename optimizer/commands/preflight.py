@@ -1,6 +1,6 @@
 """What a run's budget and suite allow, said before any money is spent."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from optimizer.commands.estimate import CasePrice, least_budget, require_budget
 from optimizer.commands.judging import calibration_calls
@@ -10,7 +10,8 @@ from optimizer.errors import counted
 from optimizer.models.chat import Prompt
 from optimizer.rollouts.budget import Budget, Spend
 from optimizer.search.allowance import held_out_samples, least_answers
-from optimizer.spec.splits import Splits, count_clusters, distinct
+from optimizer.spec.cases import Case
+from optimizer.spec.splits import Splits, count_clusters, distinct, near_copy_cases
 from optimizer.stats.power import TYPICAL_VARIANCE, clusters_to_prove, smallest_provable_gain
 
 # A suite that cannot prove a gain of this size is small.
@@ -39,8 +40,15 @@ def run_warnings(
     spec = project.search
     if spec.acceptance.rule == "raw":
         return
+    if merged := near_copy_cases(project.suite.cases):
+        yield (
+            f"Near-copies count as one case and stay in one split: {counted(len(merged), 'case')} form "
+            f"{counted(count_clusters(merged), 'cluster')}, such as {_two_names(merged)}. "
+            "To keep such cases apart, give each a `group` of its own."
+        )
     if dropped := len(project.suite.cases) - sum(map(len, vars(splits).values())):
-        yield f"Left out for sharing an input or group with a more held-out file: {counted(dropped, 'case')}."
+        shared = "an input, a near-copy or a group" if merged else "an input or group"
+        yield f"Left out for sharing {shared} with a more held-out file: {counted(dropped, 'case')}."
     alpha, clusters = spec.acceptance.alpha, count_clusters(distinct(splits.validation)[:gate_cases])
     smallest = smallest_provable_gain(clusters, alpha, variance)
     if smallest is not None and smallest <= (spec.tolerance or _MODEST_GAIN):
@@ -55,6 +63,12 @@ def run_warnings(
         f"This {cause} is small: {counted(clusters, 'independent validation case')} can prove {limit}. "
         "A lead that stays unproven goes to candidate.yaml."
     )
+
+
+def _two_names(merged: Sequence[Case]) -> str:
+    first = merged[0]
+    other = next(case for case in merged if case.group == first.group and case.id != first.id)
+    return f"{first.name} and {other.name}"
 
 
 def _beside_answers(project: Project, splits: Splits) -> Spend:

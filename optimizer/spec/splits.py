@@ -5,10 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from optimizer.spec.arrays import linked
 from optimizer.spec.cases import Case
 from optimizer.spec.identity import derive_seed, digest
+from optimizer.spec.near_copies import near_copies
 
 SPLIT_NAMES = ("train", "validation", "test")
+# Starts the name of a cluster that near-copies were merged into.
+_MERGED = "near-"
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,20 @@ def suite_hash(cases: Iterable[Case]) -> str:
 
 
 def clustered(cases: Sequence[Case]) -> list[Case]:
-    """The cases with `group` naming their cluster: all that a shared input or group links together."""
+    """The cases with `group` naming their cluster: all that a shared input or group links, and their near-copies."""
+    keys = exact_clusters(cases)
+    if any(case.group is None for case in cases):
+        keys = _with_near_copies(cases, keys)
+    return [Case(c.id, c.name, c.turns, key, c.tags) for c, key in zip(cases, keys, strict=True)]
+
+
+def near_copy_cases(cases: Iterable[Case]) -> list[Case]:
+    """Those of the clustered cases whose cluster holds near-copies."""
+    return [case for case in cases if (case.group or "").startswith(_MERGED)]
+
+
+def exact_clusters(cases: Sequence[Case]) -> list[str]:
+    """The name of each case's cluster, by shared inputs and groups alone."""
     parents: dict[str, str] = {}
 
     def root(key: str) -> str:
@@ -45,7 +64,30 @@ def clustered(cases: Sequence[Case]) -> list[Case]:
             # The smallest key names the cluster, whatever the order of the file.
             first, second = sorted((root(key), root(digest("group", case.group))))
             parents[second] = first
-    return [Case(c.id, c.name, c.turns, root(key), c.tags) for c, key in zip(cases, inputs, strict=True)]
+    return [root(key) if key in parents else key for key in inputs]
+
+
+def _with_near_copies(cases: Sequence[Case], keys: list[str]) -> list[str]:
+    copies = near_copies(cases)
+    if np.array_equal(copies, np.arange(len(cases))):
+        return keys
+    # Clusters are numbered in the order of their names, so the lowest number does not depend on the file's order.
+    prefixes = np.frombuffer(bytes.fromhex("".join(keys)), ">u8")[::2].astype(np.uint64)
+    _, example, cluster = np.unique(prefixes, return_index=True, return_inverse=True)
+    count = len(example)
+    written = np.zeros(count, bool)
+    written[cluster[[case.group is not None for case in cases]]] = True
+    free = ~written[cluster]
+    first_free = np.full(len(cases), count)
+    np.minimum.at(first_free, copies[free], cluster[free])
+    roots = linked(np.arange(count), cluster[free], first_free[copies[free]])
+    # Copies with no `group` join one written group among them. Two written groups are never joined.
+    joins = ~free & (first_free[copies] < count)
+    group = np.full(count, count)
+    np.minimum.at(group, roots[first_free[copies[joins]]], cluster[joins])
+    roots = np.where(group[roots] < count, group[roots], roots)
+    names = {root: _MERGED + keys[example[root]] for root in np.flatnonzero(np.bincount(roots) > 1).tolist()}
+    return [names.get(root, key) for root, key in zip(roots[cluster].tolist(), keys, strict=True)]
 
 
 def distinct(cases: Iterable[Case]) -> list[Case]:
