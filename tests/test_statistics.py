@@ -135,6 +135,16 @@ def test_when_nothing_helps_few_runs_ship(rules, size, settings):
     assert binomtest(sum(bool(finding.best.patch) for finding in findings), 80, 0.05, "greater").pvalue > 0.01
 
 
+@pytest.mark.parametrize(("exact_only", "ships"), [(False, range(3)), (True, range(6, 11))])
+def test_memorised_near_copies_ship_only_if_they_count_as_separate_cases(exact_only, ships):
+    rules = replace(BARREN, siblings=10, near_copies=True, memorises=True)
+    outcomes = [
+        evaltune.optimize(World(rules, 300, seed), exact_only=exact_only, budget={"max_calls": 400})
+        for seed in range(10)
+    ]
+    assert sum(bool(outcome.finding.best.patch) for outcome in outcomes) in ships
+
+
 def test_the_raw_rule_ships_noise_in_the_same_world():
     outcomes = [evaltune.optimize(World(BARREN, 60, seed), acceptance={"rule": "raw"}) for seed in range(20)]
     assert sum(bool(outcome.finding.best.patch) for outcome in outcomes) >= 10

@@ -21,11 +21,14 @@ def near_copies(cases: Sequence[Case], *, within_passages: bool = True) -> Array
     """For each case, the lowest index among its near-copies and itself."""
     inputs = [case.input if len(case.turns) == 1 else "\n".join(t.input for t in case.turns) for case in cases]
     sketches = sketch(inputs, [_expected(case) for case in cases])
-    answer, own = sketches.answer, sketches.own
-    found = _same_wording(np.arange(len(cases)), sketches.with_names, answer, sketches.own_with_names)
+    # A single word that much of the suite has does not make a question.
+    telling = (sketches.own != 1) | (sketches.rare_counts[:, 0] <= LARGE_SHARE * len(cases))
+    answer, own = sketches.answer, sketches.own * telling
+    own_with_names = sketches.own_with_names * (telling | (sketches.own_with_names > 1))
+    found = _same_wording(np.arange(len(cases)), sketches.with_names, answer, own_with_names)
     if not np.array_equal(answer, sketches.whole_answer):
         # An order number may equal a number in the answer by chance.
-        found = _same_wording(found, sketches.with_names, sketches.whole_answer, sketches.own_with_names)
+        found = _same_wording(found, sketches.with_names, sketches.whole_answer, own_with_names)
     found = _same_wording(found, sketches.wording, answer, own * (own >= FEWEST_WORDS))
 
     chosen = _one_of_each_wording(cases, sketches)

@@ -46,7 +46,8 @@ class Similar:
         core = cores.take(cluster, axis=0)
         own, shared = _count(bits), _count(bits & core)
         close = (shared >= fewest) & (shared >= similarity * np.maximum(own, _count(core)))
-        allowed = np.maximum(np.where(sizes > self._large, 1.5, 2.5), 0.15 * _count(cores))
+        # How many words a case may add to the core, on average.
+        allowed = np.maximum(np.where(sizes > self._large, 1.5, 2.8), 0.15 * _count(cores))
         kept = (np.bincount(cluster, close) >= 0.75 * sizes) & (np.bincount(cluster, own - shared) <= allowed * sizes)
         if rare_word:
             bit = self._sketches.rare_bits[members]
@@ -80,15 +81,15 @@ def _alike_pairs(sketches: Sketches) -> list[Array]:
 
 
 def _cores(bits: Array, firsts: Array, sizes: Array) -> Array:
-    """The words that most of each cluster's first nine cases have."""
+    """The words that most of a cluster's cases have, or four of its first nine."""
     # `seen[n]` holds the words of more than n cases so far.
-    seen = np.zeros((5, len(sizes), 4), np.uint64)
+    seen = np.zeros((4, len(sizes), 4), np.uint64)
     for number in range(9):
         rows = np.flatnonzero(sizes > number)
         new = bits[firsts[rows] + number]
         seen[1:, rows] |= new & seen[:-1, rows]
         seen[0, rows] |= new
-    return seen[np.minimum(sizes, 9) // 2, np.arange(len(sizes))]
+    return seen[np.minimum(sizes // 2, 3), np.arange(len(sizes))]
 
 
 def _count(bits: Array) -> Array:

@@ -20,6 +20,7 @@ from optimizer.spec.cases import parse_cases
 from optimizer.spec.identity import digest
 from optimizer.spec.splits import clustered
 from tests.support import router
+from tests.support.command import evaltune
 from tests.support.own_code import numbers
 from tests.support.variants import CHANGES, name, typo
 
@@ -65,28 +66,36 @@ def assert_no_copies(rows):
     assert groups(rows) == [digest([" ".join(row["input"].casefold().split())]) for row in rows]
 
 
-def tune_demos(tmp_path, server, rows, **search):
+def by_heart(request):
     """An agent that is right only on the questions that a demo shows it."""
+    plain = [re.sub(r"\d", "", turn) for turn in request.turns]
+    return dict(zip(plain[:-1:2], request.turns[1::2], strict=True)).get(plain[-1], "other")
 
-    def by_heart(request):
-        plain = [re.sub(r"\d", "", turn) for turn in request.turns]
-        shown = dict(zip(plain[:-1:2], request.turns[1::2], strict=True))
-        return shown.get(plain[-1], "other")
 
+def test_demos_that_help_only_their_own_question_do_not_ship(tmp_path, server):
     server.handler = by_heart
-    agent = router.agent(server.url, axes={"demos": {"max": 8}}, max_cycles=1, **search)
-    return optimizer.optimize(router.write_project(tmp_path, agent, rows), workers=0, output_dir=tmp_path / "runs")
+    agent = router.agent(server.url, axes={"demos": {"max": 8}}, max_cycles=1, budget={"max_calls": 400})
+    path = router.write_project(tmp_path, agent, variants(CHANGES["an order number"]))
 
-
-@pytest.mark.parametrize("questions", [30, 6])
-def test_demos_that_help_only_their_own_question_do_not_ship(tmp_path, server, questions):
-    rows = variants(CHANGES["an order number"], questions)
-
-    result = tune_demos(tmp_path, server, rows, budget={"max_calls": 400})
+    result = optimizer.optimize(path, workers=0)
 
     assert result.summary["verdict"] != "improved" and not result.patch
-    events = next(tmp_path.glob("runs/*/events.jsonl")).read_text()
-    assert f"{10 * questions} cases form {questions} clusters" in events
+
+
+def test_plan_says_what_was_merged_and_what_left_train_for_it(tmp_path, server):
+    server.handler = by_heart
+    rows = [row | {"name": f"c{n}"} for n, row in enumerate(variants(CHANGES["an order number"], 40, 2))]
+    files = {"train": rows[:40] + rows[41::2], "validation": rows[40:60:2], "test": rows[60::2]}
+    for part, cases in files.items():
+        (tmp_path / f"{part}.jsonl").write_text("\n".join(map(json.dumps, cases)))
+    agent = router.agent(server.url, split={part: f"{part}.jsonl" for part in files})
+    del agent["test_cases_file"]
+
+    done = evaltune("plan", router.write_project(tmp_path, agent, []), "--workers", "0")
+
+    said = " ".join((done.stdout + done.stderr).split())
+    assert "80 cases form 40 clusters, such as c0 and c1" in said
+    assert "a near-copy or a group with a more held-out file: 20 cases" in said
 
 
 @pytest.mark.parametrize("answers", [4, 0])
@@ -165,6 +174,11 @@ def frames():
         "tickets": [(row["input"], row["ground_truth"]) for row in router.tickets(120)],
         "judged tickets": [(row["input"], None) for row in router.tickets(120)],
         "a rare label": [(f"Ticket {n} is about {t}", t) for n, t in enumerate(["fraud"] * 9 + ["sales"] * 200)],
+        "a word for each part": [
+            (f"{part} {n} {n < hard}", "hard" if n < hard else "easy")
+            for part, hard in (("train", 30), ("validation", 4), ("test", 4))
+            for n in range(30)
+        ],
         "numbers": [(row["input"], "yes") for row in numbers(100)],
         "a prefix": [(f"Ticket {n}: {sentence(chance)}", "billing") for n in range(200)],
         "sums": [(f"What is {a} + {b}?", a + b) for a, b in sums],
