@@ -125,9 +125,11 @@ def large_suites(real, count):
     }
 
 
-def load(real, count, pythons):
+def load(real, count, pythons, wanted):
     rows = []
     for name, pairs in large_suites(real, count).items():
+        if wanted and name not in wanted:
+            continue
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "agent.yaml").write_text(AGENT)
             with Path(folder, "cases.jsonl").open("w") as file:
@@ -146,6 +148,7 @@ def main():
     parser.add_argument("parts", nargs="*", default=["kept", "found", "load"])
     parser.add_argument("--cases", type=int, default=1_000_000)
     parser.add_argument("--against")
+    parser.add_argument("--suites", nargs="+", help="only these rows of the load table")
     arguments = parser.parse_args()
     real = suites(arguments.data)
     if "kept" in arguments.parts:
@@ -153,7 +156,7 @@ def main():
     if "found" in arguments.parts:
         found(real)
     if "load" in arguments.parts:
-        load(real, arguments.cases, [sys.executable, *filter(None, [arguments.against])])
+        load(real, arguments.cases, [sys.executable, *filter(None, [arguments.against])], arguments.suites)
 
 
 if __name__ == "__main__":

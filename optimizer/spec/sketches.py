@@ -11,8 +11,8 @@ from optimizer.spec.arrays import Array, mixed, run_starts, totals
 from optimizer.spec.words import CAPITAL, CLAUSE_END, DIGIT, LETTER, UNSPACED, Words, words_of
 
 MIN_HASHES = 12
-# A word in more than this share of the cases belongs to the suite's frame.
-_FRAME_SHARE = 1 / 3
+# A word belongs to the suite's frame if most cases have it, or more than this share and this number of them.
+_FRAME_SHARE, _FRAME_CASES = 1 / 3, 15
 _SKETCHED_WORDS = 64
 _RARE_WORDS = 4
 _TABLE_BITS = 22
@@ -51,7 +51,7 @@ def sketch(inputs: Sequence[str], answers: Sequence[str]) -> Sketches:
     frequency = np.zeros(1 << _TABLE_BITS, np.int32)
     for batch in words:
         np.add.at(frequency, _slots(_distinct(_keys(batch)).astype(np.uint32)), np.int32(1))
-    frame = max(_FRAME_SHARE * len(inputs), 1)
+    frame = min(len(inputs) / 2, max(_FRAME_SHARE * len(inputs), _FRAME_CASES))
     rows = [_sketch(words.pop(0), answers[part], frequency, frame) for part in parts]
     return Sketches(*map(np.concatenate, zip(*rows, strict=True)))
 

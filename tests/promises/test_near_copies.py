@@ -106,7 +106,7 @@ def test_variants_of_a_question_are_one_cluster(change, text, answers):
 
 
 @pytest.mark.parametrize("change", ["an order number", "a greeting and a signature", "a typo"])
-@pytest.mark.parametrize(("questions", "each"), [(100, 2), (5, 100), (3, 20), (400, 5)])
+@pytest.mark.parametrize(("questions", "each"), [(100, 2), (5, 100), (3, 20), (2, 10), (400, 5)])
 def test_few_or_many_variants(change, questions, each):
     assert_clusters_of(each, variants(CHANGES[change], questions, each))
 
@@ -172,6 +172,7 @@ def frames():
     stories = [sentence(chance) for _ in range(8)]
     suites = {
         "tickets": [(row["input"], row["ground_truth"]) for row in router.tickets(120)],
+        **{f"{n} judged tickets": [(row["input"], None) for row in router.tickets(n)] for n in (2, 7, 12, 40)},
         "judged tickets": [(row["input"], None) for row in router.tickets(120)],
         "a rare label": [(f"Ticket {n} is about {t}", t) for n, t in enumerate(["fraud"] * 9 + ["sales"] * 200)],
         "a word for each part": [
