@@ -7,7 +7,8 @@ import pytest
 import yaml
 
 import optimizer
-from tests.support.command import rows
+from optimizer.errors import RunStoppedError
+from tests.support.command import rows, run_folders
 from tests.support.router import FIRST_DRAFT, agent, router, text_of, tickets, topic_of, write_project
 from tests.support.server import Fail, Say
 
@@ -17,6 +18,13 @@ ONE_STEP = {"textual_phase": {"max_trials": 1}, "max_cycles": 1}
 def run(tmp_path, server, cases=60, **settings):
     result = optimizer.optimize(write_project(tmp_path, agent(server.url, **settings), cases), workers=0)
     return result, rows(result.folder / "trials.jsonl")
+
+
+def run_without_a_verdict(tmp_path, server, **settings):
+    with pytest.raises(RunStoppedError, match="No candidate was scored"):
+        run(tmp_path, server, **settings)
+    [folder] = run_folders()
+    return rows(folder / "trials.jsonl")
 
 
 def replying(role, reply):
@@ -43,7 +51,8 @@ def test_a_broken_rewrite_is_skipped_and_costs_no_rollout(tmp_path, server, monk
     monkeypatch.setenv("DESK", "the-night-desk")
     server.handler = replying("applier", reply)
 
-    _, [trial] = run(tmp_path, server, top={"instructions": {"inline": "Route {{question}} to ${DESK}."}}, **ONE_STEP)
+    top = {"instructions": {"inline": "Route {{question}} to ${DESK}."}}
+    [trial] = run_without_a_verdict(tmp_path, server, top=top, **ONE_STEP)
 
     assert trial["outcome"] == "skipped" and reason in trial["error"] and trial["calls"] == 2
     assert {request.system for request in server.of_role("agent")} == {"Route {{question}} to the-night-desk."}
@@ -54,7 +63,7 @@ def test_a_broken_rewrite_is_skipped_and_costs_no_rollout(tmp_path, server, monk
 def test_prose_gets_one_retry_and_then_the_trial_is_skipped(tmp_path, server, role):
     server.handler = replying(role, "I think the text should be clearer.")
 
-    _, [trial] = run(tmp_path, server, **ONE_STEP)
+    [trial] = run_without_a_verdict(tmp_path, server, **ONE_STEP)
 
     assert trial["outcome"] == "skipped" and len(server.of_role(role)) == 2
 
@@ -62,7 +71,7 @@ def test_prose_gets_one_retry_and_then_the_trial_is_skipped(tmp_path, server, ro
 def test_a_chain_that_goes_in_circles_ends_before_the_critic_is_asked_the_same_again(tmp_path, server):
     server.handler = replying("applier", edit(FIRST_DRAFT))
 
-    _, trials = run(tmp_path, server, textual_phase={"max_trials": 30})
+    trials = run_without_a_verdict(tmp_path, server, textual_phase={"max_trials": 30, "patience": 30})
 
     questions = [request.key for request in server.of_role("critic")]
     assert 1 < len(trials) == len(questions) == len(set(questions)) < 30

@@ -19,7 +19,7 @@ from optimizer.metrics.scored import Scored
 from optimizer.report.wording import dollars
 from optimizer.rollouts.budget import Budget, Spend
 from optimizer.rollouts.dispatcher import Scope
-from optimizer.rollouts.failures import require_scores
+from optimizer.rollouts.failures import may_be_mended, require_scores, total_failure
 from optimizer.rollouts.runner import Runner
 from optimizer.search.allowance import FIRST_BATCH
 from optimizer.spec.candidate import ORIGINAL
@@ -135,6 +135,10 @@ async def _plan(run: Run, *, pilot: bool) -> Plan:
         warnings.append("The minutes leave out the wait for batches, which can take up to a day each.")
     if report and smallest and spec.goal == "quality" and report["loss"] < smallest:
         warnings.append("The pilot leaves less to gain than can be proved. Add harder cases, or try `goal: cost`.")
+    if report and report["failure"]:
+        warnings.append(f"The agent failed on every case of the pilot: {report['failure']}")
+    if not (trials := int(median(rehearsed.trials for rehearsed in rehearsals))) and spec.budget.caps:
+        warnings.append("A cap is likely to end the run before any trial is scored, and then it has no verdict.")
     return Plan(
         agent=project.spec.name,
         goal=spec.goal,
@@ -144,7 +148,7 @@ async def _plan(run: Run, *, pilot: bool) -> Plan:
         high=high,
         at_most={unit: spec.budget.caps.get(f"max_{unit}") for unit in Spend._fields},
         suggested_cap=_suggested_cap(run, high),
-        trials=int(median(rehearsed.trials for rehearsed in rehearsals)),
+        trials=trials,
         gate_cases=gate,
         smallest_provable=smallest,
         rule=spec.acceptance.rule,
@@ -166,7 +170,8 @@ async def _fly_pilot(run: Run, guessed: Outlook) -> _Pilot:
         dispatcher.fleet.execution = project.spec.execution.model_copy(update={"batch": False})
         runner = Runner(project.agent_for, project.scorecard, dispatcher, repeats)
         first = await runner.score(ORIGINAL, cases, Scope("baseline"))
-        require_scores(first, dispatcher.ledger)
+        if (failure := total_failure(first)) and not may_be_mended(failure):
+            require_scores(first, dispatcher.ledger)
         again = await runner.score(ORIGINAL, cases[: int(share * _PILOT_REPEATS)], Scope("pilot", salt="again"))
         paid = dispatcher.ledger.total("paid", "open")
     qualities = [[loss.quality(scored) for scored in side] for side in (first, again)]
@@ -175,8 +180,9 @@ async def _fly_pilot(run: Run, guessed: Outlook) -> _Pilot:
     spread = pvariance([quality for quality in qualities[0] if quality is not None] or [0.0])
     estimate = loss.estimate(first)
     low, high = estimate.interval(0.0, 1.0)
-    report = {"cases": len(first), "loss": loss.of(first), "low": low, "high": high}
-    report |= {"noise": math.sqrt(noise / 2) if moves else None, "calls": paid.calls, "usd": paid.usd}  # type: ignore[dict-item]
+    report: dict[str, Any] = {"cases": len(first), "loss": loss.of(first), "low": low, "high": high}
+    report["failure"] = failure and failure.message
+    report |= {"noise": math.sqrt(noise / 2) if moves else None, "calls": paid.calls, "usd": paid.usd}
     price = guessed.price.measured([*first, *again], repeats)
     outlook = replace(guessed, price=price, quality=1 - estimate.mean, noise=noise, answer=_typical_answer(first))
     return _Pilot(outlook, max(_LEAST_VARIANCE, noise + _CHANGE_VARIANCE_SHARE * spread), report)

@@ -9,6 +9,7 @@ from cluster.pool import ClusterError
 from optimizer.agents.response_format import ResponseFormat
 from optimizer.commands.project import Project
 from optimizer.errors import InputError
+from optimizer.models.calls import Call, Reply
 from optimizer.models.catalog import Model
 from optimizer.models.chat import Completion, Prompt
 from optimizer.rollouts.dispatcher import Dispatcher, Scope, Tab
@@ -17,6 +18,7 @@ from optimizer.search.proposal import Proposer
 from optimizer.search.proposers.demos import DemosProposer
 from optimizer.search.proposers.listed import CustomProposer, ListedProposer
 from optimizer.search.proposers.numeric import NumericProposer
+from optimizer.search.proposers.rewriter import Variant
 from optimizer.search.proposers.textual import BRIEFING_CHARS, TextualProposer
 from optimizer.spec.space import tunable_value
 from optimizer.spec.variables import expand_text
@@ -78,10 +80,23 @@ def study_database(project: Project, *, connect: bool) -> "StudyStorage | None":
     return storage
 
 
+class _ProposerCaller:
+    """Notes the ledger key of each call, by its variant."""
+
+    def __init__(self, tab: Tab) -> None:
+        self._tab = tab
+        self.keys: dict[Variant, str] = {}
+
+    async def call(self, call: Call) -> Reply:
+        self.keys[call.variant] = self._tab.key(call)
+        return await self._tab.call(call)
+
+
 class Proposers:
     def __init__(self, project: Project, folder: Path, dispatcher: Dispatcher, resources: ExitStack) -> None:
         self._project, self._folder, self._dispatcher, self._resources = (project, folder, dispatcher, resources)
         self._model = proposer_model(project)
+        self._caller = _ProposerCaller(Tab(dispatcher, Scope("textual", salt=project.search.seed)))
         # Now, so that a database that cannot be used is found before anything is spent.
         self._storage = self._open_storage() if project.search.axes.numeric else None
 
@@ -98,8 +113,8 @@ class Proposers:
             name = f"{project.spec.name}/{self._folder.name}"
             found.append(NumericProposer(spec.axes.numeric, self._storage, context.ledger, name, spec.seed))
         if self._model:
-            small = self._model.spec.provider == "local"
-            found.append(TextualProposer(context, self._complete, _SMALL_BRIEFING_CHARS if small else BRIEFING_CHARS))
+            chars = _SMALL_BRIEFING_CHARS if self._model.spec.provider == "local" else BRIEFING_CHARS
+            found.append(TextualProposer(context, self._complete, chars, self._caller.keys))
         if spec.axes.demos:
             show_truth = project.scorecard.truth_is_an_answer
             train, most = context.splits.train, spec.axes.demos.max
@@ -125,7 +140,6 @@ class Proposers:
         self._resources.callback(storage.close)
         return storage
 
-    async def _complete(self, prompt: Prompt, chars: int, variant: Any) -> Completion:
+    async def _complete(self, prompt: Prompt, chars: int, variant: Variant) -> Completion:
         assert self._model
-        tab = Tab(self._dispatcher, Scope("textual", salt=self._project.search.seed))
-        return await sized_for(self._project, self._model, chars).complete(tab, prompt, "proposer", variant)
+        return await sized_for(self._project, self._model, chars).complete(self._caller, prompt, "proposer", variant)

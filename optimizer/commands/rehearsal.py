@@ -17,6 +17,7 @@ from optimizer.commands.estimate import CHARS_PER_TOKEN, CasePrice
 from optimizer.commands.judging import calibration_calls
 from optimizer.commands.proposers import proposer_model
 from optimizer.commands.run import Run
+from optimizer.errors import EvaltuneError
 from optimizer.events import Events
 from optimizer.metrics.loss import Loss
 from optimizer.metrics.scored import Pair, Scored
@@ -34,6 +35,7 @@ from optimizer.search.loop import Search
 from optimizer.search.proposal import Lead, Proposal, Proposer, Trial
 from optimizer.search.proposers.demos import DemosProposer
 from optimizer.search.proposers.listed import ListedProposer
+from optimizer.search.proposers.placeholders import placeholders
 from optimizer.search.proposers.textual import TextualProposer
 from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.cases import Case
@@ -103,8 +105,12 @@ async def rehearse(run: Run, outlook: Outlook, seed: int) -> Rehearsed:
         if demos := spec.axes.demos:
             truth = project.scorecard.truth_is_an_answer
             proposers.append(DemosProposer(run.splits.train, demos.max, loss, seed, show_truth=truth))
-        finding = await Search(context, proposers).run()
-    return Rehearsed(world.spent_in_all(), finding.trials, allowance.samples.gate, len(world.scores))
+        try:
+            trials = (await Search(context, proposers).run()).trials
+        except EvaltuneError:
+            # It scored no trial, and the plan says so.
+            trials = 0
+    return Rehearsed(world.spent_in_all(), trials, allowance.samples.gate, len(world.scores))
 
 
 class _World:
@@ -146,8 +152,7 @@ class _World:
             grows = self._project.search.goal == "quality"
             limit = min(axis.max_chars for axis in self._project.search.axes.textual)
             size = min(limit, len(text) + _CHARS_ADDED) if grows else int(len(text) * _SHARE_KEPT_TO_SAVE)
-            mark = f" {self.chance.random():.6f}"
-            reply = {"new_text": text.ljust(size, "x")[: max(1, size - len(mark))] + mark, "summary": ""}
+            reply = {"new_text": _resized(text, size, f" {self.chance.random():.6f}"), "summary": ""}
         content = orjson.dumps(reply).decode()
         usage = Usage(len(prompt.system + request) // CHARS_PER_TOKEN, output=len(content) // CHARS_PER_TOKEN)
         bill = self._proposer.api.tariff.bill(usage)
@@ -192,6 +197,14 @@ class _World:
     def _charge(self, amount: Spend, seconds: float) -> None:
         self._minutes += seconds / 60
         self._budget.charge(amount._replace(minutes=seconds / 60))
+
+
+def _resized(text: str, size: int, mark: str) -> str:
+    """A new text that passes for a rewrite: it has the same placeholders, and no words of another language."""
+    for placeholder in (kept := placeholders(text)):
+        text = text.replace(placeholder, " ", 1)
+    end = "".join(f" {placeholder}" for placeholder in kept) + mark
+    return text.ljust(size, "0")[: max(1, size - len(end))] + end
 
 
 class _RandomPoints:

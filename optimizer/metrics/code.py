@@ -1,5 +1,7 @@
 """The user's own Python grader."""
 
+import re
+
 from optimizer.agents.user_code import python_function
 from optimizer.errors import InputError
 from optimizer.metrics.judges.sources import Sources
@@ -7,6 +9,10 @@ from optimizer.metrics.metric import Attempt, Grade, Metric
 from optimizer.models.calls import Call, Caller, Failure
 from optimizer.models.catalog import Catalog
 from optimizer.spec.schema.metrics import CodeSpec
+
+_NO_ATTRIBUTE = re.compile(r"AttributeError: (?:module '[\w.]+'|'(?:str|list|dict)' object) has no attribute '(\w+)'")
+# All that parsing an answer can give.
+_PARSED_TYPES = (str, list, dict, int, float)
 
 
 class CodeMetric(Metric):
@@ -45,9 +51,15 @@ class CodeMetric(Metric):
                 f"{self._where} returned {value['invalid']} for case '{attempt.case.name}'. "
                 "Return a bool, a number from 0 to 1, or a GraderResult or dict with such a `score`."
             )
-        if value.get("bug"):
+        if value.get("bug") or _is_typo(value.get("error") or ""):
             raise InputError(f"{self._where} has a mistake that no answer can cause: {value['error']}")
         if problem := reply.failure.message if reply.failure else value.get("error"):
             failure = Failure("grader", f"the grader failed on this answer: {problem}")
             return Grade(0.0, failure.message, failure=failure)
         return Grade(value["score"], value["reason"])
+
+
+def _is_typo(error: str) -> bool:
+    """Such as `.strp()`. With `.get()` on a string, the answer may just have had another form."""
+    missing = _NO_ATTRIBUTE.match(error)
+    return missing is not None and not any(hasattr(kind, missing[1]) for kind in _PARSED_TYPES)

@@ -16,7 +16,7 @@ from optimizer.report.wording import OUTCOMES, clipped, points, printable, shown
 
 JSON_STYLES = ("json", "json-stderr")
 _SECONDS_BETWEEN_PLAIN_STATUS = 15
-_LONGEST_SUMMARY = 90
+_LONGEST_SUMMARY, _LONGEST_ERROR = 90, 240
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def _live(status: Status) -> Iterator[Listener]:
     def show(event: Event) -> None:
         status.update(event)
         if line := describe(event):
-            one_row = event.name == "trial"
+            one_row = event.name == "trial" and not event.data["error"]
             console.print(Text(line, _style(event)), no_wrap=one_row, overflow="ellipsis" if one_row else "fold")
 
     with Live(
@@ -97,11 +97,13 @@ def describe(event: Event) -> str | None:
 def _trial_line(trial: Mapping[str, Any]) -> str:
     values = (f"{path.removeprefix('model.')} {shown_value(value)}" for path, value in trial["params"].items())
     change = (trial["phase"] != "numeric" and trial["edit_summary"]) or ", ".join(values)
+    error = clipped(trial["error"] or "", _LONGEST_ERROR)
     if trial["gain"] is None:
-        result = trial["error"] or change
+        result = error or clipped(change, _LONGEST_SUMMARY)
     else:
         result = f"{points(trial['gain']):>6} on {counted(trial['cases'], 'case'):>9}  {change}"
-    return f"  {trial['trial_id']:>3}  {OUTCOMES[trial['outcome']]:<12} {clipped(result, _LONGEST_SUMMARY)}"
+        result = clipped(result, _LONGEST_SUMMARY) + f"  Error: {error}" * bool(error)
+    return f"  {trial['trial_id']:>3}  {OUTCOMES[trial['outcome']]:<12} {result}"
 
 
 def _style(event: Event) -> str:

@@ -1,5 +1,6 @@
 """Scores that say nothing, because every case failed, and the cause of that."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,6 +11,8 @@ from optimizer.rollouts.ledger import Ledger
 
 # No answer was graded. An answer that is empty or breaks its format, by contrast, has earned its 0.
 _UNSCORED = {*Fault, "grader"}
+# What a grader raises when it parses an answer that has another form.
+_PARSE_ERROR = re.compile(r"JSONDecodeError|ValidationError|IndexError|could not convert|invalid literal|'NoneType'")
 
 
 def dominant_failure(scores: Sequence[Scored]) -> Failure | None:
@@ -22,6 +25,17 @@ def dominant_failure(scores: Sequence[Scored]) -> Failure | None:
 def total_failure(scores: Sequence[Scored]) -> Failure | None:
     """The dominant failure, if no case escaped failing."""
     return dominant_failure(scores) if all(scored.failed > 1 - 1e-9 for scored in scores) else None
+
+
+def is_unscored(scores: Sequence[Scored]) -> bool:
+    """Whether every case failed before its answer could be graded."""
+    failure = total_failure(scores)
+    return failure is not None and failure.kind in _UNSCORED
+
+
+def may_be_mended(failure: Failure) -> bool:
+    """Whether the form of the answer is the cause, which is for a search to change."""
+    return failure.kind not in _UNSCORED or (failure.kind == "grader" and bool(_PARSE_ERROR.search(failure.message)))
 
 
 def require_scores(scores: Sequence[Scored], ledger: Ledger, who: str = "the agent") -> None:

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from optimizer.metrics.scored import total
+from optimizer.metrics.scored import Scored, total
 from optimizer.rollouts.budget import CapReachedError
+from optimizer.rollouts.failures import is_unscored
+from optimizer.search.allowance import FIRST_BATCH
 from optimizer.search.contest import Contest, Entrant
 from optimizer.spec.candidate import ORIGINAL
 
@@ -17,7 +19,7 @@ class FullPass(Contest):
         for entrant in entrants:
             try:
                 with context.allowance.step(len(cases)):
-                    scores = await context.rollouts.score(entrant.candidate, cases, entrant.scope(phase))
+                    scores = await self._score(entrant, phase)
             except CapReachedError as reached:
                 self.cap, entrant.outcome = reached.cap, "cut_short"
                 continue
@@ -33,3 +35,11 @@ class FullPass(Contest):
             elif entrant.gain > context.min_delta + 1e-12:
                 entrant.outcome = "lead"
                 self._set_lead(entrant.candidate, scores, entrant.standing)
+
+    async def _score(self, entrant: Entrant, phase: str) -> list[Scored]:
+        """A rewrite can break the code that fills it in. Then a first batch shows all that there is to see."""
+        rollouts, cases, scope = self._context.rollouts, self._context.splits.train, entrant.scope(phase)
+        first = await rollouts.score(entrant.candidate, cases[:FIRST_BATCH], scope) if phase == "textual" else []
+        if is_unscored(first) and self._context.loss.of(first) == 1:
+            return first
+        return first + await rollouts.score(entrant.candidate, cases[len(first) :], scope)

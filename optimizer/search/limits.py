@@ -18,6 +18,7 @@ _NUMERIC_BASE, _NUMERIC_PER_AXIS = 4, 4
 _DEMO_TRIALS = 4
 _ANSWERS_PER_TRIAL = 25
 _PHASE_SHARE = 0.25
+_MOST_UNSCORED = 6
 
 
 class Limits(NamedTuple):
@@ -25,6 +26,8 @@ class Limits(NamedTuple):
     patience: int
     # Trials that race side by side. It never depends on the number of workers.
     wave: int
+    # A phase that has scored no trial yet ends after so many.
+    unscored: int = _UNLIMITED
 
 
 def cycles(spec: SearchSpec, allowance: Allowance) -> Iterable[int]:
@@ -50,7 +53,7 @@ def phase_limits(spec: SearchSpec, phase: str, room: float, paid_off: bool | Non
         return Limits(trials if written.max_trials is None else written.max_trials, written.patience or patience, 1)
     trials = _default_trials(spec, phase, room, paid_off) if written.max_trials is None else written.max_trials
     wave = max(1, min(_WAVE, int(room * _PHASE_SHARE / _ANSWERS_PER_TRIAL)))
-    return Limits(trials, written.patience or trials, wave)
+    return Limits(trials, written.patience or trials, wave, written.patience or _MOST_UNSCORED)
 
 
 def planned_trials(spec: SearchSpec, room: float) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from optimizer.metrics.scored import Scored
 from optimizer.rollouts.budget import CapReachedError
-from optimizer.rollouts.failures import require_scores
+from optimizer.rollouts.failures import may_be_mended, require_scores, total_failure
 from optimizer.search.contest import Contest
 from optimizer.search.context import Context
 from optimizer.search.evidence import Evidence
@@ -18,7 +18,10 @@ from optimizer.search.limits import cycles, has_stalled, phase_limits
 from optimizer.search.proposal import Lead, Proposal, Proposer, Trial
 from optimizer.search.race import Race
 from optimizer.search.savings import SavingsRace
+from optimizer.search.unscored import UnscoredTrials
 from optimizer.spec.candidate import ORIGINAL, Candidate
+
+_FAILED_SEARCHES = "failed_searches"
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,10 @@ class Search:
         self._contest: Contest = FullPass(context) if self._raw else race(context)
         self._gate = Gate(context)
         self._emit = context.events.emit
-        self._trial_ids, self._waves = itertools.count(1), itertools.count(1)
-        self._trials = self._accepted = self._cycles = 0
+        self._unscored = UnscoredTrials(context)
+        # A search that scored nothing is not replayed. It stays in the logs, and the numbers go on from there.
+        self._trials, self._waves, self._cycles = context.ledger.recall(_FAILED_SEARCHES) or (0, 0, 0)
+        self._trial_ids, self._accepted = itertools.count(self._trials + 1), 0
         self._paid_off: dict[str, bool] = {}
         self._idle_phases = 0
 
@@ -59,7 +64,8 @@ class Search:
             await self._baseline()
             stop_reason = await self._cycle_until_stopped()
         except CapReachedError as reached:
-            stop_reason = reached.cap
+            stop_reason = contest.cap = reached.cap
+        self._require_a_scored_trial()
         self._context.allowance.end_search()
         if self._raw:
             return self._finding(stop_reason, contest.lead.candidate, None, None)
@@ -71,11 +77,21 @@ class Search:
         test = await gate.test(shown) if shown.patch else None
         return self._finding(stop_reason, shown if gate.best else ORIGINAL, look, test)
 
+    def _require_a_scored_trial(self) -> None:
+        context, lead = self._context, self._contest.lead
+        if error := self._unscored.error(lead, self._contest.cap):
+            self._unscored.forget(lead)
+            context.ledger.remember(_FAILED_SEARCHES, (self._trials, self._waves, self._cycles))
+            raise error
+        for cause in self._unscored.causes():
+            context.events.notice(cause, warning=True)
+
     async def _cycle_until_stopped(self) -> str:
         losses, allowance = [], self._context.allowance
-        for cycle in cycles(self._context.spec, allowance):
+        first, most = self._cycles, self._context.spec.max_cycles
+        for cycle in (first + number for number in cycles(self._context.spec, allowance)):
             self._cycles, before, room = cycle + 1, self._accepted, allowance.room
-            self._emit("cycle_started", cycle=cycle, of=self._context.spec.max_cycles)
+            self._emit("cycle_started", cycle=cycle, of=most and first + most)
             stop_reason = None
             for proposer in self._proposers:
                 if stop_reason := await self._phase(proposer, cycle):
@@ -107,6 +123,8 @@ class Search:
                 for trial in trials:
                     count, accepted = count + 1, accepted + (trial.outcome == "lead")
                     unmoved = 0 if trial.outcome == "lead" else unmoved + 1
+                if self._unscored.count(phase) >= limits.unscored:
+                    break
         except CapReachedError as reached:
             contest.cap = reached.cap
         self._paid_off[phase] = accepted > 0
@@ -114,7 +132,8 @@ class Search:
         return contest.cap or await self._check_stop_rules(accepted)
 
     async def _wave(self, proposer: Proposer, most: int, where: dict[str, Any]) -> list[Trial]:
-        contest, wave = self._contest, next(self._waves)
+        self._waves += 1
+        contest, wave = self._contest, self._waves
         await contest.refresh(proposer.phase)
         self._emit("propose_started", **where, wave=wave)
         proposals = {next(self._trial_ids): proposal for proposal in await proposer.ask(contest.lead, most)}
@@ -123,6 +142,7 @@ class Search:
             self._emit("trial_started", trial_id=trial_id, **where, **_proposal_fields(proposal))
         raced = contest.lead
         trials = await contest.run(proposals, proposer.phase)
+        self._unscored.note(proposer.phase, trials, raced)
         for trial in trials:
             proposer.tell(trial)
             self._trials, self._accepted = self._trials + 1, self._accepted + (trial.outcome == "lead")
@@ -135,7 +155,10 @@ class Search:
         self._emit("baseline_started")
         await self._contest.baseline()
         lead = self._contest.lead
-        require_scores(lead.scores, context.ledger, "the original agent")
+        if failure := total_failure(lead.scores):
+            if not may_be_mended(failure):
+                require_scores(lead.scores, context.ledger, "the original agent")
+            context.events.notice(f"The original agent failed on every case: {failure.message}", warning=True)
         context.allowance.plan(lead.scores)
         self._emit("baseline", loss=lead.loss, cases=len(lead.scores), metrics=context.loss.metrics(lead.scores))
 
@@ -188,5 +211,5 @@ def _trial_fields(trial: Trial) -> dict[str, Any]:
         "patch": dict(trial.candidate.patch),
         **_proposal_fields(trial.proposal),
         "pasted_cases": list(trial.pasted),
-        "error": trial.proposal.skipped,
+        "error": trial.problem,
     }

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from optimizer.errors import counted
 from optimizer.metrics.scored import Scored
 from optimizer.models.calls import FREE, Bill
+from optimizer.rollouts.failures import dominant_failure
 from optimizer.spec.candidate import Candidate
 
 
@@ -37,6 +39,8 @@ class Proposal:
     insists: bool = False
     bill: Bill = FREE
     study_trial: int | None = None
+    # Ledger keys of the replies to ask for again if the whole search scores nothing.
+    replies: tuple[str, ...] = ()
 
 
 Outcome = Literal["lead", "dropped", "over_ceiling", "skipped", "cut_short"]
@@ -58,6 +62,16 @@ class Trial:
     # Names of train cases whose input stands in its text.
     pasted: tuple[str, ...] = ()
     bill: Bill = FREE
+
+    @property
+    def problem(self) -> str | None:
+        """Why it was not tried, or how most of its failed cases failed."""
+        if self.outcome == "skipped":
+            return self.proposal.skipped or "it is the same as the lead"
+        if failure := dominant_failure(self.scores):
+            failed = sum(scored.failed > 0 for scored in self.scores)
+            return f"{failure.message} ({failed} of {counted(len(self.scores), 'case')} failed)"
+        return "it copies every case that could measure it" if self.outcome == "dropped" and not self.scores else None
 
 
 class Proposer(Protocol):

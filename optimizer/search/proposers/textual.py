@@ -1,16 +1,17 @@
 """The textual phase: each axis has a chain of rewrites, and the chains take turns."""
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from optimizer.metrics.scored import Scored
 from optimizer.rollouts.budget import Spend
+from optimizer.rollouts.failures import is_unscored
 from optimizer.search.allowance import FIRST_BATCH
 from optimizer.search.context import Context
 from optimizer.search.proposal import Lead, Proposal, Trial
 from optimizer.search.proposers import briefing
-from optimizer.search.proposers.rewriter import Complete, Rewriter, UnusableError, flaw
+from optimizer.search.proposers.rewriter import Complete, Rewriter, UnusableError, Variant, flaw
 from optimizer.spec.identity import digest
 from optimizer.spec.schema.search import TextualAxis
 
@@ -29,12 +30,22 @@ class _Chain:
 class TextualProposer:
     phase = "textual"
 
-    def __init__(self, context: Context, complete: Complete, briefing_chars: int = BRIEFING_CHARS) -> None:
+    def __init__(
+        self,
+        context: Context,
+        complete: Complete,
+        briefing_chars: int = BRIEFING_CHARS,
+        keys: Mapping[Variant, str] | None = None,
+    ) -> None:
+        """`keys` gives the ledger key of each call that `complete` has made."""
+        self._keys = {} if keys is None else keys
         self._context, self._complete, self._briefing_chars = context, complete, briefing_chars
         self._chains = {axis.path: _Chain(axis) for axis in context.spec.axes.textual}
         self._turns = deque(self._chains.values())
         self._asked: set[str] = set()
         self._tries: Counter[str] = Counter()
+        # Texts that failed on every case, and how. That was no bad luck, so they get no second race.
+        self._broken: dict[str, str | None] = {}
 
     def begin(self, lead: Lead, cycle: int, trials: int) -> None:
         # Chains that were done get another turn, behind those that were still waiting for theirs.
@@ -53,13 +64,18 @@ class TextualProposer:
     def tell(self, trial: Trial) -> None:
         proposal = trial.proposal
         chain = self._chains[proposal.axis or ""]
+        if is_unscored(trial.scores):
+            self._broken[digest(dict(proposal.changes))] = trial.problem
         summary = briefing.clipped(proposal.summary or "a rewrite", 300)
+        problem = briefing.clipped(" ".join((trial.problem or "").split()), 600)
         if trial.gain is None:
-            chain.attempts.append(f"- {summary}: not tried, because {proposal.skipped or 'it copies the cases'}")
+            chain.attempts.append(f"- {summary}: not tried, because {problem}")
             return
         verdict = {"lead": "kept", "over_ceiling": "too dear or too slow"}.get(trial.outcome, "lost")
-        chain.attempts.append(f"- {summary}: {verdict}, loss {-trial.gain:+.3f} on {len(trial.scores)} cases")
-        follows = trial.outcome != "lead" and self._context.spec.textual_phase.chain == "momentum"
+        result = f"{verdict}, loss {-trial.gain:+.3f} on {len(trial.scores)} cases"
+        chain.attempts.append(f"- {summary}: {result}" + f". Error: {problem}" * bool(problem))
+        momentum = self._context.spec.textual_phase.chain == "momentum"
+        follows = momentum and trial.outcome != "lead" and not is_unscored(trial.scores)
         chain.detour = (proposal.changes[chain.axis.path], trial.scores) if follows else None
 
     async def _step(self, chain: _Chain, lead: Lead) -> Proposal | None:
@@ -83,11 +99,15 @@ class TextualProposer:
                 changes, skipped = {axis.path: new_text}, flaw(new_text, text, axis.max_chars)
             except UnusableError as error:
                 changes, skipped = {}, str(error)
+        if problem := self._broken.get(digest(changes)):
+            skipped = f"this text has failed before: {problem}"
         agent = digest({**lead.values, **changes})
         self._tries[agent] += not skipped
         if not skipped and self._tries[agent] > 2:
             skipped = "this text has lost twice"
-        return Proposal(changes, summary, axis.path, gradient, skipped, self._tries[agent] > 1, rewriter.bill)
+        replies = tuple(self._keys[variant] for variant in rewriter.doubtful if variant in self._keys)
+        insists = self._tries[agent] > 1
+        return Proposal(changes, summary, axis.path, gradient, skipped, insists, rewriter.bill, replies=replies)
 
     def _briefing(self, chain: _Chain, scores: Sequence[Scored]) -> str:
         sections = [briefing.describe_quality(scores, self._context.loss, self._briefing_chars)]
