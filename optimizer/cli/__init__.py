@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from optimizer.cli import judges, money, reports, tuning
+from optimizer.cli.flags import echo
 from optimizer.errors import EvaltuneError
 
 _INTERRUPTED = 130
@@ -57,7 +58,7 @@ def main() -> None:
     try:
         app()
     except EvaltuneError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        echo(f"Error: {error}", err=True)
         sys.exit(error.exit_code)
     except SystemExit as ending:
         if ending.code == _INTERRUPTED:

@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Option
 
+from optimizer.report.escapes import escaped, escaped_json
+
 RED_VERDICT = 3
 
 Agent = Annotated[Path, typer.Argument(metavar="AGENT", help="The agent file.")]
@@ -76,6 +78,11 @@ def show(result: Any, flags: Flags, *, json: bool = False) -> None:
         content = getattr(result, "summary", None) or asdict(result)
         if stored_at := getattr(result, "stored_at", None):
             content = content | {"stored_at": stored_at}
-        typer.echo(orjson.dumps(content, default=str).decode())
+        typer.echo(escaped_json(orjson.dumps(content, default=str).decode()))
     else:
-        typer.echo(str(result), err=flags.get("progress") == "json")
+        echo(result, err=flags.get("progress") == "json")
+
+
+def echo(text: object, *, err: bool = False) -> None:
+    """Results and errors can quote cases and models."""
+    typer.echo(escaped(str(text)), err=err)

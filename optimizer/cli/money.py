@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import optimizer
-from optimizer.cli.flags import RED_VERDICT, Agent, Flags, Json, RunFolder, limits, shared, show, with_flags
+from optimizer.cli.flags import RED_VERDICT, Agent, Flags, Json, RunFolder, echo, limits, shared, show, with_flags
 from optimizer.errors import InputError
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def apply(
     """Show a run's evidence and diff, ask, and put the result in place."""
 
     def approve(change: "Change") -> bool:
-        typer.echo(f"{change.diff}\n\n{change.evidence}")
+        echo(f"{change.diff}\n\n{change.evidence}")
         if yes:
             return True
         typer.echo("Apply this? [y/N]: ", nl=False, err=True)
@@ -66,7 +66,7 @@ def apply(
         return answer.strip().lower() in ("y", "yes")
 
     change = optimizer.apply(run, candidate=candidate, approve=approve)
-    typer.echo(str(change))
+    echo(change)
     if change.files and not change.applied:
         raise typer.Exit(1)
 

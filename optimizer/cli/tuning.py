@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import optimizer
-from optimizer.cli.flags import RED_VERDICT, Agent, Flags, Json, limits, shared, show, with_flags
+from optimizer.cli.flags import RED_VERDICT, Agent, Flags, Json, echo, limits, shared, show, with_flags
 
 commands = typer.Typer()
 
@@ -28,7 +28,7 @@ def init(
     sheet: Annotated[str | None, typer.Option(help="The workbook's sheet that holds the cases.")] = None,
 ) -> None:
     """Write a starting project."""
-    typer.echo(optimizer.init(folder, cases=cases, target=target, sheet=sheet))
+    echo(optimizer.init(folder, cases=cases, target=target, sheet=sheet))
 
 
 @commands.command()
@@ -56,7 +56,7 @@ def evaluate(flags: Flags, agent: Agent = Path("agent.yaml"), json: Json = False
 @commands.command()
 @with_flags(shared)
 def compare(flags: Flags, a: Path, b: Path, json: Json = False) -> None:
-    """Test agent B against agent A, on A's cases. Exits 3 if B is worse."""
+    """Test agent B against agent A, on those of A's cases that neither was tuned on. Exits 3 if B is worse."""
     result = optimizer.compare(a, b, **flags)
     show(result, flags, json=json)
     if result.verdict == "worse":

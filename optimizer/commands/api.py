@@ -45,7 +45,7 @@ def evaluate(agent: AnyAgent, **keywords: Unpack[Arguments]) -> Evaluation:
 
 
 def compare(a: AnyAgent, b: AnyAgent, **keywords: Unpack[Arguments]) -> Comparison:
-    """Gives a paired verdict on B against A, over all of A's cases."""
+    """Gives a paired verdict on B against A, over those of A's cases that neither was tuned on."""
     (first, second), options = prepare([a, b], keywords)
     return finish(measure.compare(first, second, options))
 

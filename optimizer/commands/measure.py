@@ -1,23 +1,35 @@
 """`evaluate` and `compare`: one pass over all cases, with no search."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from optimizer.agents.apart import KeptApart
 from optimizer.commands.estimate import require_budget
+from optimizer.commands.full_pass import FullPassRunner, spread_first
 from optimizer.commands.options import Options
 from optimizer.commands.project import Project
 from optimizer.commands.session import one_off
-from optimizer.errors import counted
+from optimizer.commands.tuned_on import TunedOn, tuned_on
+from optimizer.errors import InputError, counted
 from optimizer.metrics.judges.choice import require_independent
+from optimizer.report.escapes import escaped
+from optimizer.report.side_effects import fallen_groups, paired_per_case, per_case
 from optimizer.report.spending import amounts
-from optimizer.report.wording import clipped, cost_sentence, gain_with_interval
+from optimizer.report.wording import (
+    case_cost_sentences,
+    clipped,
+    cost_sentence,
+    gain_with_interval,
+    harm_sentences,
+    red_guards,
+)
 from optimizer.rollouts.dispatcher import Dispatcher, Scope
-from optimizer.rollouts.runner import Runner
 from optimizer.search.evidence import Evidence, written_min_delta
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.candidate import ORIGINAL, Candidate
+from optimizer.spec.cases import Case
 from optimizer.spec.identity import digest
 
 _SECOND = Candidate({"agent": "B"})
@@ -49,12 +61,24 @@ class Evaluation(Paid):
     ungraded: int
     # If every case scored 0, one answer and its ground truth: the answers' form is the likely cause.
     miss: dict[str, Any] | None
+    # The price, tokens and latency of one answer.
+    per_case: dict[str, float]
+    # How many of the cases the agent was tuned on, in which runs, and its loss on the others.
+    tuned_on: int
+    tuned_in: list[str]
+    held_out_loss: float | None
 
     def __str__(self) -> str:
         lines = [
             f"Loss {self.loss:.3f} (95% interval {self.low:.3f} to {self.high:.3f}) on {counted(self.cases, 'case')}."
         ]
         lines += [f"  {name}: {value:.3f}" for name, value in self.metrics.items()]
+        if self.tuned_on:
+            rest = "" if self.held_out_loss is None else f" On the rest, its loss is {self.held_out_loss:.3f}."
+            lines.append(
+                f"The agent was tuned on {self.tuned_on:,} of these cases ({_where(self.tuned_in)}), "
+                f"so this loss flatters it.{rest}"
+            )
         lines += [f"{of['cases']:,} failed ({kind}): {of['example']!r}" for kind, of in self.failures.items()]
         lines += [f"The judge failed on {self.ungraded:,}, which its metric leaves out."] * bool(self.ungraded)
         if self.miss:
@@ -64,7 +88,8 @@ class Evaluation(Paid):
                 + f", where {expected!r} was expected" * bool(expected)
                 + "."
             )
-        return "\n".join([*lines, cost_sentence(vars(self))])
+        lines += case_cost_sentences({"original": self.per_case, "lead": None})
+        return escaped("\n".join([*lines, cost_sentence(vars(self))]))
 
 
 @dataclass(frozen=True)
@@ -78,10 +103,20 @@ class Comparison(Paid):
     cases: int
     a: dict[str, Any]
     b: dict[str, Any]
+    # The labels and tags on which B clearly scores lower.
+    fell: list[dict[str, Any]]
+    # The price, tokens and latency of one answer of `a` and of `b`, and `latency_changed`.
+    per_case: dict[str, Any]
+    # How many cases were left out because A or B was tuned on them, and in which runs.
+    left_out: int
+    tuned_in: list[str]
 
     def __str__(self) -> str:
         gain = gain_with_interval(vars(self))
         lines = [f"Verdict: {self.verdict}. B's gain over A is {gain} on {counted(self.cases, 'case')}."]
+        if self.left_out:
+            cases = counted(self.left_out, "case was", "cases were")
+            lines.append(f"{cases} left out, because A or B was tuned on them ({_where(self.tuned_in)}).")
         if self.verdict == "better" and self.low <= 0:
             lines.append("The test is one-sided. The interval is two-sided and more cautious, so it can include 0.")
         lines += [
@@ -89,17 +124,24 @@ class Comparison(Paid):
             for name, value in self.a["metrics"].items()
             if name in self.b["metrics"]
         ]
-        lines += [f"Red guard {g['name']}: {g['before']:.4g} to {g['after']:.4g}" for g in self.guards if g["red"]]
-        return "\n".join([*lines, cost_sentence(vars(self))])
+        lines += harm_sentences(red_guards(vars(self)), self.fell)
+        sides = {"original": self.per_case["a"], "lead": self.per_case["b"]}
+        lines += case_cost_sentences(self.per_case | sides, "B", "A")
+        return escaped("\n".join([*lines, cost_sentence(vars(self))]))
+
+
+def _where(runs: Sequence[str]) -> str:
+    return f"in {', '.join(runs[:3])}{', …' * (len(runs) > 3)}" if runs else "they stand in its demos or instructions"
 
 
 async def evaluate(file: AgentFile, options: Options) -> Evaluation:
     project = Project(file)
     cases, loss = project.suite.cases, project.scorecard.loss
     await require_budget(project, cases, len({case.group for case in cases}), "one pass over the cases")
+    seen = tuned_on([project], cases, options.output)
     async with one_off("eval", [project], options) as dispatcher:
-        runner = Runner(project.agent_for, project.scorecard, dispatcher, project.search.acceptance.repeats)
-        scores = await runner.score(ORIGINAL, cases, Scope("eval"))
+        runner = FullPassRunner(project.agent_for, project.scorecard, dispatcher, project.search.acceptance.repeats)
+        scores = await runner.score(ORIGINAL, spread_first(cases), Scope("eval"))
         paid = paid_by(dispatcher, project)
     failures = [scored.failure for scored in scores if scored.failure]
     examples = dict(reversed(failures))
@@ -111,6 +153,7 @@ async def evaluate(file: AgentFile, options: Options) -> Evaluation:
         for scored in scores
         if not scored.failure
     )
+    held_out = [scored for scored in scores if scored.case.group not in seen.clusters]
     low, high = loss.estimate(scores).interval(0.0, 1.0)
     return Evaluation(
         **paid,
@@ -125,11 +168,15 @@ async def evaluate(file: AgentFile, options: Options) -> Evaluation:
         },
         ungraded=sum(bool(scored.ungraded) for scored in scores),
         miss=next(misses, None) if loss.of(scores) == 1 else None,
+        per_case=per_case(scores),
+        tuned_on=len(scores) - len(held_out),
+        tuned_in=seen.runs,
+        held_out_loss=loss.of(held_out) if held_out else None,
     )
 
 
 async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
-    """A's file gives the cases, the metrics, the statistics and the caps."""
+    """A's file gives the metrics, the statistics, the caps and the cases, less those that either was tuned on."""
     first, second = (
         Project(a),
         Project(b.with_settings({("evaluations", "optimizer", "budget"): _budget_for_b(a, b)})),
@@ -137,16 +184,38 @@ async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
     require_independent(first.scorecard.metrics, second.file)
     agents = {ORIGINAL: first.agent_for(ORIGINAL), _SECOND: KeptApart(second.agent_for(ORIGINAL))}
     salt = digest(first.agent_parts(), second.agent_parts())
-    cases, spec = first.suite.cases, first.search
+    seen = tuned_on([first, second], first.suite.cases, options.output)
+    cases, spec = _held_out(first, seen), first.search
     await require_budget(first, cases, 2 * len({case.group for case in cases}), "a pass of both agents")
     async with one_off("compare", [first, second], options) as dispatcher:
-        runner = Runner(agents.__getitem__, first.scorecard, dispatcher, spec.acceptance.repeats)
-        pairs = await runner.duel(ORIGINAL, _SECOND, cases, Scope("compare", salt=salt))
+        runner = FullPassRunner(agents.__getitem__, first.scorecard, dispatcher, spec.acceptance.repeats)
+        pairs = await runner.duel(ORIGINAL, _SECOND, spread_first(cases), Scope("compare", salt=salt))
         paid = paid_by(dispatcher, first, second)
     evidence = Evidence(pairs, first.scorecard.loss, spec)
     shown = evidence.as_json()
     figures = {key: shown[key] for key in ("gain", "low", "high", "guards", "cases")}
-    return Comparison(**paid, verdict=_verdict(evidence), **figures, a=shown["original"], b=shown["lead"])
+    costs = paired_per_case(pairs)
+    return Comparison(
+        **paid,
+        verdict=_verdict(evidence),
+        **figures,
+        a=shown["original"],
+        b=shown["lead"],
+        fell=fallen_groups(pairs, evidence.loss),
+        per_case={"a": costs["original"], "b": costs["lead"], "latency_changed": costs["latency_changed"]},
+        left_out=len(first.suite.cases) - len(cases),
+        tuned_in=seen.runs,
+    )
+
+
+def _held_out(project: Project, seen: TunedOn) -> list[Case]:
+    if cases := [case for case in project.suite.cases if case.group not in seen.clusters]:
+        return cases
+    raise InputError(
+        f"{project.file.source}: no case is left to compare on, because A or B was tuned on all of them "
+        f"({_where(seen.runs)}). Give A new cases, or tune with cases held out for test, which "
+        "`acceptance.rule: raw` does not do."
+    )
 
 
 def _budget_for_b(a: AgentFile, b: AgentFile) -> dict[str, Any]:

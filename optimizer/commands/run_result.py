@@ -1,6 +1,5 @@
 """What `optimize` hands back."""
 
-import shlex
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -8,6 +7,9 @@ from typing import Any
 
 from optimizer.agents.user_code.standalone.config import Config
 from optimizer.commands.load import load
+from optimizer.report.advice import change_lines, next_steps
+from optimizer.report.escapes import escaped
+from optimizer.report.run_folder import TRIALS, RunFolder
 from optimizer.report.wording import cost_sentence, remarks, stop_sentence, stored_notice, verdict_sentence
 
 
@@ -43,9 +45,18 @@ class RunResult:
         return load(self.folder / "candidate.yaml") if self.summary["candidate_patch"] else None
 
     def __str__(self) -> str:
-        lines = stored_notice(self.stored_at)
-        lines += [verdict_sentence(self.summary), *remarks(self.summary), cost_sentence(self.summary)]
-        if self.verdict == "unproven":
-            command = f"evaltune apply --candidate {shlex.quote(str(self.folder))}"
-            lines.append(f"The lead is in candidate.yaml. To use it anyway: {command}")
-        return "\n".join([*lines, f"{stop_sentence(self.summary['stop_reason'])} Files: {self.folder}"])
+        summary, folder = self.summary, RunFolder(self.folder)
+        manifest, lead = folder.manifest, summary["patch"] or summary["candidate_patch"] or {}
+        changes = change_lines(lead, manifest["original"], folder.read_rows(TRIALS)) if manifest and lead else []
+        heading = "What changed:" if summary["patch"] else "What the lead, in candidate.yaml, changes:"
+        lines = [
+            *stored_notice(self.stored_at),
+            verdict_sentence(summary),
+            *([heading] if changes else []),
+            *(f"  {line}" for line in changes),
+            *remarks(summary),
+            f"{cost_sentence(summary)} {stop_sentence(summary['stop_reason'])}",
+            f"Files: {self.folder}",
+            *map(str, next_steps(summary, manifest, self.folder) if manifest else ()),
+        ]
+        return escaped("\n".join(lines))

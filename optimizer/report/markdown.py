@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from optimizer.errors import counted
 from optimizer.report.diffs import line_diff
+from optimizer.report.escapes import escaped
 from optimizer.report.record import Record, Row
 from optimizer.report.wording import (
     COST_GROUPS,
@@ -25,7 +26,13 @@ def render_markdown(record: Record) -> str:
     blocks = [
         f"# {_text(record.manifest['agent'])}",
         f"**{_text(record.headline)}** {_text(record.cost)}",
-        "\n".join(f"- {_text(remark)}" for remark in record.remarks),
+        "\n".join(
+            f"- {_text(line)}" for line in [*(f"Changed {line}" for line in record.change_lines), *record.remarks]
+        ),
+        *(
+            f"{_text(text)}: {_code(code, len(code))}" if code else f"{_text(text)}."
+            for text, code in record.next_steps
+        ),
         *_change(record),
         *_metrics(record),
         *_cases(record),
@@ -40,7 +47,7 @@ def _change(record: Record) -> Iterator[str]:
     if changes := record.changes(record.lead):
         yield f"## The change\n\n{LEAD_HOMES[record.verdict]}"
     for change in changes:
-        before, after = shown_value(change.before), shown_value(change.after)
+        before, after = escaped(shown_value(change.before)), escaped(shown_value(change.after))
         if "\n" not in before + after and max(len(before), len(after)) <= _LONGEST_NAME / 2:
             yield f"{_code(change.path)}: {_code(before)} → {_code(after)}"
         else:
@@ -123,15 +130,15 @@ def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def _text(text: str) -> str:
-    escaped = re.sub(
+    plain = re.sub(
         r"[\\`*\[\]<>|~&!#]|(?<![^\W_])_|_(?![^\W_])|\$(?![\d.,]+[\s,.]|[\d.,]+$)", r"\\\g<0>", printable(text)
     )
     # No escape keeps GitHub from making a mention, a reference or a link of these. A word joiner does.
-    return re.sub(r"@|#|:(?=//)|www(?=\.)", "\\g<0>\u2060", escaped, flags=re.IGNORECASE)
+    return re.sub(r"@|#|:(?=//)|www(?=\.)", "\\g<0>\u2060", plain, flags=re.IGNORECASE)
 
 
-def _code(text: str) -> str:
-    line = clipped(printable(text), _LONGEST_NAME)
+def _code(text: str, most: int = _LONGEST_NAME) -> str:
+    line = clipped(printable(text), most)
     fence, padding = _backticks(line, 1), " " * ("`" in line or not line)
     return f"{fence}{padding}{line}{padding}{fence}"
 

@@ -1,12 +1,15 @@
 """All that the reports know of a run, read from its folder. The run may be unfinished, or still going."""
 
+import os
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
 from optimizer.errors import counted
+from optimizer.report.advice import Step, change_lines, next_steps
 from optimizer.report.outcomes import changed_cases
 from optimizer.report.run_folder import EVENTS, PAIRS, RunFolder
 from optimizer.report.spending import spending
@@ -63,6 +66,19 @@ class Record:
         if unanswered := self.spending["unconfirmed"]["calls"]:
             found.append(f"The worst-case price counts for {counted(unanswered, 'call')} with no answer yet.")
         return found
+
+    @property
+    def change_lines(self) -> list[str]:
+        return change_lines(self.lead, self.manifest["original"], self.trials)
+
+    @property
+    def next_steps(self) -> list[Step]:
+        if not self.summary:
+            return [Step("If it has stopped, the command that started it resumes it")]
+        # Reports are shared, so they give the path from the agent file's folder, and none of this machine.
+        return next_steps(
+            self.summary, self.manifest, PurePath(os.path.relpath(self.folder.path.resolve(), self.folder.project))
+        )
 
     @cached_property
     def trials(self) -> list[Row]:

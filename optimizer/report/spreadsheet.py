@@ -7,6 +7,8 @@ from typing import Any
 
 import orjson
 
+from optimizer.report.escapes import escaped, escaped_json
+
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
@@ -25,7 +27,8 @@ def write_csv(rows: Iterable[Mapping[str, Any]]) -> bytes:
 
 def _cell(value: Any) -> Any:
     if isinstance(value, dict | list | tuple):
-        value = orjson.dumps(value).decode()
-    if isinstance(value, str) and (value.lstrip().startswith(_FORMULA_STARTS) or value[:1] in ("\t", "\r")):
-        return f"'{value}"
-    return value
+        value = escaped_json(orjson.dumps(value).decode())
+    if not isinstance(value, str):
+        return value
+    text = escaped(value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith("\t") else text

@@ -7,11 +7,12 @@ from typing import Any
 
 from optimizer.metrics.loss import Loss
 from optimizer.metrics.scored import Pair, Scored
+from optimizer.report.side_effects import fallen_groups, paired_per_case, per_case
 from optimizer.report.spending import spending
 from optimizer.search.context import Context
 from optimizer.search.gate import HELD_OUT
 from optimizer.search.loop import Finding
-from optimizer.spec.splits import count_clusters
+from optimizer.spec.splits import SPLIT_NAMES, count_clusters
 from optimizer.stats.power import TYPICAL_VARIANCE, clusters_to_prove
 
 _NO_TEST = {"cases": 0, "gain": 0.0, "low": 0.0, "high": 0.0}
@@ -32,6 +33,7 @@ def summarize(finding: Finding, context: Context) -> dict[str, Any]:
     }
     # With nothing to compare, the best agent is the original, and its gain is exactly nothing.
     untested = _NO_TEST if verdict == "unchanged" else {"cases": 0, "gain": None, "low": None, "high": None}
+    pairs = [pair for found in _paired(finding).values() for pair in found]
     return {
         "verdict": verdict,
         "stop_reason": finding.stop_reason,
@@ -45,10 +47,13 @@ def summarize(finding: Finding, context: Context) -> dict[str, Any]:
         "validation": validation,
         "test": test or untested,
         "metric_changes": {split: _metric_changes(pairs, context.loss) for split, pairs in _paired(finding).items()},
+        "fell": fallen_groups(pairs, context.loss),
+        "per_case": _per_case(finding, pairs),
         "saving": finding.test.saving if finding.test and spec.tolerance else None,
         "train_test_gap": test["lead"]["loss"] - lead.loss if test else None,
         "quarantined": [dict(each.lead.candidate.patch) for each in finding.looks if each.quarantined],
         "cases_to_settle": _cases_to_settle(finding, context) if verdict == "unproven" else None,
+        "cases": sum(len(getattr(context.splits, name)) for name in SPLIT_NAMES),
         "pasted_cases": finding.pasted,
         "held_out_seen": _times_seen(context),
         "trials": finding.trials,
@@ -82,6 +87,16 @@ def _paired(finding: Finding) -> dict[str, Sequence[Pair]]:
         return held_out
     # The raw rule holds nothing out, and scores both on every case.
     return {"train": [Pair(*sides) for sides in zip(finding.original_scores, finding.lead.scores, strict=True)]}
+
+
+def _per_case(finding: Finding, pairs: Sequence[Pair]) -> dict[str, Any] | None:
+    if pairs:
+        return paired_per_case(pairs, side_by_side=bool(finding.look or finding.test))
+    if not finding.original_scores:
+        return None
+    # A lead that was never tested has only its train cases to go by.
+    lead = per_case(finding.lead.scores) if finding.lead.candidate.patch and finding.lead.scores else None
+    return {"original": per_case(finding.original_scores), "lead": lead, "latency_changed": False}
 
 
 def _metric_changes(pairs: Sequence[Pair], loss: Loss) -> dict[str, dict[str, Any]]:

@@ -1,6 +1,5 @@
 """A sweep's results as a table, a CSV file and sentences."""
 
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,10 +7,12 @@ from typing import Any
 import orjson
 
 from optimizer.errors import counted
-from optimizer.report.run_folder import RunFolder
+from optimizer.report.advice import change_lines, higher_cap, use_step
+from optimizer.report.escapes import escaped, escaped_json
+from optimizer.report.run_folder import TRIALS, RunFolder
 from optimizer.report.spreadsheet import write_csv
 from optimizer.report.sweep_plot import plot
-from optimizer.report.wording import clipped, dollars, points, printable
+from optimizer.report.wording import clipped, cost_sentence, dollars, points, printable, remarks
 
 SWEEP_SUMMARY = "sweep.json"
 SWEEP_SHAPE = {"complete": bool, "caps": dict, "runs": list, "picks": list, "calls": int, "unpriced": list}
@@ -56,7 +57,8 @@ def write_sweep_reports(folder: RunFolder, summary: Row) -> None:
     folder.write("sweep.csv", write_csv(_csv_row(row, row["run_id"] in winners) for row in summary["runs"]))
     folder.write("sweep.svg", plot(summary))
     # Written last: it is what makes a sweep final.
-    folder.write_json(SWEEP_SUMMARY, summary)
+    content = orjson.dumps(summary, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE).decode()
+    folder.write(SWEEP_SUMMARY, escaped_json(content).encode())
 
 
 def sweep_text(summary: Row, folder: Path) -> str:
@@ -66,16 +68,22 @@ def sweep_text(summary: Row, folder: Path) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
     if any(row["verdict"] == "improved" and not row["proven_among_all"] for row in rows):
-        lines.append(f"* Not proven once it is allowed for that {len(rows)} runs had a chance to be lucky.")
+        lines.append(f"* Not significant after correcting for {len(rows)} runs.")
     lines += [printable(f"Run {n} {r['state']}: {r['error']}") for n, r in enumerate(rows, 1) if r["error"]]
     lines += [line for pick in summary["picks"] for line in _pick_lines(pick, rows, folder)]
     if not summary["picks"]:
-        lines.append("No winner: the runs have no validation cases, or the budget ran out. Raise it, and sweep again.")
+        lines.append("No winner: the runs have no validation cases, or the budget ran out.")
+    lines += [cost_sentence({"reused": {"calls": 0}, **summary}), f"Files: {folder}"]
     if not summary["complete"]:
         lines.append("The same command resumes the runs that stopped.")
-    unpriced = f" (no price is known for {', '.join(summary['unpriced'])})" * bool(summary["unpriced"])
-    cost = f"It took {counted(summary['calls'], 'call')} and {dollars(summary['usd'])}{unpriced}."
-    return "\n".join([*lines, f"{cost} Files: {folder}"])
+    elif cap := _cap_reached(summary):
+        lines.append(f"To search further, sweep again with a higher cap: {higher_cap(cap, summary['caps'][cap])}")
+    return escaped("\n".join(lines))
+
+
+def _cap_reached(summary: Row) -> str | None:
+    stops = {row["stop_reason"] for row in summary["runs"]}
+    return next((cap for cap in summary["caps"] if cap in stops or not summary["picks"]), None)
 
 
 def _cells(row: Row) -> list[str]:
@@ -85,10 +93,16 @@ def _cells(row: Row) -> list[str]:
         (row["verdict"] or row["state"]) + "*" * (row["verdict"] == "improved" and not row["proven_among_all"]),
         f"{final['loss']:.3f} ({final['low']:.2f} to {final['high']:.2f})" if final else "",
         f"{points(test['gain'])} ({points(test['low'])} to {points(test['high'])})" if test else "",
-        dollars(1000 * final["usd_per_case"]) if final else "",
+        _price(final) if final else "",
         f"{row['calls']:,}",
         dollars(row["usd"]),
     ]
+
+
+def _price(final: Row) -> str:
+    if final["usd_per_case"] or not final["tokens"]:
+        return dollars(1000 * final["usd_per_case"])
+    return f"{counted(round(final['tokens']), 'token')} a case"
 
 
 def _pick_lines(pick: Row, rows: Sequence[Row], folder: Path) -> Iterator[str]:
@@ -103,7 +117,21 @@ def _pick_lines(pick: Row, rows: Sequence[Row], folder: Path) -> Iterator[str]:
     if pick["goal"] == "quality" and len(pick["runs"]) > 1:
         runs = "runs" if len(pick["tied"]) > 1 else "run"
         yield (f"  It is not proven better than {runs} {tied}." if tied else "  It is proven better than the rest.")
-    yield f"  To use it: evaltune apply {shlex.quote(str(folder / pick['winner']))}"
+    yield from (f"  {line}" for line in _winner_lines(RunFolder(folder / pick["winner"])))
+
+
+def _winner_lines(run: RunFolder) -> Iterator[str]:
+    if not ((manifest := run.manifest) and (summary := run.summary)):
+        return
+    if patch := summary["patch"]:
+        yield from (f"Changed {line}" for line in change_lines(patch, manifest["original"], run.read_rows(TRIALS)))
+        yield from remarks(summary)
+    if not (patch or manifest["matrix"]):
+        yield "It is the agent as it stands, so there is nothing to apply."
+    elif manifest["file"]:
+        yield str(use_step("To use it", manifest, run.path))
+    else:
+        yield f"To use it: optimizer.load({str(run.path / 'best.yaml')!r})"
 
 
 def _csv_row(row: Row, winner: bool) -> dict[str, Any]:

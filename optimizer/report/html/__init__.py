@@ -11,6 +11,7 @@ import jinja2
 from optimizer.errors import counted
 from optimizer.report import wording
 from optimizer.report.diffs import word_diff
+from optimizer.report.escapes import escaped
 from optimizer.report.html import charts
 from optimizer.report.knobs import knobs
 from optimizer.report.outcomes import Confusion, case_gain
@@ -45,6 +46,7 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE),
         autoescape=True,
+        finalize=lambda value: escaped(value) if type(value) is str else value,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
