@@ -18,6 +18,10 @@ RUN useradd --uid 1000 --create-home evaltune \
 ENV RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9
 
+# `ray job stop` kills a job after 3 s. This leaves time for a call of execution.llm_timeout (120 s) to be kept.
+ENV RAY_JOB_STOP_WAIT_TIME_S=150
+COPY --chmod=755 deploy/drain.py /usr/local/bin/evaltune-drain
+
 USER 1000:1000
 WORKDIR /project
 CMD ["evaltune", "--help"]

@@ -7,6 +7,7 @@ include:
 
 x-environment: &environment
   RAY_AUTH_MODE: token
+  RAY_JOB_STOP_WAIT_TIME_S: "150"
   RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it to a random string, such as the output of `openssl rand -hex 32`}
   # A name with no value is passed on only when it is set.
   ANTHROPIC_API_KEY:
@@ -32,6 +33,9 @@ x-node: &node
     context: ..
     dockerfile: deploy/Dockerfile
   init: true
+  # A stop waits for calls in flight. If one can take more than 120 s, raise this and RAY_JOB_STOP_WAIT_TIME_S.
+  entrypoint: [evaltune-drain]
+  stop_grace_period: 160s
   restart: unless-stopped
   shm_size: 512mb
   env_file:
@@ -61,6 +65,7 @@ services:
       timeout: 15s
       retries: 12
 
+  # No depends_on: Compose would stop the workers before the driver. One that starts too early is restarted.
   worker:
     <<: *node
     command: >-
@@ -68,9 +73,6 @@ services:
     environment: *environment
     deploy:
       replicas: 2
-    depends_on:
-      head:
-        condition: service_healthy
 
   postgres:
     image: postgres:17

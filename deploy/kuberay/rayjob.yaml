@@ -19,6 +19,8 @@ spec:
         num-cpus: "0" # the head runs the driver and no worker
       template:
         spec:
+          # A stop waits for calls in flight. If one can take more than 120 s, raise this and RAY_JOB_STOP_WAIT_TIME_S.
+          terminationGracePeriodSeconds: &grace 160
           securityContext: &not-root
             runAsNonRoot: true
             runAsUser: 1000
@@ -28,6 +30,11 @@ spec:
           containers:
             - name: ray-head
               image: &image evaltune:0.1.0
+              env:
+                - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "150"}
+              lifecycle: &drain
+                preStop:
+                  exec: {command: [evaltune-drain]}
               # Keys stay out of runtimeEnvYAML, which anyone with the cluster's token can read.
               envFrom: &settings
                 - secretRef: {name: evaltune} # model keys, EVALTUNE_STORAGE, OTEL_EXPORTER_OTLP_HEADERS
@@ -52,10 +59,12 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            terminationGracePeriodSeconds: *grace
             securityContext: *not-root
             containers:
               - name: ray-worker
                 image: *image
+                lifecycle: *drain
                 envFrom: *settings
                 securityContext: *unprivileged
                 resources:
