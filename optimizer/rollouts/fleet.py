@@ -87,7 +87,7 @@ class Fleet:
         variables = [{} if remote else {**file.dotenv, **hosted} for file in files]
         # Projects share a service that is the same for both.
         harmless = frozenset[str]().union(*(file.harmless for file in files))
-        secrets = [Secrets(file.secrets, harmless) for file in files]
+        secrets = [Secrets(file.secrets + ([] if remote else file.secrets_on_disk), harmless) for file in files]
         return Setup(list(map(self._member, self._numbers)), variables, secrets)
 
     async def _start(self) -> None:

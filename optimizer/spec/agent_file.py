@@ -15,7 +15,7 @@ import yaml
 from optimizer.errors import InputError
 from optimizer.spec.case_files import read_yaml_with_cases
 from optimizer.spec.cases import Case
-from optimizer.spec.credentials import VARIABLE, credentials_in, is_credential
+from optimizer.spec.credentials import VARIABLE, is_ordinary
 from optimizer.spec.files import decoded, read_bytes
 from optimizer.spec.holodeck import config_origin, user_folder, with_project_config
 from optimizer.spec.paths import Location, locate, value_at, with_value
@@ -32,6 +32,8 @@ from optimizer.spec.variables import (
     map_texts,
     read_dotenv,
     secret_fields,
+    secrets_in_files,
+    secrets_in_variable,
     unescape,
     without_secrets,
 )
@@ -119,13 +121,22 @@ class AgentFile:
         return [*late, *sorted(self._secret_values)]
 
     @cached_property
+    def secrets_on_disk(self) -> list[str]:
+        """For workers on this machine only."""
+        named = (value_at(tool, ("env_file",)) for tool in self.written.get("tools") or ())
+        paths = {*self.root.glob(".env*"), *self.root.glob("*.env"), *(self.root / name for name in named if name)}
+        return secrets_in_files(path for path in sorted(paths) if path.suffix not in (".example", ".sample"))
+
+    @cached_property
     def harmless(self) -> frozenset[str]:
         """For a `Redactor`: what passes for a secret, but stands in the cases or the agent's own text."""
-        return Redactor(self.environment, self.secrets).held_by(self._texts())
+        return Redactor(self.environment, self.secrets + self.secrets_on_disk).held_by(self._texts())
 
     def without_secrets(self, data: Any) -> Any:
         """Settings with each key masked, for hashing. It also knows the keys that this file's `${VAR}` bring in."""
-        return without_secrets(data, [value for value in self._secret_values if len(value) >= 6])
+        return without_secrets(
+            data, [value for value in self._secret_values if len(value) >= 6 and not is_ordinary(value)]
+        )
 
     def _texts(self) -> Iterator[Any]:
         yield without_secrets(self.written)
@@ -143,10 +154,7 @@ class AgentFile:
 
     def _secrets_in(self, variable: str) -> list[str]:
         value = self.environment.get(variable, "")
-        parts = [value[span.start : span.end] for span in credentials_in(value)]
-        if is_credential(variable, value):
-            return [value]
-        return parts or [value] * (variable in self._secret_variables)
+        return secrets_in_variable(variable, value) or [value] * (variable in self._secret_variables)
 
     @cached_property
     def _secret_variables(self) -> set[str]:

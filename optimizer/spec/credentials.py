@@ -16,7 +16,9 @@ _CERTAIN_NAME = re.compile(
 )
 # These also name settings, such as a routing key or a stop token.
 _POSSIBLE_NAME = re.compile(r"(^|_)(keys?|\w*token|secrets?|password|auth|creds|dsn|cookie|signature|sig|jwt)(_|$)")
-_ABOUT_A_SECRET = re.compile(r"_(file|path|dir|url|uri|endpoint|host|name|user|username|type|model|prefix|pattern)$")
+_ABOUT_A_SECRET = re.compile(
+    r"_(file|path|dir|url|uri|endpoint|host|name|user|username|type|model|prefix|pattern|limit|count|error)$"
+)
 SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 
 _PLACEHOLDERS = frozenset(
@@ -71,7 +73,9 @@ def is_credential(name: str, value: str) -> bool:
         return False
     if _CERTAIN_NAME.search(_words(name)):
         return len(value) >= 5
-    return len(value) >= 8 and (not is_phrase(value) or bool(re.search("secret|passw|token-|key-", value.lower())))
+    return len(value) >= 8 and (
+        not is_phrase(value) or bool(re.search("secret[-_]|-secret|token-|key-", value.lower()))
+    )
 
 
 def may_be_credential(name: str, value: str) -> bool:
@@ -108,8 +112,7 @@ def is_ordinary(value: str) -> bool:
 
 def is_phrase(value: str) -> bool:
     """Only words and small numbers, as in `tier2_support` or `<|endoftext|>`."""
-    pieces = re.findall(r"[^\W_]+", value)
-    return all(re.fullmatch(r"\d{1,3}", p) or _is_word(re.sub(r"(?<=\D)\d{1,2}$", "", p)) for p in pieces)
+    return all(map(_is_word, re.findall(r"[^\W_]+", value)))
 
 
 def without_credentials(text: str) -> str:
@@ -169,7 +172,11 @@ def _is_token(text: str) -> bool:
 
 
 def _is_word(text: str) -> bool:
-    return not text.isdigit() and is_ordinary(text)
+    """Or a year, a small number, or a word with a version, such as `tier2` and `v2`."""
+    letters = text.rstrip("0123456789")
+    if letters in ("", text):
+        return is_ordinary(text) if letters else bool(re.fullmatch(r"\d{1,3}|20[0-3]\d", text))
+    return len(text) - len(letters) <= 2 and is_ordinary(letters) and bool(re.search(r"(?i)[aeiouy]|^.$", letters))
 
 
 @lru_cache(maxsize=4096)

@@ -137,7 +137,7 @@ def _with_parts(secret: str, *, certain: bool) -> Iterator[tuple[str, bool]]:
     if "%" in secret:
         yield unquote(secret), certain
     # A server may quote the token without its scheme, the password without its user, or one key of several.
-    for part in re.split(r"[\s:,;]+|(?<=\w)=(?=\w)", secret):
+    for part in re.split(r"[\s:,;]+|(?<=\w)=(?=\w)", secret) if not secret.startswith("{") else ():
         if len(part) >= _PIECE_OF_MESSAGE and not is_phrase(part):
             yield part, certain
     if scheme := re.fullmatch(r"(?:Bearer|Basic|Token) (\S+)", secret):
@@ -192,7 +192,7 @@ def _shared_start(a: str, b: str) -> int:
 def _is_secret(text: str, start: int, end: int, form: str) -> bool:
     """Not the word `production` of the key `production-4f7a`, nor the password `test` in `latest`."""
     if end - start < len(form):
-        return end - start >= 14 or not is_phrase(text[start:end])
+        return end - start >= 14 or not is_phrase(piece := text[start:end]) or any(map(str.isdigit, piece))
     inside_word = text[max(start - 1, 0) : start].isalpha() or text[end : end + 1].isalpha()
     return len(form) >= _SHORTEST_IN_REPLY or not inside_word
 

@@ -3,7 +3,8 @@
 import io
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from optimizer.spec.credentials import (
     Span,
     credentials_in,
     is_credential,
+    is_ordinary,
     is_phrase,
     is_placeholder,
     is_secret_name,
@@ -51,6 +53,20 @@ def read_dotenv(*folders: Path) -> dict[str, str]:
         found = dotenv_values(stream=io.StringIO(text))
         values |= {name: value for name, value in found.items() if value is not None}
     return {name: value for name, value in values.items() if name not in os.environ}
+
+
+def secrets_in_files(paths: Iterable[Path]) -> list[str]:
+    """Of files like `.env`, which the user's code or an MCP server may load for itself."""
+    found: list[str] = []
+    for path in filter(os.path.isfile, paths):
+        with suppress(InputError):
+            values = dotenv_values(stream=io.StringIO(read_text(path)))
+            found += [secret for name, value in values.items() for secret in secrets_in_variable(name, value or "")]
+    return found
+
+
+def secrets_in_variable(name: str, value: str) -> list[str]:
+    return [value] if is_credential(name, value) else [value[span.start : span.end] for span in credentials_in(value)]
 
 
 def escape(text: str) -> str:
@@ -114,7 +130,8 @@ def without_secrets(data: Any, known: Collection[str] = ()) -> Any:
             return {key: masked(value[key], (*at, key)) for key in kept}
         if isinstance(value, list | tuple):
             return [masked(item, (*at, index)) for index, item in enumerate(value)]
-        if not isinstance(value, str):
+        # One word may be a setting whatever its name, and a result must not outlive a change to it.
+        if not isinstance(value, str) or (is_ordinary(value) and not is_read_late(at)):
             return value
         found = [Span(*m.span()) for secret in known if secret in value for m in re.finditer(re.escape(secret), value)]
         return replaced(value, [*spans.get(at, ()), *found], MASK)

@@ -76,9 +76,8 @@ def _message(problem: Any, key: str) -> str:
 def _key_parts(location: Sequence[str | int], data: Any, *, keep_last: bool) -> Iterator[str | int]:
     """Pydantic's path without the names of union members, which the user never wrote."""
     for position, part in enumerate(location):
-        if (isinstance(data, list) and isinstance(part, int)) or (
-            isinstance(data, dict) and part in data and data.get("type") != part
-        ):
+        in_list = isinstance(data, list) and isinstance(part, int)
+        if in_list or (isinstance(data, dict) and part in data and data.get("type") != part):
             data = data[part]
             yield part
         elif keep_last and position == len(location) - 1:
