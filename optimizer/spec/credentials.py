@@ -33,7 +33,8 @@ _UNPRONOUNCEABLE = re.compile(r"[b-df-hj-np-tv-xz]{5}", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d{1,7}([.,]\d+)?")
 
 _TOKEN = re.compile(
-    r"(?<![\w-])(?:(?:sk|glpat|xox[a-z]|xapp|xai|pplx|pypi|nvapi|tvly)-[\w-]{12,}+|github_pat_\w{20,}+"
+    r"(?<![\w-])(?:(?:sk|glpat|xox[a-z]|xapp|nvapi|tvly)-[\w-]{12,}+|github_pat_\w{20,}+"
+    r"|(?:xai|pplx|pypi)-[A-Za-z0-9]{16}[\w-]*+"
     r"|(?:gh[pousr]|hf|gsk|r8|npm|whsec|shp(?:at|ss)|dop_v1|[sr]k_live|[sr]k_test)_[A-Za-z0-9]{16,}+"
     r"|AIza[\w-]{20,}+|A[KS]IA[A-Z0-9]{16}\b|ya29\.[\w-]{20,}+|SG\.[\w-]{16,}+\.[\w-]{16,}+"
     r"|eyJ[\w-]{8,}+\.eyJ[\w-]++\.[\w-]*+)"

@@ -125,6 +125,10 @@ def _secrets(environment: Mapping[str, str], declared: Iterable[str]) -> Iterato
         if may_be_credential(name, value) or is_credential(name, value):
             yield from _with_parts(value, certain=is_credential(name, value))
         yield from _parts(value)
+        # A service account's file, say.
+        with suppress(ValueError):
+            fields = json.loads(value) if value.startswith("{") else {}
+            yield from _secrets({key: text for key, text in fields.items() if isinstance(text, str)}, ())
     for text in declared:
         for value in [environment.get(name, "") for name in VARIABLE.findall(text)] or [text]:
             # A variable can hold a whole address, of which only the password is secret.

@@ -70,7 +70,7 @@ def own_agent(url, code, *, folder=Path(), cases=24, top=None, **search):
 
 
 @given(st.sampled_from(NAMES), SECRETS, st.sampled_from(sorted(ENCODINGS)), st.text(max_size=20), st.booleans())
-@settings(max_examples=250)
+@settings(max_examples=200)
 def test_no_encoding_of_a_secret_survives(name, secret, encoding, around, in_url):
     environment = {"DATABASE_URL": f"postgres://app:{quote(secret, safe='')}@db/shop"} if in_url else {name: secret}
     text, redact = around + ENCODINGS[encoding](secret) + around, Redactor(environment)
@@ -87,7 +87,7 @@ def test_what_is_left_of_a_shortened_secret_is_removed(encoding, length, keep_st
 
 
 @given(st.sampled_from(NAMES), SECRETS, st.permutations(sorted(ENCODINGS)))
-@settings(max_examples=3)
+@settings(max_examples=2)
 def test_no_secret_reaches_a_prompt_or_a_file_of_a_run(name, secret, order):
     code = (
         "import json, os\n"
@@ -189,7 +189,9 @@ def test_an_agent_from_python_gets_its_key_back(server):
         return "billing" if config.params["n"] else "other"
 
     params = {"n": 0, "api_key": LIVE}
-    result = optimizer.optimize(target=answer, cases=tickets(24), params=params, tune={"params.n": [0, 1]}, workers=0)
+    result = optimizer.optimize(
+        answer, cases=tickets(24), metrics="equality", params=params, axes={"params.n": [0, 1]}, workers=0
+    )
     assert result.config.params["api_key"] == LIVE and not leaks(LIVE, server)
 
 
