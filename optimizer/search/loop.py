@@ -53,7 +53,8 @@ class Search:
         self._emit = context.events.emit
         self._unscored = UnscoredTrials(context)
         # A search that scored nothing is not replayed. It stays in the logs, and the numbers go on from there.
-        self._trials, self._waves, self._cycles = context.ledger.recall(_FAILED_SEARCHES) or (0, 0, 0)
+        earlier: list[int] = context.ledger.recall(_FAILED_SEARCHES) or [0, 0, 0]
+        self._trials, self._waves, self._cycles = earlier
         self._trial_ids, self._accepted = itertools.count(self._trials + 1), 0
         self._paid_off: dict[str, bool] = {}
         self._idle_phases = 0
