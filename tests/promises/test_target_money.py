@@ -83,7 +83,8 @@ def test_a_candidate_that_is_dearer_than_the_ceiling_shows_it_with_one_call():
     path = project(
         billing("0.01 if config.params.level == 1 else 0.5"), cases=60, target={"cost_max": 0.01}, search=search
     )
-    optimizer.optimize(path, workers=0)
+    with pytest.raises(RunStoppedError, match="max_usd"):
+        optimizer.optimize(path, workers=0)
     assert "0.5" in lines("bills.log") and billed() <= 3
 
 
@@ -120,7 +121,7 @@ BROKEN = 'Reply like {"price": "5 EUR"}.'
 
 
 def with_candidate(text, more="", **budget):
-    search = {"candidates": [{"instructions.inline": text}], "budget": budget}
+    search = {"candidates": [{"instructions.inline": text}, {"instructions.inline": "Be brief."}], "budget": budget}
     return project(FORMATTING.format(more=more), cases=120, target={"cost_max": 0.01}, search=search)
 
 
