@@ -148,8 +148,8 @@ class AgentFile:
     @cached_property
     def _secret_values(self) -> set[str]:
         """Those that `resolve` puts into the settings."""
-        used: list[str] = []
-        map_texts(self.written, lambda at, text: used.extend([] if is_read_late(at) else VARIABLE.findall(text)) or "")
+        expanded = map_texts(self.written, lambda at, text: "" if is_read_late(at) else text)
+        used = VARIABLE.findall(orjson.dumps(expanded, default=function_name).decode())
         return {secret for name in used for secret in self._secrets_in(name)}
 
     def _secrets_in(self, variable: str) -> list[str]:

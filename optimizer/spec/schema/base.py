@@ -51,7 +51,8 @@ def _describe(problem: Any, data: Any, source: str, origin: Callable[[Location],
     at = tuple(_key_parts(problem["loc"], data, keep_last=problem["type"] == "missing"))
     cause = problem.get("ctx", {}).get("error")
     elsewhere = origin and origin((*at, cause.key) if isinstance(cause, _UnknownKeyError) else at)
-    return ": ".join(filter(None, [elsewhere or source, not elsewhere and dotted(at), _message(problem, dotted(at))]))
+    place = [elsewhere] if elsewhere else [source, dotted(at)]
+    return ": ".join(filter(None, [*place, _message(problem, dotted(at))]))
 
 
 def _message(problem: Any, key: str) -> str:
