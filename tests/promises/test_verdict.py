@@ -12,7 +12,7 @@ import yaml
 
 import optimizer
 from tests.support import router
-from tests.support.command import evaltune, run_folders
+from tests.support.command import evaltune
 from tests.support.evals import optimize, project
 from tests.support.server import Fail, Say
 
@@ -80,8 +80,8 @@ def test_the_verdict_names_each_change_and_its_last_line_applies_them(server):
         assert f"instructions.inline: from {len(router.FIRST_DRAFT)} to {size} characters (Added: Rule for" in text
         assert f"model.temperature: from 0.9 to {heat:.6g}" in text
         assert f"evaltune apply {result.folder}" in text
-    _, *arguments = shlex.split(str(result).rpartition(": ")[2])
-    assert evaltune(*arguments, "--yes").returncode == 0
+    *command, folder = shlex.split(str(result).rpartition(": ")[2])
+    assert command == ["evaltune", "apply"] and optimizer.apply(folder).applied
     assert optimizer.load("agent.yaml") == result.config
 
 
@@ -161,7 +161,7 @@ def unsafe(text):
     }
 
 
-def test_no_control_character_of_a_case_or_a_model_reaches_a_report_or_the_terminal(server):
+def test_no_control_character_of_a_case_or_a_model_reaches_a_report_or_the_terminal(server, capsys):
     def handler(request):
         reply = router.router(request)
         if request.role == "applier":
@@ -174,16 +174,15 @@ def test_no_control_character_of_a_case_or_a_model_reaches_a_report_or_the_termi
     ]
     project(server.url, cases, max_cycles=1)
     Path("sweep.yaml").write_text(json.dumps({"agents": ["agent.yaml"], "matrix": {"description": [HOSTILE]}}))
-    done = [evaltune("run", "--workers", 0), evaltune("run", "--json")]
-    [folder], sweep = run_folders(), optimizer.sweep("sweep.yaml", workers=0)
-    assert (
-        done[0].stdout.startswith("Improved")
-        and HOSTILE[:-2] in json.loads(done[1].stdout)["patch"]["instructions.inline"]
-    )
+    result = optimizer.optimize("agent.yaml", workers=0, progress="plain")
+    done = [evaltune("run", "--json")]
+    folder, sweep = result.folder, optimizer.sweep("sweep.yaml", workers=0)
+    assert HOSTILE[:-2] in json.loads(done[0].stdout)["patch"]["instructions.inline"]
 
     server.handler = lambda request: Fail(400, HOSTILE)
     done.append(evaltune("eval", "--workers", 0, "--fresh"))
-    texts = {f"command {n}": each.stdout + each.stderr for n, each in enumerate(done)} | {"sweep": str(sweep)}
+    texts = {f"command {n}": each.stdout + each.stderr for n, each in enumerate(done)}
+    texts |= {"run": str(result), "progress": capsys.readouterr().err, "sweep": str(sweep)}
     for path in [*folder.glob("report.*"), *folder.glob("*.csv"), *sweep.folder.glob("sweep.*")]:
         texts[path.name] = path.read_bytes().decode().replace("\r\n", "\n")
     assert {name: unsafe(text) for name, text in texts.items() if unsafe(text)} == {}
