@@ -170,7 +170,8 @@ def _guard_clause(guard: Mapping[str, Any]) -> str:
         shown = duration if name == "latency_max_ms" else dollars
         return f"{_CEILINGS[name]} {shown(after)}, over the ceiling of {shown(guard['ceiling'])}"
     if kind in ("label", "tag"):
-        return f"the score of {_group(name)} fell from {100 * before:.0f} to {100 * after:.0f} points"
+        score = "F1" if kind == "label" else "score"
+        return f"the {score} of {_group(name)} fell from {100 * before:.0f} to {100 * after:.0f} points"
     cases = {
         "failed_cases": "failed cases",
         "failure": f"cases that fail as {detail}",
@@ -274,7 +275,7 @@ def _falls(summary: Mapping[str, Any]) -> list[str]:
     guards = {g["name"]: g for split in ("test", "validation") for g in red_guards(summary[split] or {})}
     decided = {guard["name"] for guard in red_guards(summary["validation"] or {})}
     harms = harm_sentences(
-        [guard | {"only_on_test": name not in decided} for name, guard in guards.items()], summary.get("fell", ())
+        [{**guard, "only_on_test": name not in decided} for name, guard in guards.items()], summary.get("fell", ())
     )
     fallen = {
         name: f"{name} fell on {split}: {gain_with_interval(change)}."
