@@ -1,11 +1,12 @@
 """The loss, and what a sample of cases says about it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
+from optimizer.metrics.response_path import ResponsePath
 from optimizer.metrics.scored import Pair, Scored, means
 from optimizer.stats import macro_f1
 from optimizer.stats.intervals import Estimate, estimate_gain, estimate_loss
@@ -24,6 +25,8 @@ class Loss:
     f1_metrics: frozenset[str] = frozenset()
     # Whether a judge has a say. Losses from different times then do not compare, and only paired gains do.
     judged: bool = False
+    # By metric: the field that it scores, if not the whole answer.
+    paths: Mapping[str, ResponsePath] = field(default_factory=dict)
 
     def quality(self, scored: Scored) -> float | None:
         """One case's weighted score. None if none of its metrics decides."""

@@ -8,6 +8,8 @@ from typing import TypeVar
 
 from optimizer.agents.answer import Answer
 from optimizer.errors import InputError, suggest
+from optimizer.metrics.judges import missing
+from optimizer.metrics.judges.judged import JudgedMetric
 from optimizer.metrics.loss import Loss
 from optimizer.metrics.metric import Attempt, Grade, Metric, Order
 from optimizer.metrics.registry import build_metric
@@ -46,12 +48,22 @@ class Entry:
         label = self.metric.label(attempt.turn)
         return Grade(0.0, failure.message, labels=None if label is None else (label, NO_LABEL), failure=failure)
 
+    async def grade_alone(self, attempt: Attempt, caller: Caller) -> Grade:
+        """Like `grade`, but a verdict that is missing because of the answer counts against it."""
+        grade = await self.grade(attempt, caller)
+        if grade.score is None and isinstance(self.metric, JudgedMetric):
+            return await missing.resolve(self.metric, attempt, grade, caller)
+        return grade
+
     async def grade_pair(self, a: Attempt, b: Attempt, caller: Caller, order: Order) -> tuple[Grade, Grade]:
         if a.answer.failure or b.answer.failure:
-            grades = await self.grade(a, caller), await self.grade(b, caller)
+            grades = await self.grade_alone(a, caller), await self.grade_alone(b, caller)
         else:
             grades = await self.metric.grade_pair(a, b, caller, order)
-        # A judge's failure must favour neither side.
+            lacking = next((grade for grade in grades if grade.score is None), None)
+            if lacking and isinstance(self.metric, JudgedMetric):
+                grades = await missing.resolve_pair(self.metric, (a, b), lacking, caller)
+        # A judge's own failure must favour neither side.
         return next(((grade, grade) for grade in grades if grade.score is None), grades)
 
 
@@ -63,6 +75,7 @@ class Scorecard:
         self._default = self._entries(evaluations.metrics, "evaluations.metrics")
         self._by_blocks: dict[str, list[Entry]] = {}
         self.metrics: dict[str, Metric] = {}
+        self._paths: dict[str, ResponsePath] = {}
         for case in cases:
             self._check(case)
         self._waits = any(metric.judged for metric in self.metrics.values())
@@ -71,6 +84,7 @@ class Scorecard:
             weights,
             frozenset(key for key, metric in self.metrics.items() if metric.macro_f1),
             any(metric.judged for key, metric in self.metrics.items() if key in weights),
+            self._paths,
         )
         self._check_loss()
 
@@ -95,7 +109,7 @@ class Scorecard:
 
     async def score(self, case: Case, answers: tuple[Answer, ...], caller: Caller) -> Scored:
         plan = list(self.plan(case))
-        grades = await self._all([entry.grade(entry.attempt(case, i, answers), caller) for i, entry in plan])
+        grades = await self._all([entry.grade_alone(entry.attempt(case, i, answers), caller) for i, entry in plan])
         return _summed(case, answers, plan, grades)
 
     async def score_pair(
@@ -134,6 +148,8 @@ class Scorecard:
     def _check(self, case: Case) -> None:
         for index, entry in self.plan(case):
             self.metrics.setdefault(entry.key, entry.metric)
+            if entry.path:
+                self._paths.setdefault(entry.key, entry.path)
             turn = entry.turn(case.turns[index])
             if problem := entry.metric.check(turn):
                 raise InputError(f"{self._source}: metric '{entry.key}': case '{case.name}' {problem}.")
@@ -165,6 +181,7 @@ def _summed(case: Case, answers: tuple[Answer, ...], plan: list[tuple[int, Entry
         if grade.reason:
             reasons[key] = grade.reason
     failure = next(filter(None, [answer.failure for answer in answers] + [g.failure for g in grades]), None)
+    turns = zip(plan, grades, strict=True) if len(case.turns) > 1 else ()
     return Scored(
         case,
         answers,
@@ -172,6 +189,7 @@ def _summed(case: Case, answers: tuple[Answer, ...], plan: list[tuple[int, Entry
         parts=means({f"{key}.{part}": v for part, v in grade.parts.items()} for key, grade in graded),
         reasons=reasons,
         labels=dict(labels),
+        turn_scores={(entry.key, i): grade.score for (i, entry), grade in turns if grade.score is not None},
         failures={failure.kind: 1.0} if failure else {},
         failure=failure,
         tripped=float(any(grade.tripped for grade in grades)),

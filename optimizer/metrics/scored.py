@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from optimizer.agents.answer import Answer
 from optimizer.models.calls import FREE, Bill, Failure
 from optimizer.spec.cases import Case
+
+K = TypeVar("K")
 
 # What a failed answer counts as in confusion counts and macro-F1.
 NO_LABEL = "(failed)"
@@ -27,6 +29,8 @@ class Scored:
     reasons: Mapping[str, str] = field(default_factory=dict)
     # By metric: (expected, predicted) for each turn and repeat.
     labels: Mapping[str, tuple[tuple[str, str], ...]] = field(default_factory=dict)
+    # By metric and turn, for a case of several turns.
+    turn_scores: Mapping[tuple[str, int], float] = field(default_factory=dict)
     # By kind: the share of repeats that failed so.
     failures: Mapping[str, float] = field(default_factory=dict)
     failure: Failure | None = None
@@ -51,9 +55,9 @@ class Pair(NamedTuple):
     after: Scored
 
 
-def means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+def means(rows: Iterable[Mapping[K, float]]) -> dict[K, float]:
     """Each key's mean over the rows that have it."""
-    values: dict[str, list[float]] = defaultdict(list)
+    values: dict[K, list[float]] = defaultdict(list)
     for row in rows:
         for key, value in row.items():
             values[key].append(value)
@@ -79,6 +83,7 @@ def average(repeats: Sequence[Scored]) -> Scored:
         parts=means(repeat.parts for repeat in repeats),
         reasons=worst.reasons,
         labels={key: tuple(pair for r in repeats for pair in r.labels.get(key, ())) for key in labelled},
+        turn_scores=means(repeat.turn_scores for repeat in repeats),
         failures={kind: sum(repeat.failures.get(kind, 0) for repeat in repeats) / count for kind in kinds},
         failure=next((repeat.failure for repeat in repeats if repeat.failure), None),
         tripped=sum(repeat.tripped for repeat in repeats) / count,

@@ -10,7 +10,7 @@ from optimizer.rollouts.dispatcher import Tab
 from optimizer.rollouts.ledger import Ledger
 
 _FEWEST, _LARGEST_SHARE = 8, 0.2
-_HOPELESS = 32
+_HOPELESS = 16
 
 
 class JudgeFailures:

@@ -8,6 +8,7 @@ from typing import Any
 from optimizer.metrics.loss import Contrast, Loss, p_increase
 from optimizer.metrics.scored import Pair, Scored
 from optimizer.search.ceilings import mean_latency_ms, mean_usd
+from optimizer.search.collapse import collapses
 from optimizer.search.guards import Guard, check_guards
 from optimizer.search.savings import SMALLEST_SAVING, expense, saving
 from optimizer.spec.schema.search import SearchSpec
@@ -24,6 +25,8 @@ class Evidence:
     pairs: Sequence[Pair]
     loss: Loss
     spec: SearchSpec
+    # Collapses that took other cases than these to show.
+    collapsed: Sequence[Guard] = ()
 
     @cached_property
     def contrast(self) -> Contrast:
@@ -31,7 +34,12 @@ class Evidence:
 
     @cached_property
     def guards(self) -> list[Guard]:
-        return check_guards(self.pairs, self.spec, self.loss)
+        collapsed = [*self.collapsed, *collapses(self.pairs, self.loss, self.spec.acceptance.alpha)]
+        return [*check_guards(self.pairs, self.spec, self.loss), *{guard.name: guard for guard in collapsed}.values()]
+
+    @property
+    def has_red_guard(self) -> bool:
+        return any(guard.red for guard in self.guards)
 
     @property
     def gain(self) -> float:

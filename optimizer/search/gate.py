@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any
 
-from optimizer.metrics.scored import Scored
+from optimizer.metrics.scored import Pair, Scored
 from optimizer.rollouts.dispatcher import Scope
 from optimizer.rollouts.runner import CutShortError
+from optimizer.search.collapse import CollapseCheck, common_pairs
 from optimizer.search.context import Context
 from optimizer.search.evidence import Evidence
+from optimizer.search.guards import Guard
 from optimizer.search.proposal import Lead
 from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.cases import Case
@@ -71,22 +73,26 @@ class Gate:
                 evidence = await self._compare(lead.candidate, "validation", size, whole=True)
             assert evidence
             # These shares add up to half of alpha however many looks there are. The last look has the rest.
-            look = self._judge(lead, evidence, spec.acceptance.alpha / 2 / (number * (number + 1)), original)
+            look = await self._judge(lead, evidence, spec.acceptance.alpha / 2 / (number * (number + 1)), original)
             progress = evidence.gain > 0 if record is None else self._merit(look) > record
             if spec.target_loss is not None and look.loss <= spec.target_loss:
                 return "target_loss"
         self._phases_without_progress = 0 if progress else self._phases_without_progress + 1
         return "plateau" if self._phases_without_progress >= (spec.plateau or math.inf) else None
 
-    async def last_look(self, lead: Lead, original: Sequence[Scored]) -> None:
-        """Not for a search that validation has stopped: the lead there was picked by those very scores."""
+    async def last_look(self, lead: Lead, original: Sequence[Scored], collapsed: Sequence[Guard] = ()) -> None:
+        """Not for a search that validation has stopped: the lead there was picked by those very scores.
+
+        `collapsed` is what the race has already shown against this lead.
+        """
         if not lead.candidate.patch:
             return
         spec = self._context.spec
         evidence = next((look.evidence for look in self.looks if look.lead.candidate == lead.candidate), None)
         size = self._context.allowance.release("gate")
         if evidence := evidence or await self._compare(lead.candidate, "validation", size):
-            self._judge(lead, evidence, spec.acceptance.alpha / (2 if spec.looks_after_phases else 1), original)
+            alpha = spec.acceptance.alpha / (2 if spec.looks_after_phases else 1)
+            await self._judge(lead, replace(evidence, collapsed=collapsed or evidence.collapsed), alpha, original)
 
     async def test(self, candidate: Candidate) -> Evidence | None:
         """Scored once, after every choice has been made."""
@@ -100,9 +106,11 @@ class Gate:
             return look.evidence.saving
         return look.evidence.gain if self._context.loss.judged else -look.loss
 
-    def _judge(self, lead: Lead, evidence: Evidence, alpha: float, original: Sequence[Scored]) -> Look:
+    async def _judge(self, lead: Lead, evidence: Evidence, alpha: float, original: Sequence[Scored]) -> Look:
         context = self._context
         proven = evidence.proves(alpha, context.min_delta)
+        if proven and not evidence.has_red_guard and (collapsed := await self._collapses(lead, evidence, original)):
+            evidence = replace(evidence, collapsed=collapsed)
         before, after = context.loss.estimate(original), context.loss.estimate(lead.scores)
         paired = context.loss.judged and context.spec.goal == "quality"
         train_gain = lead.standing if paired else before.mean - after.mean
@@ -111,12 +119,29 @@ class Gate:
         overfitted = evidence.contrast.clusters >= fewest_clusters(level) and (
             (train_gain - evidence.gain) / doubt > NormalDist().inv_cdf(1 - level)
         )
-        passed = proven and not any(guard.red for guard in evidence.guards)
+        passed = proven and not evidence.has_red_guard
         look = Look(len(self.looks) + 1, lead, evidence, alpha, passed, train_gain, overfitted and not proven)
         self.looks.append(look)
         if context.events.listeners:
             context.events.emit("gate", **look.as_json())
         return look
+
+    async def _collapses(self, lead: Lead, evidence: Evidence, original: Sequence[Scored]) -> list[Guard]:
+        """Those that the gate's sample is too small to show. Other cases can only block a lead, so alpha holds."""
+        context = self._context
+        unused = self._draw("validation", lead.candidate)[len(evidence.pairs) :]
+        held_out = {case.id for case in unused}
+
+        async def duel(cases: Sequence[Case]) -> list[Pair]:
+            self._mark_spent([case for case in cases if case.id in held_out], lead.candidate)
+            return await context.rollouts.duel(ORIGINAL, lead.candidate, cases, Scope("gate"))
+
+        check = CollapseCheck(context, [*unused, *context.splits.train])
+        return await check.run([*evidence.pairs, *common_pairs(original, lead.scores)], duel)
+
+    def _mark_spent(self, cases: Sequence[Case], lead: Candidate) -> None:
+        ledger = self._context.ledger
+        ledger.remember(HELD_OUT, (ledger.recall(HELD_OUT) or {}) | {case.id: lead.id for case in cases})
 
     async def _compare(self, lead: Candidate, split: str, size: int, *, whole: bool = False) -> Evidence | None:
         context, ledger = self._context, self._context.ledger
@@ -124,7 +149,7 @@ class Gate:
         cases = self._draw(split, lead)[:size][: ledger.recall(name)]
         if not cases:
             return None
-        ledger.remember(HELD_OUT, (ledger.recall(HELD_OUT) or {}) | dict.fromkeys((c.id for c in cases), lead.id))
+        self._mark_spent(cases, lead)
         context.events.emit(f"{phase}_started", look=len(self.looks) + 1, cases=len(cases))
         # Hosted models drift, so the salt lets a pair be reused whole or not at all.
         scope = Scope(phase, salt=lead.id)

@@ -8,20 +8,22 @@ cases would be worth less than a new trial.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
 
-from optimizer.metrics.scored import Pair
 from optimizer.rollouts.budget import CapReachedError
 from optimizer.rollouts.runner import together
 from optimizer.search.allowance import FIRST_BATCH
 from optimizer.search.belief import Experience, Guess, Luck
 from optimizer.search.ceilings import surely_over
+from optimizer.search.collapse import CollapseCheck, Duel, collapses, common_pairs
 from optimizer.search.contest import Contest, Entrant
 from optimizer.search.context import Context
+from optimizer.search.guards import Guard
+from optimizer.search.lane import Lane
 from optimizer.search.leaks import Leaks
 from optimizer.search.limits import planned_trials
-from optimizer.search.track import Measured, Track
-from optimizer.spec.candidate import Candidate
+from optimizer.search.track import Track
+from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.cases import Case
 from optimizer.spec.splits import distinct
 
@@ -45,30 +47,6 @@ def stretch_for(room: float) -> int:
     return int(min(paced, max(FIRST_BATCH, room / 6)))
 
 
-@dataclass
-class Lane:
-    """One entrant's way through a race."""
-
-    entrant: Entrant
-    course: list[Case]
-    # The first part of the course, which is a fair sample only as a whole.
-    stretch: int
-    guess: Guess
-    pairs: list[Pair] = field(default_factory=list)
-    measured: Measured | None = None
-    won_a_case: bool = False
-    batch: list[Case] = field(default_factory=list)
-
-    @property
-    def finished_stretch(self) -> bool:
-        return len(self.pairs) >= self.stretch
-
-    @property
-    def sample(self) -> list[Case]:
-        """The cases that its result speaks for."""
-        return self.course[: max(self.stretch, len(self.pairs))]
-
-
 class Race(Contest):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -79,6 +57,9 @@ class Race(Contest):
         # Every case that a proposer can have been shown.
         self._seen: dict[str, Case] = {}
         self._luck = Luck()
+        self._collapse_check = CollapseCheck(context, train)
+        # Of the trials that would have won but for a collapse, the best.
+        self._disqualified: Lane | None = None
         self._raced = False
         self._stretch = FIRST_BATCH
 
@@ -113,6 +94,27 @@ class Race(Contest):
     async def decide(self, entrants: Sequence[Entrant], phase: str) -> None:
         experience = self._experience[phase]
         lanes = [self._lane(entrant, experience) for entrant in entrants]
+        while True:
+            await self._race(lanes, phase, experience)
+            winner = max(filter(self._wins, lanes), key=lambda lane: lane.entrant.standing or 0, default=None)
+            if not winner or not await self._disqualifies(winner, phase):
+                break
+            # Its rivals may have stopped only because they could not catch it.
+            for lane in lanes:
+                lane.batch = [] if self.cap else self._next_batch(lane, lanes, experience)
+        self._learn(lanes, winner, experience)
+        if winner:
+            self._promote(winner)
+
+    def finish(self) -> Sequence[Guard]:
+        """If only a trial with a collapse beat the original, it goes to the gate, so that the verdict says why."""
+        if self.lead.candidate.patch or not (lane := self._disqualified):
+            return ()
+        self._set_lead(lane.entrant.candidate, list(lane.entrant.scores.values()), self._standing(lane))
+        self._context.allowance.reprice(self.lead.scores)
+        return lane.collapsed
+
+    async def _race(self, lanes: Sequence[Lane], phase: str, experience: Experience) -> None:
         try:
             while running := [lane for lane in lanes if lane.batch]:
                 await self._run_batches(running, phase)
@@ -125,10 +127,37 @@ class Race(Contest):
             for lane in lanes:
                 if lane.batch:
                     lane.entrant.outcome = "cut_short"
-        winner = max(filter(self._wins, lanes), key=lambda lane: lane.entrant.standing or 0, default=None)
-        self._learn(lanes, winner, experience)
-        if winner:
-            self._promote(winner)
+
+    async def _disqualifies(self, lane: Lane, phase: str) -> bool:
+        """Whether the gate would reject it for a collapse, and with it all that was built on it."""
+        entrant = lane.entrant
+        with suppress(CapReachedError):
+            lane.collapsed = await self._collapses(lane, phase)
+        if not lane.collapsed:
+            return False
+        self._disqualified = max(self._disqualified or lane, lane, key=self._standing)
+        # The sampler must not be drawn to it.
+        entrant.standing = self.lead.standing - abs(lane.guess.mean)
+        falls = ", ".join(f"{guard.name} ({guard.before:.2f} to {guard.after:.2f})" for guard in lane.collapsed)
+        self._context.events.notice(f"Trial {entrant.id} is ahead, but is dropped for a red guard: {falls}.")
+        return True
+
+    async def _collapses(self, lane: Lane, phase: str) -> list[Guard]:
+        context, entrant, check = self._context, lane.entrant, self._collapse_check
+
+        def against(rival: Candidate) -> Duel:
+            return lambda cases: context.rollouts.duel(rival, entrant.candidate, cases, entrant.scope(phase))
+
+        found = await check.run(lane.pairs, against(self._reference))
+        if self._reference is ORIGINAL:
+            return found
+        # The gate compares with the original. A fall can add up over several leads, or only undo a gain.
+        known = common_pairs(self.original_scores, entrant.scores.values())
+        if not found and not collapses(known, context.loss, context.spec.acceptance.alpha):
+            return []
+        with context.allowance.step(lane.stretch):
+            pairs = await against(ORIGINAL)([pair.after.case for pair in lane.pairs[: lane.stretch]])
+        return await check.run(pairs, against(ORIGINAL))
 
     def _learn(self, lanes: Sequence[Lane], winner: Lane | None, experience: Experience) -> None:
         prior, usual = experience.prior, experience.variance
@@ -228,14 +257,14 @@ class Race(Contest):
         done = len(lane.pairs)
         ends = (end for end in (self._opening(lane), lane.stretch) if done < end <= 3 * done)
         batch = lane.course[done : next(ends, 2 * done)]
-        if not batch or lane.entrant.outcome == "over_ceiling":
+        if not batch or not lane.eligible:
             return []
         return batch if self._is_worth(batch, lane, rivals, experience) else []
 
     def _is_worth(self, batch: Sequence[Case], lane: Lane, rivals: Sequence[Lane], experience: Experience) -> bool:
         if lane.measured and len(lane.pairs) < self._opening(lane):
             return lane.measured.gain > -_PLAINLY * lane.measured.error
-        eligible = [other for other in rivals if other is not lane and other.entrant.outcome != "over_ceiling"]
+        eligible = [other for other in rivals if other is not lane and other.eligible]
         bar = max([0.0, *(other.guess.mean for other in eligible)])
         ahead = Guess(lane.guess.mean - bar, lane.guess.spread)
         if ahead.mean >= 0 and lane.won_a_case and not lane.finished_stretch:
@@ -249,7 +278,7 @@ class Race(Contest):
 
     def _wins(self, lane: Lane) -> bool:
         entrant = lane.entrant
-        if entrant.outcome == "over_ceiling" or not lane.measured:
+        if not lane.eligible or not lane.measured:
             return False
         # An original that is over a ceiling can never ship, so anything under it is a step forward.
         if self._over_ceiling(self.lead.scores):

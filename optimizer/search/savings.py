@@ -12,7 +12,8 @@ from typing import NamedTuple
 from optimizer.metrics.scored import Pair, Scored
 from optimizer.search.belief import Experience
 from optimizer.search.guards import check_guards
-from optimizer.search.race import Lane, Race
+from optimizer.search.lane import Lane
+from optimizer.search.race import Race
 from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.cases import Case
 from optimizer.spec.schema.search import SearchSpec
@@ -108,7 +109,7 @@ class SavingsRace(Race):
         return not (sure and lane.finished_stretch)
 
     def _wins(self, lane: Lane) -> bool:
-        if lane.entrant.outcome == "over_ceiling" or not lane.finished_stretch:
+        if not lane.eligible or not lane.finished_stretch:
             return False
         prospect, context = self._prospect(lane), self._context
         if prospect.slack <= 0 or not self._clears(prospect, self.lead.standing, 0):

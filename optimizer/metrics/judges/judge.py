@@ -31,7 +31,7 @@ _REMINDERS = (
 
 
 class NoVerdictError(Exception):
-    """The judge's own failure, which never counts against an answer."""
+    """No usable verdict, whether the judge or the answer is at fault."""
 
 
 class Judge(Protocol):

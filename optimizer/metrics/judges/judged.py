@@ -69,6 +69,11 @@ class JudgedMetric(Metric, Generic[V]):
         grades = await self._grade([one, other], _STEPS[order], first.turn.input, caller)
         return grades[0], grades[1]
 
+    async def grades_pairs(self, attempt: Attempt, caller: Caller) -> bool:
+        """Whether the judge gives a verdict on this answer beside itself."""
+        grades = await self._grade([self.exhibit(attempt) or {}] * 2, (1,), attempt.turn.input, caller)
+        return grades[0].score is not None
+
     async def _grade(
         self, exhibits: list[Exhibit], steps: Sequence[int], case: str, caller: Caller, salt: str = ""
     ) -> list[Grade]:

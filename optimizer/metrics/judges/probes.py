@@ -7,6 +7,7 @@ from typing import Any
 
 from optimizer.metrics.judges.breakage import broken, near_copy, saying, stand_in, tailored
 from optimizer.metrics.judges.judged import JudgedMetric
+from optimizer.metrics.judges.missing import resolve
 from optimizer.metrics.metric import Attempt, Grade
 from optimizer.models.calls import Caller
 
@@ -81,7 +82,12 @@ class Probe:
         self.exemplar_scores += present([await self.score(sample, callers, "exemplar")])
 
     async def score(self, attempt: Attempt, callers: Callers, name: object, salt: str = "") -> float | None:
-        self.grades.append(grade := await self.metric.grade(attempt, callers(attempt, (self.number, name)), salt))
+        caller = callers(attempt, (self.number, name))
+        grade = await self.metric.grade(attempt, caller, salt)
+        # An answer that the judge will not grade scores 0, as in a run. A verdict that took retries is still a miss.
+        if grade.score is None and (resolved := await resolve(self.metric, attempt, grade, caller)).failure:
+            grade = resolved
+        self.grades.append(grade)
         return grade.score
 
     async def _swap(self, caller: Caller) -> None:
