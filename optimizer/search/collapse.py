@@ -16,8 +16,9 @@ from optimizer.stats.multiple import corrected_level
 
 # The further cases that a suspect slice is given, for as long as each batch adds to the evidence.
 _BATCHES = (2, 4, 4, 4, 4, 4)
-# The likeliest suspect is followed up whatever its p-value. The others need as much as two lost cases.
-_MOST_SUSPECTS, _SUSPICIOUS = 3, 0.25
+# Among more slices than this, some always lose one case by chance, so it takes two to make a suspect.
+_FEW_SLICES = 10
+_MOST_SUSPECTS = 3
 # Further cases are looked for among this many.
 _LARGEST_POOL = 20_000
 
@@ -53,12 +54,12 @@ class CollapseCheck:
         # Any slice could have been followed up, so the level allows for all that have the cases for it.
         most = {key: len(scores.falls) + min(len(unseen[key]), sum(_BATCHES)) for key, scores in slices.items()}
         level = corrected_level(alpha, most.values())
-        suspects = [key for key in halved if 0.5 ** most[key] <= level]
+        testable = {key for key in slices if 0.5 ** most[key] <= level}
+        suspicious = 0.5 if len(testable) <= _FEW_SLICES else 0.25
+        suspects = [key for key in halved if key in testable and slices[key].p_fell <= suspicious + 1e-9]
         suspects.sort(key=lambda key: (slices[key].p_fell, -len(unseen[key])))
         with suppress(CapReachedError):
-            for rank, key in enumerate(suspects[:_MOST_SUSPECTS]):
-                if rank and slices[key].p_fell > _SUSPICIOUS + 1e-9:
-                    break
+            for key in suspects[:_MOST_SUSPECTS]:
                 if guard := await self._follow_up(key, slices[key].p_fell, pairs, unseen[key], duel, level):
                     return [guard]
         return []
