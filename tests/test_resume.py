@@ -75,7 +75,7 @@ def test_a_finished_run_is_read_back_for_free_and_fresh_reuses_nothing(server):
     first = optimize(server.url, 60, **SHORT)
     server.requests.clear()
     again = optimize(server.url, 60, execution={"parallel_test_cases": 3}, model={"api_key": "other"}, **SHORT)
-    assert again == first and not server.requests
+    assert (again.folder, again.summary) == (first.folder, first.summary) and not server.requests
     fresh = optimizer.optimize("agent.yaml", workers=0, fresh=True)
     assert fresh.folder != first.folder and len(server.requests) == first.summary["calls"]
 

@@ -59,8 +59,8 @@ def test_its_ledger_holds_the_bill_and_every_answer(run):
 
 @pytest.mark.parametrize("command", [optimizer.build_report, optimizer.apply, optimizer.canary])
 def test_a_newer_format_is_refused_by_name(run, command):
-    (run / "run.json").write_text(json.dumps(read(run / "run.json") | {"format": 2}))
-    with pytest.raises(InputError, match=f"{run.name} has format 2, and this evaltune reads up to 1"):
+    (run / "run.json").write_text(json.dumps(read(run / "run.json") | {"format": 3}))
+    with pytest.raises(InputError, match=f"{run.name} has format 3, and this evaltune reads up to 2"):
         command(run)
 
 

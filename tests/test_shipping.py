@@ -71,15 +71,12 @@ def test_apply_takes_only_a_yes_for_a_yes(server, tmp_path):
         assert (path.read_bytes() == original) == bool(code)
 
 
-def test_apply_refuses_a_changed_original_until_it_is_run_again(server, tmp_path):
+def test_apply_refuses_a_file_that_changes_under_it_and_keeps_a_new_comment(server, tmp_path):
     path, run = tuned(tmp_path, server)
     calls, edited = len(server.requests), path.read_text() + "# A note.\n"
     with pytest.raises(InputError, match="has changed since the run"):
         optimizer.apply(run, approve=lambda _: path.write_text(edited))
-    with pytest.raises(InputError, match="has changed since the run"):
-        optimizer.apply(run)
     assert path.read_text() == edited
-    optimizer.optimize(path, workers=0)
     assert optimizer.apply(run).applied
     assert path.read_text().endswith("# A note.\n")
     assert len(server.requests) == calls
@@ -228,7 +225,7 @@ def test_a_drifting_judge_favours_no_cohort_and_no_row_is_paid_twice(server, tmp
     capped = optimizer.canary(run, log, workers=0, max_calls=31)
     assert (capped.cap, len(server.requests)) == ("max_calls", 31)
     score = 2
-    result = optimizer.canary(run, write_log(log, rows), workers=0)
+    result = optimizer.canary(run, write_log(log, rows), workers=0, max_calls=1000)
     assert result.gain == pytest.approx(0)
     assert result.pairs > 100
     assert optimizer.canary(run, log, workers=0) == result

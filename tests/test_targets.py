@@ -325,7 +325,7 @@ class TestFieldsThatAreNeverRead:
 
     def test_the_check_costs_nothing_when_all_is_read(self):
         checked = optimize(project(cases=80, search=SHORT))
-        unchecked = optimize(project(cases=80, search=SHORT, target={"check_reads": False}))
+        unchecked = optimize(project(cases=80, search=SHORT, target={"check_reads": False}), fresh=True)
         assert checked.summary["calls"] == unchecked.summary["calls"]
 
 

@@ -82,9 +82,9 @@ def _source(agent: Any, given: Mapping[str, Any], proposer: Mapping[str, Any] | 
 
 def _require_sendable(function: Function) -> None:
     from cluster.sendable import make_sendable
-    from optimizer.agents.user_code.object_hash import own_modules
+    from optimizer.agents.user_code.values import Reachable
 
-    if problem := make_sendable(function, own_modules(function)):
+    if problem := make_sendable(function, Reachable(function).modules):
         raise InputError(
             f"{function_name(function)} cannot be sent to Ray's workers: {problem}. Create that object "
             "inside the function, or leave out `workers` and `address` to run it in this process."

@@ -13,12 +13,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from optimizer.commands.run_files import content_hash, matrix_of, original_of
+from optimizer.agents.user_code.standalone.audit import VARIABLE
+from optimizer.commands.identity import Changes, Identity
+from optimizer.commands.project import PROPOSER, SERVERS, Project
+from optimizer.commands.run_files import content_hash, flags_of, matrix_of, original_of
 from optimizer.errors import EvaltuneError, InputError
 from optimizer.report.run_folder import RunFolder
 from optimizer.report.tuned_files import patched_sources
 from optimizer.report.wording import remarks, sweep_remarks, verdict_sentence
 from optimizer.spec.agent_file import AgentFile
+from optimizer.spec.space import Space
 from optimizer.spec.stored import is_run_folder
 from optimizer.spec.variables import Redactor
 
@@ -69,18 +73,17 @@ def apply(run: str | Path, *, candidate: bool = False, approve: Callable[[Change
     evidence = "\n".join(_evidence(folder, summary, candidate=candidate))
     if not (edits := [edit for edit in sources if edit.new != edit.old]):
         return Change(evidence + " It is in place already." * bool(patch), "")
-    written = folder.read_json(_APPLIED, {}) or {}
-    for edit in sources:
-        if content_hash(edit.old) not in (folder.manifest["sources"].get(edit.source), written.get(edit.source)):
-            raise _changed(edit.path)
+    _require_same_run(folder, file, sources)
     change = Change(evidence, _diff(edits, file), [edit.path for edit in edits])
     if approve and not approve(change):
         return change
-    with folder.locked():
+    with folder.locked("Copy the run's folder to a place where you can write, and apply the copy."):
         # A person may have taken long to answer.
         for edit in sources:
             if edit.path.read_bytes() != edit.old:
                 raise _changed(edit.path)
+        if approve:
+            _require_same_run(folder, _original(folder), sources)
         folder.write_json(_APPLIED, {edit.source: content_hash(edit.new) for edit in sources})
         return replace(change, applied=True, backups=_install(edits))
 
@@ -129,10 +132,29 @@ def _edits(file: AgentFile, folder: RunFolder, patch: Mapping[str, Any]) -> list
     return edits
 
 
-def _changed(path: Path) -> InputError:
+def _require_same_run(folder: RunFolder, file: AgentFile, sources: Sequence[_Edit]) -> None:
+    """By the identity that `run` uses, so that what `run` would read back for free can be applied."""
+    before, written = folder.manifest["sources"], folder.read_json(_APPLIED, {}) or {}
+    edited = [edit for edit in sources if content_hash(edit.old) != before.get(edit.source)]
+    if folder.manifest["format"] == 1 or any(content_hash(edit.old) == written.get(edit.source) for edit in edited):
+        # Such a run has no identity to compare, and one that is half applied has left it behind.
+        if foreign := [edit for edit in edited if content_hash(edit.old) != written.get(edit.source)]:
+            raise _changed(foreign[0].path)
+        return
+    file = file.with_settings(flags_of(folder))
+    changes = Identity(Project(file), Space.of(file)).changes_since(folder)
+    # This shell need not be the one that the agent runs in, and a proposer is no part of the result.
+    unknown = {PROPOSER} if edited else {PROPOSER, SERVERS}
+    parts = [part for part in changes.parts if part not in unknown]
+    used = [item for item in changes.dependencies if item.kind != VARIABLE or item.name in file.dotenv]
+    if changes := Changes(parts, used):
+        raise _changed(edited[0].path if edited and parts else "The project", f" (changed: {changes}).{changes.details}")
+
+
+def _changed(what: Path | str, details: str = ".") -> InputError:
     return InputError(
-        f"{path} has changed since the run, so the evidence may not hold for it. Nothing was written. "
-        "Undo the edit, or run again: answers that were paid for are reused."
+        f"{what} has changed since the run{details} The evidence may not hold any more, so nothing was written. "
+        "Undo the edit, or start a new run, which reuses the answers that still hold."
     )
 
 

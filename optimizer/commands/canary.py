@@ -14,21 +14,24 @@ from typing import Any, Literal, Unpack
 import numpy as np
 
 from optimizer.commands.blocking import finish
+from optimizer.commands.caps import Allotment, History, Request
 from optimizer.commands.listeners import listeners
 from optimizer.commands.options import Keywords, Options
 from optimizer.commands.project import Project
-from optimizer.commands.run_files import original_of
-from optimizer.commands.session import open_dispatcher, reporting_errors
+from optimizer.commands.run_files import content_hash, original_of
+from optimizer.commands.session import dispatching, new_dispatcher, reporting_errors, unchanged
 from optimizer.commands.traffic import Exchange, paired, read_traffic
 from optimizer.errors import InputError, counted
 from optimizer.events import Events
 from optimizer.metrics.scorecard import Scorecard
 from optimizer.models.catalog import Catalog
-from optimizer.report.run_folder import RunFolder
+from optimizer.report.run_folder import RunFolder, numbered
 from optimizer.report.wording import dollars, points
 from optimizer.rollouts.budget import CapReachedError
 from optimizer.rollouts.dispatcher import Dispatcher, Scope, Tab
+from optimizer.rollouts.fingerprints import codes_of
 from optimizer.rollouts.fleet import Fleet
+from optimizer.rollouts.ledger import LEDGER
 from optimizer.rollouts.runner import together
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.identity import digest
@@ -87,16 +90,20 @@ def canary(run: str | Path, log: str | Path | None = None, **keywords: Unpack[Ke
     # The `canary` block may have been added after the run, but the metrics must be the run's.
     live = options.agent_file(original_of(folder) or folder.path / "best.yaml")
     project = Project(live)
-    if project.parts()["metrics"] != folder.manifest["parts"]["metrics"]:
+    manifest = folder.manifest
+    edited = content_hash(live.content) != manifest["sources"]["agent"]
+    if edited and project.parts()["metrics"] != manifest["parts"]["metrics"]:
         project = Project(options.agent_file(folder.path / "best.yaml"))
     settings, command = live.spec.canary, _rollback_command(live)
     if not (log or settings.log):
         raise InputError(f"Name the log of live traffic: evaltune canary {run} LOG, or add `canary: {{log: FILE}}`.")
     path = Path(log) if log else live.root / (settings.log or "")
     check = _Check(project, read_traffic(path, settings.columns), path)
-    books = RunFolder(folder.path / "canary" / check.name)
+    options = replace(options, output_dir=folder.path / "canary")
+    allotment = check.allot(Request.of("canary", live, options), options.output)
+    books = allotment.folder
     with books.locked():
-        result = finish(check.run(books.path, replace(options, output_dir=books.path), settings.margin))
+        result = finish(check.run(allotment, replace(options, output_dir=books.path), settings.margin))
         if result.verdict == "roll back" and command:
             return replace(result, rollback=_roll_back(command, live, books.path.parent / _ROLLED_BACK))
     return result
@@ -108,6 +115,8 @@ class _Check:
         # A catalog of its own, so that the workers open the graders and not the agent.
         self._catalog = Catalog(project.file)
         self._scorecard = Scorecard(self._catalog, project.suite.cases)
+        self._project = project
+        self._codes = codes_of([self._catalog])
         self._traffic = [exchange for exchange in traffic if self._is_scorable(exchange)]
         if traffic and not self._traffic:
             raise InputError(
@@ -119,11 +128,23 @@ class _Check:
         # By row: the number of the check that graded it, and its quality.
         self._grades: dict[str, tuple[int, float | None]] = {}
 
-    async def run(self, folder: Path, options: Options, margin: float) -> CanaryResult:
+    def allot(self, request: Request, output: Path) -> Allotment:
+        """A change of grader starts the grades anew, and the caps hold over all of them."""
+        history = History(replace(request, source=""), output)
+        taken, following = numbered(output, self.name, LEDGER)
+        same = next((folder for folder in taken if unchanged(folder, self._codes)), None)
+        allotment = history.resume(same) if same else history.start(following, fresh=False)
+        self._project.under(allotment.caps)
+        return allotment
+
+    async def run(self, allotment: Allotment, options: Options, margin: float) -> CanaryResult:
         with listeners(self._file, options) as heard, reporting_errors(events := Events(heard)):
             fleet = Fleet([self._catalog], workers=options.workers, address=options.address, notify=events.notice)
-            caps = self._search.budget.caps
-            async with aclosing(fleet), open_dispatcher(fleet, folder, options, caps, events, self.name) as calls:
+            allotment.explain(events)
+            async with (
+                aclosing(fleet),
+                dispatching(new_dispatcher(fleet, allotment, options, events, self._codes)) as calls,
+            ):
                 cap = await self._grade_new_rows(calls)
                 await calls.settled()
                 bill = calls.ledger.total("paid", "open")

@@ -15,6 +15,7 @@ from optimizer.spec.paths import Location
 AgentSource = str | Path | Mapping[str, Any] | AgentFile
 
 SEARCH: Location = ("evaluations", "optimizer")
+BUDGET: Location = (*SEARCH, "budget")
 SETTINGS: dict[str, Location] = {
     "seed": ("seed",),
     "max_usd": ("budget", "max_usd"),
@@ -76,6 +77,14 @@ class Options:
     @property
     def output(self) -> Path:
         return Path(os.path.expanduser(self.output_dir))
+
+    @property
+    def cap_flags(self) -> dict[str, float]:
+        return {str(location[-1]): value for location, value in self.settings.items() if location[:-1] == BUDGET}
+
+    @property
+    def other_settings(self) -> dict[Location, Any]:
+        return {location: value for location, value in self.settings.items() if location[:-1] != BUDGET}
 
     def agent_file(self, source: AgentSource) -> AgentFile:
         if not isinstance(source, AgentFile):

@@ -72,7 +72,7 @@ async def _convene(file: AgentFile, attempt: Attempt) -> PanelVerdict:
         fleet, ledger = Fleet([catalog], workers=0, address=None, notify=events.notice), Ledger(None)
         stack.push_async_callback(fleet.aclose)
         stack.callback(ledger.close)
-        dispatcher = Dispatcher(fleet, ledger, Budget(evaluations.optimizer.budget.caps), events, "panel")
+        dispatcher = Dispatcher(fleet, ledger, Budget(evaluations.optimizer.budget.caps), events)
         stack.push_async_callback(dispatcher.aclose)
         try:
             grade = await metric.grade(attempt, Tab(dispatcher, Scope("panel")))

@@ -108,7 +108,7 @@ class Plan:
 def plan(agent: AgentSource, *, pilot: bool = False, **keywords: Unpack[Keywords]) -> Plan:
     """Checks the agent as a run would. It makes no call and writes no file, unless `pilot` is set."""
     options = Options.of(keywords)
-    return finish(_plan(Run(options.agent_file(agent), options), pilot=pilot))
+    return finish(_plan(Run(options.agent_file(agent), options).allotted(), pilot=pilot))
 
 
 async def _plan(run: Run, *, pilot: bool) -> Plan:
@@ -165,7 +165,7 @@ async def _fly_pilot(run: Run, guessed: Outlook) -> _Pilot:
     affordable = money.holds(guessed.price.agent.plus(guessed.price.judges).times(repeats))
     share = min(1.0, affordable / (_PILOT_CASES + _PILOT_REPEATS))
     cases = distinct(run.splits.train)[: max(1, int(share * _PILOT_CASES))]
-    async with one_off("pilot", [project], run.options, run.fingerprint) as dispatcher:
+    async with one_off("pilot", [project], run.options) as dispatcher:
         # A pilot measures the usual price and speed, and nobody should wait hours for it.
         dispatcher.fleet.execution = project.spec.execution.model_copy(update={"batch": False})
         runner = Runner(project.agent_for, project.scorecard, dispatcher, repeats)

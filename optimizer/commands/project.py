@@ -1,9 +1,14 @@
 """An agent with its cases and metrics, checked as far as it can be without a call."""
 
+from collections.abc import Mapping
 from functools import cached_property, lru_cache
+from typing import Any
+
+from pydantic import BaseModel
 
 from optimizer.agents import build_agent
 from optimizer.agents.answer import Agent
+from optimizer.commands.options import BUDGET
 from optimizer.errors import InputError
 from optimizer.metrics.scorecard import Scorecard
 from optimizer.models.catalog import Catalog
@@ -14,8 +19,8 @@ from optimizer.spec.schema.agent import AgentSpec
 from optimizer.spec.schema.search import CAP_KEYS
 from optimizer.spec.splits import suite_hash
 from optimizer.spec.suite import Suite
-from optimizer.spec.variables import without_secrets
 
+SERVERS, PROPOSER = "server addresses", "proposer"
 # None of these can change an answer.
 _NOT_IN_AGENT = {
     *("description", "author", "execution", "observability", "deployment", "canary"),
@@ -39,33 +44,46 @@ class Project:
     def scorecard(self) -> Scorecard:
         return Scorecard(self.catalog, self.suite.cases)
 
+    def under(self, caps: Mapping[str, float]) -> "Project":
+        """The same project under other caps, which may call for prices."""
+        if caps == self.search.budget.caps:
+            return self
+        project = Project(self.file.with_settings({(*BUDGET, key): caps.get(key) for key in CAP_KEYS}))
+        if "suite" in vars(self):
+            project.suite = self.suite
+        if "scorecard" in vars(self):
+            _ = project.scorecard
+        return project
+
     def parts(self) -> dict[str, str]:
-        """A hash of each thing that a result depends on, by what to call it when it has changed."""
+        """A hash of each setting that a result depends on, by what to call it when it has changed."""
         _ = self.scorecard
-        evaluations = without_secrets(self.spec.evaluations.model_dump(mode="json", fallback=function_name))
-        search = evaluations.pop("optimizer")
-        seed = search.pop("seed")
-        search["budget"] = {key: value for key, value in search["budget"].items() if key not in CAP_KEYS}
+        evaluations = self._settings(self.spec.evaluations)
+        evaluations["metrics"] = [metric for metric in evaluations.get("metrics", ()) if metric.get("enabled", True)]
+        search = evaluations.pop("optimizer", {})
+        seed, proposer = search.pop("seed", None), search.pop("proposer", None)
+        search["budget"] = {key: value for key, value in search.get("budget", {}).items() if key not in CAP_KEYS}
         files = {name: suite_hash(cases) for name, cases in (self.suite.files or {}).items()}
         return self.agent_parts() | {
             "metrics": digest(evaluations),
             "cases": digest(suite_hash(self.suite.cases), files),
             "search settings": digest(search),
+            PROPOSER: digest(proposer),
             "seed": digest(seed),
         }
 
     def agent_parts(self) -> dict[str, str]:
-        agent = self.spec.model_dump(mode="json", exclude=_NOT_IN_AGENT, fallback=function_name)
-        servers, code = (
-            sorted({digest(service.identity) for service in self.catalog.services if service.portable is portable})
-            for portable in (True, False)
-        )
+        servers = {digest(service.identity) for service in self.catalog.services if not service.user_code}
         return {
-            "agent": digest(without_secrets(agent)),
-            "model servers": digest(servers),
-            "code": digest(code),
+            "agent": digest(self._settings(self.spec, _NOT_IN_AGENT)),
+            SERVERS: digest(sorted(servers)),
             "documents": digest(sorted(self.catalog.documents)),
         }
+
+    def _settings(self, block: BaseModel, exclude: set[str] | None = None) -> dict[str, Any]:
+        """Without defaults, so that a setting which a later version adds starts no new run."""
+        dumped = block.model_dump(mode="json", exclude=exclude, exclude_defaults=True, fallback=function_name)
+        return dict(_without_addresses(self.file.without_secrets(dumped)))
 
     def _build_agent(self, candidate: Candidate) -> Agent:
         spec = self.file.resolve(candidate.patch)
@@ -87,3 +105,12 @@ class Project:
                 f"{self.file.source}: execution.batch: a call in a batch has no latency to measure. "
                 "Remove it, or remove `goal: latency` and `latency_max_ms`."
             )
+
+
+def _without_addresses(data: Any) -> Any:
+    """They are a part of their own."""
+    if not isinstance(data, Mapping):
+        return [_without_addresses(item) for item in data] if isinstance(data, list) else data
+    free_form = ("params", "response_format", "body", "config", "parameters", "patch", "demos")
+    kept = (key for key in data if key not in ("endpoint", "url"))
+    return {key: data[key] if key in free_form else _without_addresses(data[key]) for key in kept}

@@ -1,42 +1,50 @@
 """`optimize`: one run, from the agent file to its folder of results."""
 
 from collections.abc import Mapping
-from contextlib import AsyncExitStack, ExitStack
-from typing import Any
+from contextlib import AsyncExitStack, ExitStack, suppress
+from typing import Any, Self
 
-from optimizer.agents.user_code.object_hash import object_hash
+from optimizer.commands.caps import Allotment, History, Request
+from optimizer.commands.identity import Changes, Identity, repeats_work
 from optimizer.commands.judging import Judging
 from optimizer.commands.listeners import listeners
 from optimizer.commands.options import Options
-from optimizer.commands.preflight import likely_gate_cases, require_run_budget, run_warnings
+from optimizer.commands.preflight import least_run_budget, likely_gate_cases, require_run_budget, run_warnings
 from optimizer.commands.project import Project
-from optimizer.commands.proposers import Proposers, proposer_model
+from optimizer.commands.proposers import Proposers
 from optimizer.commands.run_events import announce_end, announce_start, explain_new_run
 from optimizer.commands.run_files import RunFiles
 from optimizer.commands.run_result import RunResult
-from optimizer.commands.session import PausedError, Seat, open_dispatcher, open_fleet, reporting_errors
+from optimizer.commands.session import (
+    PausedError,
+    Seat,
+    dispatching,
+    new_dispatcher,
+    open_fleet,
+    reporting_errors,
+    unchanged,
+)
 from optimizer.commands.unread import require_reads
 from optimizer.errors import InputError
 from optimizer.events import Events
 from optimizer.report.journal import Journal, announce_settled
 from optimizer.report.pages import write_reports
-from optimizer.report.run_folder import EVENTS, RunFolder, choose_folder
+from optimizer.report.run_folder import EVENTS, RunFolder, finished_at, finishing_now, numbered
 from optimizer.rollouts.dispatcher import Dispatcher
 from optimizer.rollouts.runner import Runner
 from optimizer.search.allowance import Allowance
 from optimizer.search.context import Context
 from optimizer.search.loop import Search
 from optimizer.spec.agent_file import AgentFile
-from optimizer.spec.candidate import Candidate
-from optimizer.spec.identity import digest
 from optimizer.spec.paths import Location
 from optimizer.spec.space import Space
-
-_ID_CHARS = 12
+from optimizer.spec.stored import MANIFEST
 
 
 class Run:
     """Building one checks all that can be checked for free."""
+
+    allotment: Allotment
 
     def __init__(
         self,
@@ -47,33 +55,48 @@ class Run:
     ) -> None:
         """`matrix` holds the values that a sweep has laid over `file`."""
         self.options, self._custom, self._matrix = options, custom_proposer, matrix or {}
-        self.project = project = Project(file)
-        self.space = Space.of(file)
+        self.project, self.space = Project(file), Space.of(file)
         if not (self.space.original or custom_proposer or matrix):
             raise InputError(
                 f"{file.source}: there is nothing to tune. Add axes, such as\n"
                 "  evaluations:\n    optimizer:\n      axes: {textual: [{path: instructions.inline}]}"
             )
-        for patch in self.space.extremes:
-            project.agent_for(Candidate(patch))
-        proposer_model(project)
-        self.parts = project.parts() | (
-            {"proposer": object_hash(custom_proposer, ("begin", "ask", "tell"))} if custom_proposer else {}
-        )
-        self.fingerprint = digest(self.parts)[:_ID_CHARS]
-        self.splits = project.suite.split(project.search)
+        self.identity = Identity(self.project, self.space, custom_proposer)
+        self.splits = self.project.suite.split(self.project.search)
+        # What has changed since the agent's last run, if this is a new one.
+        self._last: tuple[RunFolder, Changes] | None = None
+
+    def allotted(self) -> Self:
+        """Finds the folder that the command means, and takes on the caps that hold there."""
+        options, identity = self.options, self.identity
+        history = History(Request.of("run", self.project.file, options), options.output)
+        taken, following = numbered(options.output, identity.fingerprint, MANIFEST)
+        same = (folder for folder in taken if unchanged(RunFolder.open(folder.path), identity.codes))
+        # A damaged run is in no other run's way.
+        with suppress(InputError):
+            if (last := history.last) and last.manifest:
+                self._last = last, identity.changes_since(last)
+        if not options.fresh and (folder := next(same, None)):
+            self.allotment = history.resume(folder, following)
+        else:
+            same_work = bool(self._last and repeats_work(*self._last, self.project.file))
+            self.allotment = history.start(following, fresh=options.fresh, same_work=same_work)
+        if (project := self.project.under(self.allotment.caps)) is not self.project:
+            self.project, self.identity = project, Identity(project, self.space, self._custom)
+        return self
 
     async def execute(self, seat: Seat | None = None) -> RunResult:
         """Starts, resumes, or reads back. With a `seat`, it may raise `PausedError`."""
-        options, caps = self.options, self.project.search.budget.caps
-        folder = seat.folder if seat else choose_folder(options.output, self.fingerprint, caps, fresh=options.fresh)
+        folder = seat.folder if seat else self.allotted().allotment.folder
         resumed = bool(folder.manifest)
         if not resumed:
             await require_run_budget(self.project, self.splits)
-        with folder.locked(), listeners(self.project.file, options) as heard:
+            if self._last and self._last[1].reach_answers:
+                self.allotment.require(await least_run_budget(self.project, self.splits))
+        with folder.locked(), listeners(self.project.file, self.options) as heard:
             events = Events(heard, folder.read_rows(EVENTS))
             with reporting_errors(events):
-                if folder.summary is None:
+                if (stored := folder.summary) is None:
                     await self._work(folder, events, seat, resumed=resumed)
                 summary = folder.summary
                 assert summary
@@ -81,7 +104,7 @@ class Run:
                 if not (folder.path / "report.md").exists():
                     write_reports(folder)
                 announce_end(events, folder, summary)
-        return RunResult(folder.path, summary)
+        return RunResult(folder.path, summary, finished_at(stored) if stored else None)
 
     async def _work(self, folder: RunFolder, events: Events, seat: Seat | None, *, resumed: bool) -> None:
         project, splits, options = self.project, self.splits, self.options
@@ -92,14 +115,16 @@ class Run:
                     events.notice(warning, warning=True)
                 # A missing key or package must leave no run behind.
                 await fleet.ready()
-            self._files(folder).write_start(splits, self.parts, self.space.original)
+            self._files(folder).write_start(splits, self.identity.parts, self.space.original, options.other_settings)
             events.listeners.insert(0, Journal(folder))
-            caps = project.search.budget.caps
-            opening = open_dispatcher(fleet, folder.path, options, caps, events, self.fingerprint, seat)
-            dispatcher = await stack.enter_async_context(opening)
+            codes = self.identity.codes
+            opened = seat.dispatcher(events) if seat else new_dispatcher(fleet, self.allotment, options, events, codes)
+            dispatcher = await stack.enter_async_context(dispatching(opened))
             announce_start(dispatcher, folder, project, splits, sweep=seat.sweep if seat else None, resumed=resumed)
-            if not (resumed or seat):
-                explain_new_run(events, folder, options)
+            if self._last and not resumed:
+                explain_new_run(events, *self._last, fresh=options.fresh)
+            if not seat:
+                self.allotment.explain(events)
             try:
                 await self._search(folder, dispatcher, stack.enter_context(ExitStack()))
             except PausedError:
@@ -123,7 +148,9 @@ class Run:
             loss=project.scorecard.loss,
             min_delta=await judging.start(),
             rollouts=Runner(project.agent_for, project.scorecard, dispatcher, spec.acceptance.repeats),
-            allowance=Allowance(dispatcher.budget, dispatcher.ledger, splits, spec, in_flight, self.fingerprint),
+            allowance=Allowance(
+                dispatcher.budget, dispatcher.ledger, splits, spec, in_flight, self.identity.fingerprint
+            ),
             ledger=dispatcher.ledger,
             events=dispatcher.events,
             share_trials=proposers.share_trials,
@@ -136,6 +163,7 @@ class Run:
         await dispatcher.stage.restore()
         dispatcher.ledger.commit()
         announce_settled(dispatcher.events, dispatcher.ledger)
-        self._files(folder).write_results(
-            finding, context, {"judges": judging.as_json(), "minutes": dispatcher.budget.paid.minutes}
-        )
+        more = {"judges": judging.as_json(), "minutes": dispatcher.budget.paid.minutes, **finishing_now()}
+        carried = dispatcher.budget.carried
+        more["carried"] = {"calls": int(carried.calls), "usd": carried.usd, "tokens": int(carried.tokens)}
+        self._files(folder).write_results(finding, context, more)

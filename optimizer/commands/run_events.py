@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from optimizer.commands.options import Options
+from optimizer.commands.identity import Changes
 from optimizer.commands.project import Project
-from optimizer.errors import InputError
 from optimizer.events import Events
 from optimizer.report.journal import history
-from optimizer.report.run_folder import RunFolder, runs_in
+from optimizer.report.run_folder import RunFolder
 from optimizer.rollouts.dispatcher import Dispatcher
 from optimizer.spec.splits import Splits
 
@@ -39,19 +38,10 @@ def announce_start(
     )
 
 
-def explain_new_run(events: Events, folder: RunFolder, options: Options) -> None:
+def explain_new_run(events: Events, last: RunFolder, changes: Changes, *, fresh: bool) -> None:
     """Says why the agent's latest run is not the one that goes on."""
-    own = folder.manifest
-    for other in runs_in(options.output):
-        try:
-            theirs = other.manifest
-        except InputError:
-            continue
-        if other != folder and theirs.get("agent") == own["agent"]:
-            changed = [name for name, part in own["parts"].items() if theirs["parts"].get(name) != part]
-            cause = f"changed: {', '.join(changed)}" if changed else "--fresh" if options.fresh else "a cap was raised"
-            events.notice(f"This is a new run beside {other.run_id} ({cause}).")
-            return
+    cause = f"changed: {changes}" if changes else "--fresh" if fresh else "a cap was raised"
+    events.notice(f"This is a new run beside {last.run_id} ({cause}).{changes.details}")
 
 
 def announce_end(events: Events, folder: RunFolder, summary: Mapping[str, Any]) -> None:

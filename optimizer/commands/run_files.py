@@ -9,6 +9,7 @@ from typing import Any
 
 import orjson
 
+from optimizer.commands.caps import RAY_UPLOADS
 from optimizer.commands.project import Project
 from optimizer.report.run_folder import PAIRS, SUMMARY, RunFolder
 from optimizer.report.summary import pair_rows, summarize
@@ -20,9 +21,6 @@ from optimizer.spec.paths import Location
 from optimizer.spec.splits import Splits
 from optimizer.spec.stored import FORMAT, MANIFEST, damaged
 
-# Where `ray job submit` unpacks its copy of a project.
-_RAY_UPLOADS = "working_dir_files"
-
 
 @dataclass(frozen=True)
 class RunFiles:
@@ -31,11 +29,13 @@ class RunFiles:
     # A sweep's values for this run. They are part of every agent that it hands back.
     matrix: Mapping[Location, Any]
 
-    def write_start(self, splits: Splits, parts: Mapping[str, str], original: Mapping[str, Any]) -> None:
+    def write_start(
+        self, splits: Splits, parts: Mapping[str, str], original: Mapping[str, Any], flags: Mapping[Location, Any]
+    ) -> None:
         self._write_agent({}, "best")
         self.folder.write_json("splits.json", splits.as_json())
         names = {"format": FORMAT, "agent": self.project.spec.name}
-        tuned = {"parts": parts, "original": original, "matrix": list(self.matrix.items())}
+        tuned = {"parts": parts, "original": original, "matrix": list(self.matrix.items()), "flags": [*flags.items()]}
         self.folder.write_json(MANIFEST, names | self._origin() | tuned)
 
     def write_results(self, finding: Finding, context: Context, more: dict[str, Any]) -> None:
@@ -81,8 +81,8 @@ class RunFiles:
 def source_hashes(file: AgentFile) -> dict[str, str]:
     """For telling later whether the original has changed."""
     contents = {"agent": file.content}
-    if file.instructions_file:
-        contents["instructions"] = file.instructions_file.read_bytes()
+    if file.instructions_content is not None:
+        contents["instructions"] = file.instructions_content
     return {name: content_hash(content) for name, content in contents.items()}
 
 
@@ -94,6 +94,10 @@ def matrix_of(folder: RunFolder) -> dict[Location, Any]:
     return {tuple(location): value for location, value in folder.manifest["matrix"]}
 
 
+def flags_of(folder: RunFolder) -> dict[Location, Any]:
+    return {tuple(location): value for location, value in folder.manifest.get("flags", ())}
+
+
 def original_of(folder: RunFolder) -> AgentFile | None:
     """The file that a run was given, as it stands now, with the values that a sweep laid over it.
 
@@ -102,7 +106,7 @@ def original_of(folder: RunFolder) -> AgentFile | None:
     manifest = folder.manifest
     if not (name := manifest["file"]):
         return None
-    if _RAY_UPLOADS in folder.project.parts or not (folder.project / name).is_file():
+    if RAY_UPLOADS in folder.project.parts or not (folder.project / name).is_file():
         if not Path(name).is_file() or content_hash(Path(name).read_bytes()) != manifest["sources"]["agent"]:
             return None
         folder.write_json(MANIFEST, manifest | {"project": os.path.relpath(Path.cwd(), folder.path.resolve())})

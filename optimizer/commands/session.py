@@ -3,26 +3,27 @@
 import errno
 import sqlite3
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
-from uuid import uuid4
 
 from cluster.pool import ClusterError
+from optimizer.commands.caps import Allotment, History, Request, is_finished
 from optimizer.commands.listeners import listeners
 from optimizer.commands.options import Options
 from optimizer.commands.project import Project
 from optimizer.errors import EvaltuneError, InputError, RunStoppedError
 from optimizer.events import Events
-from optimizer.report.journal import announce_settled, history
-from optimizer.report.run_folder import EVALS, RunFolder, earlier_ledgers
+from optimizer.report import journal
+from optimizer.report.run_folder import EVALS, FINISHED, RunFolder, earlier_ledgers, numbered, swept_ledgers
 from optimizer.rollouts.budget import Budget, CapReachedError
+from optimizer.rollouts.dependencies import DEPENDENCIES, Dependencies, changed_since
 from optimizer.rollouts.dispatcher import Dispatcher
+from optimizer.rollouts.fingerprints import Code, codes_of
 from optimizer.rollouts.fleet import Fleet
 from optimizer.rollouts.ledger import LEDGER, Ledger, is_damage
 from optimizer.spec.identity import digest
 
-_FINISHED = "finished"
+_PREVIOUS = "previous."
 
 
 class PausedError(Exception):
@@ -36,8 +37,7 @@ class Seat:
     sweep: str
     folder: RunFolder
     fleet: Fleet
-    # Takes the run's events and its lineage.
-    dispatcher: Callable[[Events, str], Dispatcher]
+    dispatcher: Callable[[Events], Dispatcher]
 
 
 @asynccontextmanager
@@ -50,29 +50,38 @@ async def open_fleet(projects: Sequence[Project], options: Options, events: Even
         await fleet.aclose()
 
 
-@asynccontextmanager
-async def open_dispatcher(
+def new_dispatcher(
     fleet: Fleet,
-    folder: Path,
+    allotment: Allotment,
     options: Options,
-    caps: Mapping[str, float],
     events: Events,
-    lineage: str | None,
-    seat: Seat | None = None,
-) -> AsyncIterator[Dispatcher]:
-    """With no `lineage`, answers from the user's own code are kept for a resume and for nothing else."""
-    async with AsyncExitStack() as stack:
-        if seat and lineage:
-            dispatcher = seat.dispatcher(events, lineage)
-            stack.callback(dispatcher.ledger.close)
-        else:
-            ledger = Ledger(folder / LEDGER, earlier_ledgers(options.output, folder), fresh=options.fresh)
-            stack.callback(ledger.close)
-            lineage = lineage or ledger.decide("lineage", lambda: uuid4().hex)
-            dispatcher = Dispatcher(fleet, ledger, Budget(caps, *ledger.spent()), events, lineage)
-        stack.push_async_callback(dispatcher.aclose)
-        events.spent = lambda: {"calls": int(dispatcher.budget.paid.calls), "usd": dispatcher.budget.paid.usd}
-        yield dispatcher
+    codes: Mapping[object, Code],
+    *,
+    reuse_code: bool = True,
+    reuse_unseen: bool = True,
+) -> Dispatcher:
+    """The two options allow earlier answers of the user's code, and of servers that cannot be watched."""
+    folder, output = allotment.folder.path, options.output
+    allotment.save()
+    earlier = earlier_ledgers(output, folder)
+    sources = [*earlier, *swept_ledgers(output, folder)] if reuse_code else []
+    dependencies = Dependencies(folder / LEDGER, codes, sources, reuse_unseen=reuse_unseen)
+    ledger = Ledger(folder / LEDGER, earlier, fresh=options.fresh)
+    return Dispatcher(fleet, ledger, Budget(allotment.caps, *ledger.spent(), allotment.carried), events, dependencies)
+
+
+@asynccontextmanager
+async def dispatching(dispatcher: Dispatcher) -> AsyncIterator[Dispatcher]:
+    with closing(dispatcher.ledger):
+        budget = dispatcher.budget
+        dispatcher.events.spent = lambda: {"calls": int(budget.paid.calls), "usd": budget.paid.usd}
+        async with aclosing(dispatcher):
+            yield dispatcher
+
+
+def unchanged(folder: RunFolder, codes: Mapping[object, Code]) -> bool:
+    """Whether all that the user's code used there is still the same."""
+    return not changed_since(folder.path / LEDGER, codes.values())
 
 
 @contextmanager
@@ -104,36 +113,51 @@ def reporting_errors(events: Events) -> Iterator[None]:
 
 
 @asynccontextmanager
-async def one_off(
-    job: str, projects: Sequence[Project], options: Options, lineage: str | None = None
-) -> AsyncIterator[Dispatcher]:
+async def one_off(job: str, projects: Sequence[Project], options: Options) -> AsyncIterator[Dispatcher]:
     """For commands that are not runs. One that was stopped resumes, and one that finished starts again.
 
-    Either way the models' answers are reused, and the caps of the first project hold.
+    The caps of the first project hold. The models' answers are always reused. The user's code is asked again
+    if the very same command has finished before, and so is a URL after any change.
     """
-    name = digest(job, projects[0].parts(), [project.agent_parts() for project in projects[1:]])
-    folder = RunFolder(options.output / EVALS / name[:12])
-    with folder.locked(), listeners(projects[0].file, options) as heard:
-        events, ledger, mark = Events(heard), folder.path / LEDGER, folder.path / _FINISHED
-        if (options.fresh or mark.exists()) and ledger.exists():
-            Ledger(ledger).close()
-            ledger.replace(ledger.with_name(f"previous.{LEDGER}"))
-        mark.unlink(missing_ok=True)
-        caps = projects[0].search.budget.caps
-        with reporting_errors(events):
-            async with (
-                open_fleet(projects, options, events) as fleet,
-                open_dispatcher(fleet, folder.path, options, caps, events, lineage) as dispatcher,
-            ):
-                names = {"job": job, "run_id": f"{job}-{folder.run_id}", "agent": projects[0].spec.name}
-                events.emit("job_started", **names, caps=caps, **history(dispatcher.ledger))
-                try:
-                    yield dispatcher
-                    announce_settled(events, dispatcher.ledger)
-                except CapReachedError as reached:
-                    flag = reached.cap.replace("_", "-")
-                    raise RunStoppedError(
-                        f"{reached.cap} was reached before the end. Raise it with --{flag}."
-                    ) from None
-        mark.touch()
+    first = projects[0]
+    name = digest(job, first.parts(), [project.agent_parts() for project in projects[1:]])[:12]
+    codes = codes_of([project.catalog for project in projects])
+    history = History(Request.of(job, first.file, options), options.output)
+    taken, following = numbered(options.output / EVALS, name, LEDGER)
+    folder = next((folder for folder in taken if is_finished(folder) or unchanged(folder, codes)), following)
+    resumes = folder != following and not (options.fresh or is_finished(folder))
+    allotment = history.resume(folder) if resumes else history.start(folder, fresh=options.fresh, keep_caps=False)
+    for project in projects:
+        project.under(allotment.caps)
+    with folder.locked(), listeners(first.file, options) as heard, reporting_errors(events := Events(heard)):
+        if not resumes:
+            _set_aside(folder)
+        again = (folder.path / f"{_PREVIOUS}{LEDGER}").exists()
+        async with (
+            open_fleet(projects, options, events) as fleet,
+            dispatching(
+                new_dispatcher(fleet, allotment, options, events, codes, reuse_code=not again, reuse_unseen=False)
+            ) as dispatcher,
+        ):
+            names = {"job": job, "run_id": f"{job}-{folder.run_id}", "agent": first.spec.name}
+            events.emit("job_started", **names, caps=allotment.caps, **journal.history(dispatcher.ledger))
+            allotment.explain(events)
+            try:
+                yield dispatcher
+                journal.announce_settled(events, dispatcher.ledger)
+            except CapReachedError as reached:
+                raise RunStoppedError(
+                    f"{reached.cap} was reached before the end. {allotment.advice(reached.cap)}"
+                ) from None
+        (folder.path / FINISHED).touch()
         events.emit("job_completed", **names)
+
+
+def _set_aside(folder: RunFolder) -> None:
+    """What an earlier command left here stays for its answers."""
+    if (folder.path / LEDGER).exists():
+        Ledger(folder.path / LEDGER).close()
+        (folder.path / DEPENDENCIES).touch()
+        for name in (DEPENDENCIES, LEDGER):
+            (folder.path / name).replace(folder.path / f"{_PREVIOUS}{name}")
+    (folder.path / FINISHED).unlink(missing_ok=True)

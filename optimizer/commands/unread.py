@@ -1,10 +1,12 @@
 """Stops a search over a field that the Python target never reads, which could only find noise."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
 from optimizer.agents.targets.agent import TargetAgent
 from optimizer.agents.user_code.service import PythonFunction
+from optimizer.agents.user_code.values import Reachable
 from optimizer.commands.project import Project
 from optimizer.errors import InputError, counted
 from optimizer.models.calls import Call, Reply
@@ -37,7 +39,7 @@ async def require_reads(project: Project, space: Space, train: Sequence[Case], d
     with suppress(CapReachedError):
         await probe.ask(ORIGINAL, cases[:FIRST_BATCH])
         # With no answer at all, there is another problem to report.
-        if probe.unread and probe.answered and _may_read(function, list(probe.unread.values())):
+        if probe.unread and probe.answered and _may_read(_words(agent, dispatcher), list(probe.unread.values())):
             # One setting can switch on the code that reads another.
             for patch in space.extremes:
                 if not patch.keys() <= probe.unread.keys():
@@ -81,9 +83,19 @@ class _Watcher:
         return await self._probe.watch(call, self._case)
 
 
-def _may_read(function: PythonFunction, locations: Sequence[Location]) -> bool:
+def _words(agent: TargetAgent, dispatcher: Dispatcher) -> set[str]:
+    """The names that occur in the code that has run."""
+    assert agent.service.user_code and dispatcher.dependencies
+    if function := agent.service.user_code.function:
+        return Reachable(function).names
+    files = [
+        path for path in dispatcher.dependencies.files_of(agent.service) if path.suffix == ".py" and path.is_file()
+    ]
+    return {word for path in files for word in re.findall(r"\w+", path.read_text(errors="replace"))}
+
+
+def _may_read(words: set[str], locations: Sequence[Location]) -> bool:
     """False if the code never so much as names one of the fields, so that more cases would be wasted."""
-    words = function.words()
     return bool(words & {"as_dict", "getattr"}) or all(location[0] in words for location in locations)
 
 

@@ -95,6 +95,14 @@ class Site:
     seen: list[tuple[str, str]] = field(default_factory=list)
 
 
+class UserCode(NamedTuple):
+    """Code of the user's that runs where it can be watched."""
+
+    root: str
+    # If it is a function object.
+    function: Any = None
+
+
 class Connection(Protocol):
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
         """A JSON value, or `CallError`. `attempt` counts this call's crashes and time-outs so far."""
@@ -115,7 +123,7 @@ class Service:
 
     # Whether a call counts against the caps.
     billed = False
-    # Whether an answer depends on nothing but `identity` and the payload, so that other runs may reuse it.
+    # Whether an answer depends on nothing but `identity` and the payload, wherever and whenever it is asked.
     portable = False
     # Whether workers need the project's files to open it.
     needs_files = False
@@ -133,6 +141,11 @@ class Service:
     def identity(self) -> Any:
         """All that an answer depends on, beside the payload. Holds no secret."""
         raise NotImplementedError
+
+    @property
+    def user_code(self) -> UserCode | None:
+        """Set if its answers also depend on the files and values that it is seen to use."""
+        return None
 
     @property
     def max_in_flight(self) -> int | None:
@@ -200,6 +213,10 @@ class BilledService(Service):
     @property
     def identity(self) -> Any:
         return self.inner.identity
+
+    @property
+    def user_code(self) -> UserCode | None:
+        return self.inner.user_code
 
     async def open(self, site: Site) -> Connection:
         return await self.inner.open(site)

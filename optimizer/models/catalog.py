@@ -1,6 +1,7 @@
 """Turns `model` blocks into models that can be called."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -52,6 +53,8 @@ class Catalog:
         self.unpriced: set[str] = set()
         # A hash of each source that retrieval searches.
         self.documents: set[str] = set()
+        # The function objects that were given, by kind and name.
+        self.functions: dict[tuple[str, str], list[Any]] = defaultdict(list)
 
     def model(self, spec: ModelSpec) -> Model:
         if spec.provider == "local":

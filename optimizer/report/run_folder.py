@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ from optimizer.spec.files import read_bytes
 from optimizer.spec.stored import MANIFEST, RUN_ID, Shape, parse, read_manifest
 
 SUMMARY, EVENTS, TRIALS, PAIRS = "summary.json", "events.jsonl", "trials.jsonl", "pairs.jsonl"
-EVALS = ".evals"
+EVALS, ACCOUNT = ".evals", "account.json"
+# Marks the folder of a command that is no run, once it has ended.
+FINISHED = "finished"
 # Each earlier ledger is asked about every new call.
 _MOST_EARLIER_LEDGERS = 32
 _NUMBER = int | float
@@ -83,8 +86,16 @@ class RunFolder:
     def write_json(self, name: str, value: Mapping[str, Any]) -> None:
         self.write(name, orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
 
+    @property
+    def is_locked(self) -> bool:
+        try:
+            with filelock.FileLock(self.path / ".lock", timeout=0):
+                return False
+        except OSError as error:
+            return isinstance(error, filelock.Timeout)
+
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, advice: str = "Choose another --output-dir.") -> Iterator[None]:
         """The system holds the lock, so it ends with its process however that dies."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -92,7 +103,7 @@ class RunFolder:
         except filelock.Timeout:
             raise EvaltuneError(f"Another process is working in {self.path}. Wait for it, or stop it.") from None
         except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --output-dir.") from None
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. {advice}") from None
         with held:
             for draft in self.path.glob(".*.part"):
                 draft.unlink()
@@ -117,36 +128,43 @@ def write_whole(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def finishing_now() -> dict[str, str]:
+    return {"finished_at": datetime.now(UTC).isoformat(timespec="seconds")}
+
+
+def finished_at(summary: Mapping[str, Any]) -> datetime:
+    return datetime.fromisoformat(summary["finished_at"])
+
+
 def runs_in(output: Path) -> list[RunFolder]:
     """Newest first."""
     manifests = sorted(output.glob(f"*/{MANIFEST}"), key=lambda path: path.stat().st_mtime_ns, reverse=True)
     return [RunFolder(path.parent) for path in manifests if RUN_ID.fullmatch(path.parent.name)]
 
 
-def choose_folder(output: Path, fingerprint: str, caps: Mapping[str, float], *, fresh: bool) -> RunFolder:
-    """This fingerprint's latest run, unless it is final and a cap was raised, or a fresh one is wanted."""
-
-    def numbered(number: int) -> RunFolder:
-        return RunFolder(output / (fingerprint if number == 1 else f"{fingerprint}-{number}"))
-
-    names = (re.fullmatch(rf"{fingerprint}(?:-(\d+))?", run.run_id) for run in runs_in(output))
-    taken = [int(name[1] or 1) for name in names if name]
-    if not taken:
-        return numbered(1)
-    if fresh:
-        return numbered(max(taken) + 1)
-    latest = RunFolder.open(numbered(max(taken)).path)
-    summary = latest.summary
-    raised = summary is not None and any(caps.get(key, float("inf")) > old for key, old in summary["caps"].items())
-    return numbered(max(taken) + 1) if raised else latest
+def numbered(output: Path, stem: str, mark: str) -> tuple[list[RunFolder], RunFolder]:
+    """The folders `stem`, `stem-2` and so on that hold the file `mark`, last first, and the next to be taken."""
+    names = (re.fullmatch(rf"{stem}(?:-(\d+))?", path.parent.name) for path in output.glob(f"{stem}*/{mark}"))
+    taken = sorted((int(name[1] or 1) for name in names if name), reverse=True)
+    following, *found = (RunFolder(output / (stem + f"-{n}" * (n > 1))) for n in (max(taken, default=0) + 1, *taken))
+    return found, following
 
 
 def earlier_ledgers(output: Path, own: Path) -> list[Path]:
-    """Of the other runs and evals in an output folder: those of this fingerprint first, then the newest."""
+    """Of the other runs, evals and sweeps in an output folder."""
+    return _nearest([*output.glob(f"*/{LEDGER}"), *output.glob(f"{EVALS}/*/*{LEDGER}")], own)
+
+
+def swept_ledgers(output: Path, own: Path) -> list[Path]:
+    """Of the runs inside sweeps."""
+    return _nearest([*output.glob(f"sweep-*/*/{LEDGER}")], own)
+
+
+def _nearest(ledgers: list[Path], own: Path) -> list[Path]:
+    """Those of this fingerprint first, then the newest."""
 
     def nearness(path: Path) -> tuple[bool, int]:
         return path.parent.name.split("-")[0] == own.name.split("-")[0], path.stat().st_mtime_ns
 
-    found = [*output.glob(f"*/{LEDGER}"), *output.glob(f"{EVALS}/*/*{LEDGER}")]
-    others = (path for path in found if path != own / LEDGER)
+    others = (path for path in ledgers if path != own / LEDGER)
     return sorted(others, key=nearness, reverse=True)[:_MOST_EARLIER_LEDGERS]

@@ -1,6 +1,8 @@
 """Books every amount twice: in the budget, which decides, and in the ledger, which survives."""
 
 import asyncio
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from optimizer.models.calls import FREE, Bill, Failure, Fault, Reply, Service
@@ -100,10 +102,10 @@ class Accounts:
         self.ledger.settle(reservation.charge, FREE)
         self._count(reservation, FREE)
 
-    def reuse(self, errand: Errand) -> Reply | None:
+    def reuse(self, errand: Errand, sources: Sequence[Path] | None) -> Reply | None:
         """Another run's answer, at today's prices, which the user may have changed."""
         assert errand.key
-        if (earlier := self.ledger.earlier_reply(errand.key)) is None:
+        if (earlier := self.ledger.earlier_reply(errand.key, sources)) is None:
             return None
         service = errand.call.service
         reply = Reply(earlier.value, None, service.bill(earlier.value), earlier.seconds)

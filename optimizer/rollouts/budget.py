@@ -55,13 +55,17 @@ class CapReachedError(Exception):
 
 
 class Budget:
-    def __init__(self, caps: Mapping[str, float], paid: Spend = NOTHING, reused: Spend = NOTHING) -> None:
+    def __init__(
+        self, caps: Mapping[str, float], paid: Spend = NOTHING, reused: Spend = NOTHING, carried: Spend = NOTHING
+    ) -> None:
+        """`carried` is what earlier runs have spent under the same cap."""
         self.caps = Spend(*(caps.get(f"max_{unit}", math.inf) for unit in Spend._fields))
         # What the search must leave for its gate and test.
         self.set_aside = NOTHING
         # What even they must leave, for a last look at the judges.
         self.held = NOTHING
         self._paid, self._reused, self._reserved = paid, reused, NOTHING
+        self.carried = carried
         self._in_flight = 0
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._started = time.monotonic()
@@ -76,9 +80,14 @@ class Budget:
         return self._paid.plus(Spend(minutes=(time.monotonic() - self._started) / 60))
 
     @property
+    def whole(self) -> Spend:
+        """What the whole run has to plan with. While it mostly replays earlier runs, their spending is its own."""
+        return self.caps if self._reused.calls >= self._paid.calls else self.caps.plus(self._not_reused, -1)
+
+    @property
     def left(self) -> Spend:
         """What there is to plan with. Reused answers count, so that a replay stops where the first time did."""
-        return self.caps.plus(self.paid, -1).plus(self._reused, -1).plus(self.held, -1)
+        return self.whole.plus(self.paid, -1).plus(self._reused, -1).plus(self.held, -1)
 
     @property
     def minutes_left(self) -> float:
@@ -86,7 +95,7 @@ class Budget:
         return self.left.minutes
 
     def affords(self, amount: Spend) -> bool:
-        return not _first_short(self.left.plus(self.set_aside, -1), amount)
+        return not _first_short(self._spendable, amount)
 
     def require(self, amount: Spend) -> None:
         """Raises unless `amount` can be spent without touching what is set aside."""
@@ -102,8 +111,8 @@ class Budget:
             while self.capped and not self._has_room(worst, at_risk=at_risk):
                 if not self._in_flight:
                     # A single call may borrow from what is set aside, but never from beyond the cap.
-                    cap = _first_short(self.left.plus(self.set_aside, -1), Spend(calls=worst.calls))
-                    if cap := cap or _first_short(self.caps.plus(self.paid, -1), worst):
+                    cap = _first_short(self._spendable, Spend(calls=worst.calls))
+                    if cap := cap or _first_short(self.caps.plus(self.paid, -1).plus(self.carried, -1), worst):
                         raise CapReachedError(cap)
                     break
                 self._waiting.append(asyncio.get_running_loop().create_future())
@@ -124,6 +133,15 @@ class Budget:
 
     def count_reused(self, price: Spend) -> None:
         self._reused = self._reused.plus(price)
+
+    @property
+    def _not_reused(self) -> Spend:
+        return self.carried.plus(self._reused, -1).at_least(NOTHING)
+
+    @property
+    def _spendable(self) -> Spend:
+        taken = self.paid.plus(self._reused.at_least(self.carried)).plus(self.held).plus(self.set_aside)
+        return self.caps.plus(taken, -1)
 
     def _has_room(self, worst: Spend, *, at_risk: bool) -> bool:
         wanted = self._reserved.plus(worst)

@@ -9,6 +9,7 @@ from optimizer.models.calls import FREE, Call, Reply
 from optimizer.rollouts.accounts import Accounts
 from optimizer.rollouts.batches import Batches
 from optimizer.rollouts.budget import Budget, CapReachedError
+from optimizer.rollouts.dependencies import Dependencies
 from optimizer.rollouts.errand import Errand, Scope
 from optimizer.rollouts.fleet import Fleet
 from optimizer.rollouts.ledger import Ledger
@@ -28,10 +29,14 @@ _OVERTIME = 0.25
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, ledger: Ledger, budget: Budget, events: Events, lineage: str) -> None:
-        """Answers from the user's own code and servers are shared only by runs of one `lineage`."""
+    def __init__(
+        self, fleet: Fleet, ledger: Ledger, budget: Budget, events: Events, dependencies: Dependencies | None = None
+    ) -> None:
+        """With no `dependencies`, only the models' answers are taken from earlier runs."""
         self.fleet, self.ledger, self.budget, self.events = fleet, ledger, budget, events
-        self._lineage = lineage
+        self.dependencies = dependencies
+        if dependencies:
+            fleet.report_to(dependencies)
         self._accounts = Accounts(ledger, budget)
         sender = Sender(fleet, self._accounts, events)
         self._retries = Retries(sender, self._accounts, events, fleet.execution.max_outage)
@@ -44,16 +49,16 @@ class Dispatcher:
 
     def key(self, call: Call, scope: Scope) -> str:
         service = call.service
-        origin = None if service.portable else self._lineage
+        origin = None if service.portable else self.fleet.place(service)
         salt = None if service.deterministic or call.shared else scope.salt
-        return digest(service.identity, origin, call.payload, call.variant, salt)
+        return digest(service.identity, origin, service.identifying(call.payload), call.variant, salt)
 
     async def call(self, call: Call, scope: Scope) -> Reply:
         scope = Scope(scope.phase) if call.shared else scope
         key = self.key(call, scope)
         if not (errand := self._errands.get(key)):
             errand = Errand(key, call, scope)
-            if reply := self.ledger.reply(key) or self._accounts.reuse(errand):
+            if reply := self.ledger.reply(key) or self._reuse(errand):
                 if not reply.failure:
                     self._retries.worked(call)
                 return reply
@@ -84,6 +89,12 @@ class Dispatcher:
                 task.cancel()
             await asyncio.gather(*self._tasks, *self._batches.abandon(), return_exceptions=True)
             await self.stage.restore()
+
+    def _reuse(self, errand: Errand) -> Reply | None:
+        service = errand.call.service
+        if service.portable:
+            return self._accounts.reuse(errand, None)
+        return self._accounts.reuse(errand, self.dependencies.sources(service) if self.dependencies else ())
 
     def _start(self, errand: Errand) -> None:
         if self._stopped:

@@ -2,9 +2,12 @@
 
 import asyncio
 import difflib
+import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack
-from functools import partial
+from contextlib import AsyncExitStack, ExitStack
+from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cluster.limiter import Limiter, Limits
@@ -12,6 +15,7 @@ from cluster.pool import ClusterError, Folder, Pool, WorkerLostError, open_pool
 from optimizer.errors import InputError, RunStoppedError
 from optimizer.models.calls import Call, Service
 from optimizer.models.catalog import Catalog
+from optimizer.rollouts.dependencies import Dependencies
 from optimizer.rollouts.worker import LOST, Hosts, Job, Member, Outcome, Secrets, Setup
 from optimizer.spec.project_files import project_files
 from optimizer.spec.schema.agent import Execution
@@ -40,6 +44,11 @@ class Fleet:
         self._pool: Pool | None = None
         self._starting: asyncio.Task[None] | None = None
         self._resources = AsyncExitStack()
+        self._created = time.time()
+        # What the user's code was seen to use, and by ledger those who keep it.
+        self._seen: list[tuple[Service, Sequence[tuple[str, str]]]] = []
+        self._dependents: dict[Path, Dependencies] = {}
+        self.place = cache(self._place)
 
     @property
     def size(self) -> int:
@@ -65,7 +74,16 @@ class Fleet:
             return LOST
         except ClusterError as error:
             raise RunStoppedError(str(error)) from None
+        if outcome.seen:
+            self._seen.append((call.service, outcome.seen))
+            for dependencies in self._dependents.values():
+                dependencies.note(call.service, outcome.seen, self._created)
         return outcome
+
+    def report_to(self, dependencies: Dependencies) -> None:
+        self._dependents[dependencies.path] = dependencies
+        for service, seen in self._seen:
+            dependencies.note(service, seen, self._created)
 
     async def report(self, storage: "StudyStorage", trials: Sequence[int]) -> None:
         if self._pool:
@@ -75,7 +93,15 @@ class Fleet:
         if self._starting:
             self._starting.cancel()
             await asyncio.gather(self._starting, return_exceptions=True)
-        await self._resources.aclose()
+        with ExitStack() as stack:
+            for dependencies in self._dependents.values():
+                stack.enter_context(dependencies.ending())
+            await self._resources.aclose()
+
+    def _place(self, service: Service) -> str | None:
+        """Tells apart code of one name in two projects."""
+        code = service.user_code
+        return code and os.path.relpath(code.root, self.catalogs[0].file.root)
 
     def _member(self, service: Service) -> Member:
         project = next((number for number, catalog in enumerate(self.catalogs) if service in catalog.services), 0)

@@ -78,9 +78,9 @@ class Ledger:
         self._saver: asyncio.Task[None] | None = None
         # SQLite drops the whole transaction with a write that fails, so none may follow it.
         self._failure: sqlite3.Error | None = None
-        self._earlier = [db for db in map(_open_for_reading, earlier) if db]
+        self._others: dict[Path, sqlite3.Connection | None] = {}
+        self._earlier = self._opened_for_reading(earlier)
         self.fresh = self.decide("fresh", lambda: fresh)
-        self._reusable = [] if self.fresh else self._earlier
         self._minutes_before: float = self.recall(_MINUTES) or 0.0
         self._opened = time.monotonic()
 
@@ -98,8 +98,11 @@ class Ledger:
             return None
         return _decode(self._current().execute("SELECT reply FROM replies WHERE key = ?", (key,)).fetchone()[0])
 
-    def earlier_reply(self, key: str) -> Reply | None:
-        for db in () if f"discarded/{key}" in self._decisions else self._reusable:
+    def earlier_reply(self, key: str, sources: Iterable[Path] | None = None) -> Reply | None:
+        """From the ledgers at `sources`, or else from any earlier one."""
+        if self.fresh or f"discarded/{key}" in self._decisions:
+            return None
+        for db in self._earlier if sources is None else self._opened_for_reading(sources):
             if row := db.execute("SELECT reply FROM replies WHERE key = ? AND NOT failed", (key,)).fetchone():
                 return _decode(row[0])
         return None
@@ -198,8 +201,13 @@ class Ledger:
         with suppress(sqlite3.Error):
             self.commit()
         self._thread.shutdown()
-        for db in (self._db, *self._earlier):
+        for db in filter(None, (self._db, *self._others.values())):
             db.close()
+
+    def _opened_for_reading(self, paths: Iterable[Path]) -> list[sqlite3.Connection]:
+        paths = list(paths)
+        self._others |= {path: _open_for_reading(path) for path in paths if path not in self._others}
+        return [db for path in paths if (db := self._others[path])]
 
     def _write(self, statement: str, *values: Any) -> None:
         self._writes.append((statement, values))

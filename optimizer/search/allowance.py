@@ -86,7 +86,7 @@ class Allowance:
         self._original = self._lead = self._price(baseline)
 
         def choose() -> list[float]:
-            room = self._budget.caps.holds(self._original)
+            room = self._budget.whole.holds(self._original)
             samples = held_out_samples(room, self._splits, self._spec)
             return [*samples, max(1, room - 2 * sum(samples)) if math.isfinite(room) else NOMINAL_ROOM]
 
@@ -147,7 +147,7 @@ class Allowance:
 
     def _set_aside(self) -> None:
         needed = Spend(*(amount * margin for amount, margin in zip(self._pair, _MARGIN, strict=True)))
-        self._budget.set_aside = Spend(*map(min, needed.times(sum(self.samples)), self._budget.caps.times(0.5)))
+        self._budget.set_aside = Spend(*map(min, needed.times(sum(self.samples)), self._budget.whole.times(0.5)))
 
     def _paced(self, price: Spend) -> Spend:
         return price._replace(minutes=max(price.minutes, self._slowest_pace))

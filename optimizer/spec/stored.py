@@ -10,7 +10,7 @@ import orjson
 from optimizer.errors import InputError
 from optimizer.spec.files import read_bytes
 
-FORMAT = 1
+FORMAT = 2
 # Marks a run folder, and says where the project of the agent files in it lies.
 MANIFEST = "run.json"
 REPORTS = ("report.md", "report.html")

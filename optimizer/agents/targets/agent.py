@@ -136,7 +136,7 @@ class TargetAgent:
             return find_function(entry.python, catalog, kind, timeout, processes)
         key, commands = (timeout, *entry.command), self._shared.commands
         if key not in commands:
-            commands[key] = Command.of(entry.command, timeout, catalog.file.root, f"{where}.command")
+            commands[key] = Command.of(entry.command, timeout, catalog.file, f"{where}.command")
         return commands[key]
 
     def _pricing(self, spec: AgentSpec) -> Pricing:

@@ -1,27 +1,24 @@
 """A target or deploy hook that is a program: JSON on its stdin, and the answer on its stdout."""
 
 import asyncio
-import hashlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import orjson
 
 from optimizer.agents.targets.replies import parse, read_limited
+from optimizer.agents.user_code.folder_watch import SCRIPTS, FolderWatch, Watched
 from optimizer.agents.user_code.hosts import how_it_ended, kill_group
-from optimizer.agents.user_code.source_hash import source_hash
 from optimizer.errors import InputError
-from optimizer.models.calls import CallError, Connection, Fault, Service, Site
+from optimizer.models.calls import CallError, Connection, Fault, Service, Site, UserCode
+from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.identity import digest
 
-_SCRIPTS = frozenset({".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".pl", ".php", ".go", ".jar", ".R"})
 _STDERR_BYTES_KEPT = 600
 _REAPER = (sys.executable, "-I", "-S", Path(__file__).with_name("reaper.py"))
 
@@ -29,28 +26,34 @@ _REAPER = (sys.executable, "-I", "-S", Path(__file__).with_name("reaper.py"))
 @dataclass(frozen=True)
 class Command(Service):
     argv: tuple[str, ...] = field(repr=False)
-    code: str
+    # A hash of `argv` without its keys.
+    masked: str
     root: str
     where: str
 
     needs_files = True
 
     @classmethod
-    def of(cls, argv: Sequence[str], timeout: float, root: Path, where: str) -> "Command":
+    def of(cls, argv: Sequence[str], timeout: float, file: AgentFile, where: str) -> "Command":
+        root = file.root
         for script in argv[1:2]:
-            if Path(script).suffix in _SCRIPTS and script[0] != "-" and not os.path.exists(root / script):
+            if Path(script).suffix in SCRIPTS and script[0] != "-" and not os.path.exists(root / script):
                 raise InputError(f"{where}: there is no file {root / script}. Paths start at the agent's folder.")
-        return cls(timeout, tuple(argv), digest(argv, list(_code_hashes(argv, root))), str(root), where)
+        return cls(timeout, tuple(argv), digest(file.without_secrets(list(argv))), str(root), where)
 
     @property
     def name(self) -> str:
         # Other arguments can hold a key.
-        scripts = [word for word in self.argv[1:] if Path(word).suffix in _SCRIPTS]
+        scripts = [word for word in self.argv[1:] if Path(word).suffix in SCRIPTS]
         return " ".join([Path(self.argv[0]).name, *scripts[:1]])
 
     @property
     def identity(self) -> Any:
-        return self.code
+        return self.masked
+
+    @property
+    def user_code(self) -> UserCode:
+        return UserCode(self.root)
 
     async def open(self, site: Site) -> Connection:
         folder, program = site.folders[self.root], self.argv[0]
@@ -60,7 +63,8 @@ class Command(Service):
                 "`./` before its name, and permission to execute."
             )
         reaper = await asyncio.create_subprocess_exec(*_REAPER, stdin=asyncio.subprocess.PIPE, start_new_session=True)
-        return _Launcher(self.argv, folder, {"PYTHONDONTWRITEBYTECODE": "1", **site.environment}, reaper)
+        launcher = _Launcher(self.argv, folder, {"PYTHONDONTWRITEBYTECODE": "1", **site.environment}, reaper)
+        return Watched(launcher, FolderWatch(folder, self.argv, site))
 
 
 @dataclass(frozen=True)
@@ -117,15 +121,3 @@ async def _tail(stream: asyncio.StreamReader) -> str:
     # The first word may be half of a key, which would not be recognized and removed.
     words = kept.decode(errors="replace").split()
     return " ".join(words[len(kept) == _STDERR_BYTES_KEPT :])
-
-
-def _code_hashes(argv: Sequence[str], root: Path) -> Iterator[str]:
-    """Of the program and scripts that it names. Any other file may be one that it writes."""
-    for before, word in pairwise(["", *argv]):
-        if before == "-m" or word.endswith(".py"):
-            with suppress(InputError, OSError):
-                yield source_hash(word, root)
-                yield source_hash(f"{word}.__main__", root)
-        elif (not before or Path(word).suffix in _SCRIPTS) and os.path.isfile(root / word):
-            with (root / word).open("rb") as file:
-                yield hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,26 +1,22 @@
 """An MCP server's tools, as the driver sees them."""
 
-import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from optimizer.agents.tools.tool import Action, Output, ask, once
-from optimizer.agents.user_code.source_hash import source_hash
+from optimizer.agents.tools.tool import Action, Output, ask
+from optimizer.agents.user_code.folder_watch import FolderWatch, Watched
 from optimizer.errors import InputError
-from optimizer.models.calls import Call, Caller, Connection, Service, Site
+from optimizer.models.calls import Call, Caller, Connection, Service, Site, UserCode
 from optimizer.models.catalog import Catalog
 from optimizer.models.chat import ToolOffer
 from optimizer.spec.identity import digest
 from optimizer.spec.schema.tools import McpSpec
-from optimizer.spec.variables import SECRET_NAME
 
-_SCRIPTS = (".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
-_ADDRESS = {"transport", "command", "args", "env_file", "encoding", "config", "url", "terminate_on_close"}
+_ADDRESS = {"transport", "command", "args", "env_file", "encoding", "config", "url", "terminate_on_close", "env"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +24,7 @@ class McpServer(Service):
     # The block as JSON, without what only the model sees. `env` and `headers` are as written.
     settings: str = field(repr=False)
     label: str
-    fingerprint: str
+    address: str
     root: str
     source: str
     local: bool
@@ -43,7 +39,11 @@ class McpServer(Service):
 
     @property
     def identity(self) -> Any:
-        return ["mcp", self.label, self.fingerprint]
+        return ["mcp", self.label, self.address]
+
+    @property
+    def user_code(self) -> UserCode | None:
+        return UserCode(self.root) if self.local else None
 
     async def open(self, site: Site) -> Connection:
         where = f"{self.source}: tools[name={self.label}]"
@@ -51,17 +51,27 @@ class McpServer(Service):
         from optimizer.agents.tools.mcp_session import McpConnection
 
         spec = McpSpec.model_validate_json(self.settings)
-        return await McpConnection.open(spec, site.environment, site.folders.get(self.root), where)
+        if not self.local:
+            return await McpConnection.open(spec, site.environment, None, where)
+        folder = site.folders[self.root]
+        watch = FolderWatch(folder, [spec.command or "", *spec.args], site)
+        # A server reads its code as it starts.
+        watch.start()
+        try:
+            return Watched(await McpConnection.open(spec, site.environment, folder, where), watch)
+        except BaseException:
+            watch.close()
+            raise
 
 
 class McpTool:
     def __init__(self, spec: McpSpec, catalog: Catalog) -> None:
         self._spec, file = spec, catalog.file
         settings = spec.model_copy(update={"description": "", "is_retrieval": False}).model_dump_json()
-        fingerprint = once(catalog, ("mcp", settings), lambda: _fingerprint(spec, file.root))
+        address = digest(file.without_secrets(spec.model_dump(include=_ADDRESS)))
         local = spec.transport == "stdio"
         # The connection times each request itself, so that a server's start is no part of it.
-        self._server = McpServer(math.inf, settings, spec.name, fingerprint, str(file.root), file.source, local)
+        self._server = McpServer(math.inf, settings, spec.name, address, str(file.root), file.source, local)
         if spec.load_tools:
             _check_installed(f"{file.source}: tools[name={spec.name}]")
             catalog.services.add(self._server)
@@ -90,15 +100,3 @@ def _check_installed(where: str) -> None:
             f"{where}: MCP servers need the 'mcp' extra. In evaltune's folder, "
             'run `uv sync --extra mcp` or `pip install ".[mcp]"`.'
         )
-
-
-def _fingerprint(spec: McpSpec, root: Path) -> str:
-    """What the answers depend on: the address, and the server's code if that is a script."""
-    code = []
-    for word in (spec.command or "", *spec.args):
-        if word.endswith(".py") and (root / word).is_file():
-            code.append(source_hash(word, root))
-        elif word.endswith(_SCRIPTS) and (root / word).is_file():
-            code.append(hashlib.sha256((root / word).read_bytes()).hexdigest())
-    settings = {name: value for name, value in spec.env.items() if not SECRET_NAME.search(name)}
-    return digest(spec.model_dump(include=_ADDRESS), settings, code)

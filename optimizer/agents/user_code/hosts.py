@@ -12,17 +12,22 @@ from typing import Any
 
 import orjson
 
+from optimizer.agents.user_code.standalone import audit
 from optimizer.agents.user_code.standalone.engine import Engine
 
 _SCRIPT = Path(__file__).with_name("standalone") / "start.py"
 _MAX_REPLY_BYTES = 2**28
 _SECONDS_TO_EXIT = 2.0
 
+# Grows by what the code was seen to use.
+Seen = list[tuple[str, str]]
+
 
 class Host:
     """Each request gets `{"value": ...}`, `{"raised": ...}`, or `{"died": how}`."""
 
-    def __init__(self) -> None:
+    def __init__(self, seen: Seen) -> None:
+        self._seen = seen
         self.calls = 0
         # It takes no more calls.
         self.retired = False
@@ -39,8 +44,8 @@ class Host:
 
 
 class Child(Host):
-    def __init__(self, module: str, folder: Path, environment: Mapping[str, str]) -> None:
-        super().__init__()
+    def __init__(self, module: str, folder: Path, environment: Mapping[str, str], seen: Seen) -> None:
+        super().__init__(seen)
         self._module, self._folder, self._environment = module, folder, environment
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
@@ -94,7 +99,8 @@ class Child(Host):
         # A reply that is too long, or torn by a crash.
         with suppress(ValueError):
             async for line in process.stdout:
-                number, result = orjson.loads(line)
+                number, result, seen = orjson.loads(line)
+                self._seen += map(tuple, seen)
                 if (waiter := self._waiting.get(number)) and not waiter.done():
                     waiter.set_result(result)
         self.retired = True
@@ -110,8 +116,9 @@ class Threads(Host):
     # Engines outlive a run, because an async client stays bound to the loop that first used it.
     _spare: list[Engine] = []  # noqa: RUF012
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, root: str, seen: Seen) -> None:
+        super().__init__(seen)
+        self._audit = audit.Audit(root)
         self._engine = self._spare.pop() if self._spare else Engine()
 
     async def request(self, request: Mapping[str, Any]) -> dict[str, Any]:
@@ -125,10 +132,15 @@ class Threads(Host):
 
         if request:
             payload = orjson.loads(orjson.dumps(request["payload"]))
+            token = audit.current.set(self._audit)
             self._engine.submit(request["function"], request["kind"], payload, done)
+            audit.current.reset(token)
         else:
             self._engine.ping(done)
-        return await results.get()
+        try:
+            return await results.get()
+        finally:
+            self._seen += self._audit.take()
 
     async def aclose(self) -> None:
         if not self.retired:

@@ -1,21 +1,22 @@
 """The user's Python function as a service."""
 
+import asyncio
 import math
-import re
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 from weakref import WeakKeyDictionary
 
-from optimizer.agents.user_code.hosts import Child, Threads
-from optimizer.agents.user_code.object_hash import names_in, object_hash
+from optimizer.agents.user_code.hosts import Child, Seen, Threads
 from optimizer.agents.user_code.quarters import Quarters, message_of
-from optimizer.agents.user_code.source_hash import source_hash, sources
+from optimizer.agents.user_code.turns import Turns
 from optimizer.errors import InputError, suggest
-from optimizer.models.calls import CallError, Connection, Fault, Service, Site
+from optimizer.models.calls import CallError, Connection, Fault, Service, Site, UserCode
 from optimizer.models.catalog import Catalog
 from optimizer.models.http_faults import status_error
 from optimizer.spec.identity import digest
@@ -36,8 +37,6 @@ class PythonFunction(Service):
     kind: Kind
     # As the user wrote it, or a function object's name.
     label: str
-    # The hash of its code.
-    code: str
     root: str
     source: str
     # Counted from the start of the function. `timeout` is endless, as it would count the wait for a process.
@@ -45,9 +44,11 @@ class PythonFunction(Service):
     # If set, it runs one call to a process, in up to this many.
     processes: int | None = None
     function: Any = field(default=None, compare=False, repr=False)
-    # These tell apart function objects whose difference no hash can see: in the ledger, and in a fleet.
+    # These tell apart function objects of one name: in the ledger, and in a fleet.
     serial: int = 0
     address: int = field(default=0, repr=False)
+    # Whether calls with different settings must not overlap.
+    takes_turns: bool = False
 
     @property
     def needs_files(self) -> bool:  # type: ignore[override]
@@ -59,14 +60,11 @@ class PythonFunction(Service):
 
     @property
     def identity(self) -> Any:
-        return [self.kind, self.label, self.code, self.serial]
+        return [self.kind, self.label, self.serial]
 
-    def words(self) -> set[str]:
-        """The names that occur in its code."""
-        if self.function:
-            return names_in(self.function)
-        code = b" ".join(sources(self.label.rpartition(":")[0], Path(self.root)))
-        return set(re.findall(r"\w+", code.decode(errors="replace")))
+    @property
+    def user_code(self) -> UserCode:
+        return UserCode(self.root, self.function)
 
     async def open(self, site: Site) -> Connection:
         connection = _Calls(self, site)
@@ -76,10 +74,6 @@ class PythonFunction(Service):
             await connection.aclose()
             raise
         return connection
-
-
-# Agents are built again for each candidate. Code is hashed once, so that an edit cannot split a run in two.
-_HASHED: WeakKeyDictionary[Catalog, list[PythonFunction]] = WeakKeyDictionary()
 
 
 def python_function(reference: Any, catalog: Catalog, *, kind: Kind, timeout: float | None = None) -> PythonFunction:
@@ -99,39 +93,65 @@ def find_function(
     file, function = catalog.file, None if isinstance(reference, str) else reference
     named = getattr(function, "func", function)
     label = reference if function is None else getattr(named, "__name__", type(named).__name__)
-    known, seconds = _HASHED.setdefault(catalog, []), timeout or catalog.timeout
-    namesakes = [service for service in known if (service.kind, service.label) == (kind, label)]
-    if same := next((service for service in namesakes if service.function == function), None):
-        return replace(same, seconds=seconds, processes=processes)
-    try:
-        code = object_hash(function) if function else source_hash(label.rpartition(":")[0], file.root)
-    except InputError as error:
-        raise InputError(f"{file.source}: {kind} {label}: {error}") from None
-    where = str(file.root), file.source
-    serial, address = len(namesakes), id(function)
-    known.append(PythonFunction(math.inf, kind, label, code, *where, seconds, processes, function, serial, address))
-    return known[-1]
+    if function is None and (problem := _missing_module(label.rpartition(":")[0], file.root)):
+        raise InputError(f"{file.source}: {kind} {label}: {problem}")
+    namesakes = catalog.functions[kind, label]
+    if function not in namesakes:
+        namesakes.append(function)
+    serial = namesakes.index(function)
+    turns = kind == "target" and not (file.spec.target and file.spec.target.overlap_candidates)
+    where, seconds = (str(file.root), file.source), timeout or catalog.timeout
+    return PythonFunction(
+        math.inf, kind, label, *where, seconds, processes, function, serial, id(namesakes[serial]), turns
+    )
+
+
+def _missing_module(module: str, root: Path) -> str | None:
+    """Found without importing anything."""
+    if module.endswith(".py"):
+        found = (root / module).is_file()
+        return None if found else f"there is no file {root / module}. Paths start at the agent file's folder."
+    first, *rest = parts = module.split(".")
+    if not all(part.isidentifier() for part in parts):
+        return "write it as `file.py:function` or `package.module:function`."
+    PathFinder.invalidate_caches()
+    spec = PathFinder.find_spec(first, [str(root)]) or find_spec(first)
+    for part in rest:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    return None if spec else f"there is no {root.joinpath(*parts)}.py, and no such module is installed."
+
+
+@dataclass
+class _Module:
+    """On one worker, the functions of one module share its process and so its state."""
+
+    quarters: Quarters
+    seen: Seen
+    turns: Turns
+    users: int = 0
 
 
 class _Calls:
-    # On one worker, the functions of one module share its process and so its state.
-    _quarters: dict[Any, Quarters] = {}  # noqa: RUF012
-    _users: Counter[Any] = Counter()  # noqa: RUF012
+    _modules: ClassVar[dict[Any, _Module]] = {}
+    # Function objects all run in this process.
+    _turns_here: ClassVar[WeakKeyDictionary[asyncio.AbstractEventLoop, Turns]] = WeakKeyDictionary()
 
     def __init__(self, service: PythonFunction, site: Site) -> None:
-        self._service = service
+        self._service, self._site, self._reported = service, site, 0
         module, _, name = service.label.rpartition(":")
         self._function = service.function or name
-        owner = service if service.function else module
-        self._key = (id(site.environment), service.root, owner, service.processes)
-        if not self._users[self._key]:
-            rooms = service.processes or _SUSPECTS_AT_ONCE
-            self._quarters[self._key] = (
-                Quarters(Threads, 1 if service.processes else rooms)
-                if service.function
-                else Quarters(partial(Child, module, site.folders[service.root], site.environment), rooms)
-            )
-        self._users[self._key] += 1
+        self._key = (id(site.environment), service.root, service if service.function else module, service.processes)
+        if self._key not in self._modules:
+            rooms, seen = service.processes or _SUSPECTS_AT_ONCE, Seen()
+            if service.function:
+                quarters = Quarters(partial(Threads, service.root, seen), 1 if service.processes else rooms)
+                turns = self._turns_here.setdefault(asyncio.get_running_loop(), Turns())
+            else:
+                folder = site.folders[service.root]
+                quarters, turns = Quarters(partial(Child, module, folder, site.environment, seen), rooms), Turns()
+            self._modules[self._key] = _Module(quarters, seen, turns)
+        self._module = self._modules[self._key]
+        self._module.users += 1
 
     async def check(self) -> None:
         service = self._service
@@ -165,10 +185,9 @@ class _Calls:
         raise error
 
     async def aclose(self) -> None:
-        self._users[self._key] -= 1
-        if not self._users[self._key]:
-            del self._users[self._key]
-            await self._quarters.pop(self._key).aclose()
+        self._module.users -= 1
+        if not self._module.users:
+            await self._modules.pop(self._key).quarters.aclose()
 
     async def _run(self, payload: Mapping[str, Any], *, alone: bool) -> dict[str, Any]:
         service = self._service
@@ -177,7 +196,19 @@ class _Calls:
         subject = digest(service.label, payload.get("input") or payload.get("turn_input") or payload)
         seconds = math.inf if "check" in payload else service.seconds
         alone = alone or bool(service.processes)
-        return await self._quarters[self._key].run(request, subject, seconds, alone=alone)
+        try:
+            async with self._turn(payload, alone=alone):
+                return await self._module.quarters.run(request, subject, seconds, alone=alone)
+        finally:
+            self._site.seen.extend(self._module.seen[self._reported :])
+            self._reported = len(self._module.seen)
+
+    def _turn(self, payload: Mapping[str, Any], *, alone: bool) -> AbstractAsyncContextManager[None]:
+        service = self._service
+        if not service.takes_turns or (alone and not service.function):
+            return nullcontext()
+        settings = {key: value for key, value in payload.items() if key not in ("input", "history")}
+        return self._module.turns.take(digest(service.address, settings))
 
 
 def _fault_of(raised: Mapping[str, Any]) -> CallError:

@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Unpack
 
 from optimizer.commands.blocking import finish
 from optimizer.commands.options import Keywords, Options
-from optimizer.commands.sweep.matrix import read_sweep
 from optimizer.commands.sweep.rounds import Sweep
-from optimizer.report.sweep_table import SWEEP_SHAPE, SWEEP_SUMMARY, sweep_text
+from optimizer.report.sweep_table import sweep_text
 from optimizer.report.wording import stored_notice
 
 
@@ -34,8 +33,6 @@ class SweepResult:
 def sweep(source: str | Path | Mapping[str, Any], **keywords: Unpack[Keywords]) -> SweepResult:
     """Runs a sweep file, or its content. Called again, it resumes or reads back."""
     options = Options.of(keywords)
-    work = Sweep(*read_sweep(source, options), options)
-    stored = work.folder.read_json(SWEEP_SUMMARY, SWEEP_SHAPE)
-    written = (work.folder.path / SWEEP_SUMMARY).stat().st_mtime if stored and stored["complete"] else None
+    work = Sweep(source, options)
     summary = finish(work.execute())
-    return SweepResult(work.folder.path, summary, datetime.fromtimestamp(written, UTC) if written else None)
+    return SweepResult(work.folder.path, summary, work.stored_at)

@@ -73,7 +73,7 @@ def rivals(finalists: Sequence[Finalist]) -> list[list[Finalist]]:
         if run.splits.validation:
             search, weights = run.project.search, dict(run.project.scorecard.loss.weights)
             cases = suite_hash(run.splits.validation)
-            groups[digest(cases, run.parts["metrics"], weights, search.goal)].append(finalist)
+            groups[digest(cases, run.identity.parts["metrics"], weights, search.goal)].append(finalist)
     return list(groups.values())
 
 

@@ -9,17 +9,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from optimizer.commands.options import SEARCH, SETTINGS, Options
+from optimizer.commands.caps import Request, source_name, written_caps
+from optimizer.commands.options import BUDGET, SEARCH, SETTINGS, Options
 from optimizer.commands.run import Run
 from optimizer.errors import InputError
 from optimizer.spec.agent_file import AgentFile
-from optimizer.spec.paths import Location, locate
+from optimizer.spec.paths import locate
 from optimizer.spec.schema.base import validate
 from optimizer.spec.schema.sweep import SweepBudget, SweepSpec
 from optimizer.spec.variables import VARIABLE, expand, read_dotenv, secret_fields
 from optimizer.spec.yaml_file import read_yaml
-
-_BUDGET: Location = (*SEARCH, "budget")
 
 
 @dataclass
@@ -36,14 +35,19 @@ class Entry:
     caps: Mapping[str, float] = field(default_factory=dict)
 
 
-def read_sweep(source: str | Path | Mapping[str, Any], options: Options) -> tuple[SweepSpec, list[Entry]]:
+def read_sweep(source: str | Path | Mapping[str, Any], options: Options) -> tuple[SweepSpec, list[Entry], Request]:
     """The caps among `options` are the sweep's. Its other settings hold for every run."""
     if isinstance(source, Mapping):
         data, where, root, name = dict(source), "sweep", Path(), "sweep"
     else:
         data, where, root, name = read_yaml(Path(source)), str(source), Path(source).parent, Path(source).stem
     spec = _validated(data, where, root, options)
-    shared = replace(options, settings={at: v for at, v in options.settings.items() if at[:-1] != _BUDGET})
+    path = None if isinstance(source, Mapping) else Path(source)
+    known_as = source_name(path, spec.name or name, options.output)
+    request = Request(
+        "sweep", known_as, spec.budget.caps, list(options.cap_flags), written_caps(data.get("budget"), {})
+    )
+    shared = replace(options, settings=options.other_settings)
     entries = [
         Entry(agent, dict(zip(spec.matrix, values, strict=True)))
         for agent in spec.agents
@@ -59,7 +63,7 @@ def read_sweep(source: str | Path | Mapping[str, Any], options: Options) -> tupl
     if not any(entry.run for entry in entries):
         raise InputError(entries[0].error)
     _name_runs_and_share_splits(entries)
-    return spec.model_copy(update={"name": spec.name or name}), entries
+    return spec.model_copy(update={"name": spec.name or name}), entries, request
 
 
 def _validated(data: Any, where: str, root: Path, options: Options) -> SweepSpec:
@@ -76,8 +80,7 @@ def _validated(data: Any, where: str, root: Path, options: Options) -> SweepSpec
                     f"{where}: matrix.{path}: these values are written to the results, so they can hold "
                     "no secret. Use a ${VARIABLE} for it."
                 )
-    flags = {str(at[-1]): value for at, value in options.settings.items() if at[:-1] == _BUDGET}
-    return spec.model_copy(update={"budget": validate(SweepBudget, spec.budget.caps | flags, where)})
+    return spec.model_copy(update={"budget": validate(SweepBudget, spec.budget.caps | options.cap_flags, where)})
 
 
 def _prepare(entry: Entry, file: AgentFile, spec: SweepSpec, options: Options, where: str) -> None:
@@ -93,7 +96,7 @@ def _prepare(entry: Entry, file: AgentFile, spec: SweepSpec, options: Options, w
     file = file.with_settings(matrix)
     entry.caps = file.spec.evaluations.optimizer.budget.caps
     # Under the sweep's dollar cap, every model needs a price.
-    caps = {(*_BUDGET, key): min(cap, entry.caps.get(key, cap)) for key, cap in spec.budget.caps.items()}
+    caps = {(*BUDGET, key): min(cap, entry.caps.get(key, cap)) for key, cap in spec.budget.caps.items()}
     entry.run = Run(file.with_settings(caps), options, matrix=matrix)
 
 
@@ -103,9 +106,9 @@ def _name_runs_and_share_splits(entries: Sequence[Entry]) -> None:
     seeds: dict[str, int] = {}
     for entry in entries:
         if run := entry.run:
-            copies[run.fingerprint] += 1
-            number = copies[run.fingerprint]
-            entry.run_id = run.fingerprint + f"-{number}" * (number > 1)
+            copies[run.identity.fingerprint] += 1
+            number = copies[run.identity.fingerprint]
+            entry.run_id = run.identity.fingerprint + f"-{number}" * (number > 1)
             search = run.project.search
-            seed = seeds.setdefault(run.parts["cases"], search.seed)
+            seed = seeds.setdefault(run.identity.parts["cases"], search.seed)
             run.splits = run.project.suite.split(search.model_copy(update={"seed": seed}))

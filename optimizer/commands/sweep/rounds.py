@@ -1,34 +1,45 @@
 """Works a sweep: rounds of runs until each has its verdict, then the final."""
 
 import asyncio
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from datetime import datetime
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
+from optimizer.commands.caps import Allotment, History, Request
+from optimizer.commands.identity import repeats_work
 from optimizer.commands.listeners import traced_job
-from optimizer.commands.options import Options
+from optimizer.commands.options import BUDGET, Options
 from optimizer.commands.preflight import least_run_budget
-from optimizer.commands.session import PausedError, Seat, open_dispatcher, open_fleet, reporting_errors
+from optimizer.commands.session import PausedError, Seat, dispatching, open_fleet, reporting_errors, unchanged
 from optimizer.commands.sweep.final import Finalist, pick, rivals, score_finalists
-from optimizer.commands.sweep.matrix import Entry
+from optimizer.commands.sweep.matrix import Entry, read_sweep
 from optimizer.commands.sweep.sharing import SharingDispatcher, SharingLedger, Turns
 from optimizer.commands.sweep.treasury import RUNS_SHARE, Account, Grant, Treasury
 from optimizer.errors import EvaltuneError, InputError, RunStoppedError, counted
 from optimizer.events import Event, Events
-from optimizer.report.run_folder import RunFolder, earlier_ledgers
+from optimizer.report.run_folder import (
+    RunFolder,
+    earlier_ledgers,
+    finished_at,
+    finishing_now,
+    numbered,
+    runs_in,
+    swept_ledgers,
+)
 from optimizer.report.sweep_progress import SweepProgress, sweep_progress
 from optimizer.report.sweep_table import SWEEP_SHAPE, SWEEP_SUMMARY, run_labels, run_row, write_sweep_reports
 from optimizer.rollouts.budget import NOTHING, Budget, Spend
+from optimizer.rollouts.dependencies import Dependencies
 from optimizer.rollouts.dispatcher import Dispatcher
 from optimizer.rollouts.fleet import Fleet
 from optimizer.rollouts.ledger import LEDGER, Ledger
 from optimizer.rollouts.runner import together
 from optimizer.spec.identity import digest
-from optimizer.spec.schema.sweep import SweepSpec
 from optimizer.spec.stored import FORMAT
 
 # Enough to keep the fleet busy while a run waits for its proposer.
@@ -41,19 +52,27 @@ class Sweep:
     _fleet: Fleet
     _progress: SweepProgress
 
-    def __init__(self, spec: SweepSpec, entries: Sequence[Entry], options: Options) -> None:
+    def __init__(self, source: str | Path | Mapping[str, Any], options: Options) -> None:
+        spec, entries, request = read_sweep(source, options)
+        self._allotment = allotment = _allot(entries, request, options)
+        if allotment.caps != request.caps:
+            kept = {(*BUDGET, key): cap for key, cap in allotment.caps.items()}
+            spec, entries, _ = read_sweep(source, replace(options, settings={**options.settings, **kept}))
         self._name, self._caps, self._options = spec.name or "", spec.budget.caps, options
         self._entries, self._labels = entries, run_labels([(e.agent, e.values) for e in entries])
         self._numbers = {entry.run_id: number for number, entry in enumerate(entries, 1) if entry.run}
         self._runs = {entry.run_id: entry.run for entry in entries if entry.run}
         self._own_caps = {entry.run_id: entry.caps for entry in entries}
         self._lanes, self._turns = asyncio.Semaphore(_RUNS_AT_A_TIME), Turns()
-        self._treasury = Treasury(self._caps, list(self._runs), _RUNS_AT_A_TIME)
-        self.folder = self._choose_folder()
+        self._treasury = Treasury(self._caps, list(self._runs), _RUNS_AT_A_TIME, allotment.carried)
+        self.folder = allotment.folder
+        # When it finished, if it was only read back.
+        self.stored_at: datetime | None = None
 
     async def execute(self) -> dict[str, Any]:
         folder, options = self.folder, self._options
         if (summary := folder.read_json(SWEEP_SUMMARY, SWEEP_SHAPE)) and summary["complete"]:
+            self.stored_at = finished_at(summary)
             return summary
         if not (folder.path / LEDGER).exists():
             await self._require_budget()
@@ -65,25 +84,12 @@ class Sweep:
                     if not (folder.path / LEDGER).exists():
                         # A missing key or package must leave no sweep behind.
                         await self._fleet.ready()
+                    self._allotment.save()
                     summary = await self._work(events)
                 write_sweep_reports(folder, summary)
                 events.spent = lambda: {"calls": summary["calls"], "usd": summary["usd"]}
                 events.emit("job_completed", job="sweep", **summary)
         return summary
-
-    def _choose_folder(self) -> RunFolder:
-        """The latest of this sweep's, unless it is final and a cap was raised, or a fresh one is wanted."""
-        stem = "sweep-" + digest([(e.run_id, e.caps, e.values) for e in self._entries])[:12]
-        paths = (self._options.output / (stem + f"-{n}" * (n > 1)) for n in itertools.count(1))
-        latest = RunFolder(next(paths))
-        if not latest.path.exists():
-            return latest
-        while (following := next(paths)).exists():
-            latest = RunFolder(following)
-        summary = latest.read_json(SWEEP_SUMMARY, SWEEP_SHAPE)
-        final = summary["caps"] if summary and summary["complete"] else {}
-        raised = any(self._caps.get(key, float("inf")) > cap for key, cap in final.items())
-        return RunFolder(following) if raised or self._options.fresh else latest
 
     async def _require_budget(self) -> None:
         share = self._treasury.as_caps(self._treasury.share)
@@ -105,6 +111,7 @@ class Sweep:
             self._open_accounts()
             paid = treasury.paid._replace(minutes=0).plus(self._own.paid)
             self._progress.started(self._name, self._labels, self._caps, paid)
+            self._allotment.explain(events)
             for label, entry in zip(self._labels, self._entries, strict=True):
                 if entry.error:
                     events.notice(f"{label} is left out: {entry.error}", warning=True)
@@ -152,10 +159,12 @@ class Sweep:
                 standing = event.data["standing"]
             self._progress.hear(name, event)
 
-        def open_dispatcher(events: Events, lineage: str) -> Dispatcher:
+        def open_dispatcher(events: Events) -> Dispatcher:
+            sources = [*self._earlier, *swept_ledgers(self._options.output, folder.path)]
+            dependencies = Dependencies(folder.path / LEDGER, run.identity.codes, sources)
             ledger = SharingLedger(folder.path / LEDGER, self._earlier, self._ledger)
             grants.append(self._treasury.budget(name, self._own_caps[name], self._own.paid.minutes))
-            return SharingDispatcher(self._turns, self._fleet, ledger, grants[0], events, lineage)
+            return SharingDispatcher(self._turns, self._fleet, ledger, grants[0], events, dependencies)
 
         run.options = replace(run.options, progress=None, on_event=hear)
         async with self._lanes:
@@ -184,9 +193,11 @@ class Sweep:
             if summary
         ]
         stopped = treasury.named("stopped")
-        money = Budget(self._caps).caps.plus(treasury.paid.plus(treasury.owed("stopped"))._replace(minutes=0), -1)
+        taken = treasury.paid.plus(treasury.owed("stopped")).plus(treasury.carried)
+        money = Budget(self._caps).caps.plus(taken._replace(minutes=0), -1)
         caps, groups = treasury.as_caps(money), rivals(finalists)
-        async with open_dispatcher(self._fleet, self.folder.path, self._options, caps, events, None) as final:
+        ledger = Ledger(self.folder.path / LEDGER, self._earlier)
+        async with dispatching(Dispatcher(self._fleet, ledger, Budget(caps, *ledger.spent()), events)) as final:
             first, name = finalists[0].run.project, f"{self.folder.run_id}-final"
             with traced_job(first.file, final, job="final", run_id=name, agent=first.spec.name, sweep=self._name):
                 for done, group in enumerate(groups):
@@ -210,6 +221,7 @@ class Sweep:
             "format": FORMAT,
             "sweep": self._name,
             "complete": not stopped,
+            **finishing_now(),
             "caps": self._caps,
             "calls": int(paid.calls),
             "usd": paid.usd,
@@ -232,3 +244,19 @@ class Sweep:
                 stack.callback(logging.set_verbosity, logging.get_verbosity())
                 logging.set_verbosity(logging.ERROR)
             yield
+
+
+def _allot(entries: Sequence[Entry], request: Request, options: Options) -> Allotment:
+    """The latest of this sweep's folders, unless the code has changed, a cap was raised, or a fresh one is wanted."""
+    stem = "sweep-" + digest([(entry.run_id, entry.caps, entry.values) for entry in entries])[:12]
+    taken, following = numbered(options.output, stem, LEDGER)
+    history, runs = History(request, options.output), {entry.run_id: entry.run for entry in entries if entry.run}
+    for folder in () if options.fresh else taken:
+        if all(unchanged(RunFolder(folder.path / name), run.identity.codes) for name, run in runs.items()):
+            return history.resume(folder, following)
+    earlier = [run for run in runs_in(history.last.path) if run.manifest] if history.last else []
+    same_work = bool(earlier) and all(
+        any(repeats_work(old, run.identity.changes_since(old), run.project.file) for old in earlier)
+        for run in runs.values()
+    )
+    return history.start(following, fresh=options.fresh, same_work=same_work)

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from optimizer.commands.sweep.treasury import Grant
 from optimizer.events import Events
 from optimizer.models.calls import Reply
+from optimizer.rollouts.dependencies import Dependencies
 from optimizer.rollouts.dispatcher import Dispatcher
 from optimizer.rollouts.errand import Errand
 from optimizer.rollouts.fleet import Fleet
@@ -23,8 +24,8 @@ class SharingLedger(Ledger):
         self._common = common
         super().__init__(path, earlier, fresh=common.recall("fresh"))
 
-    def earlier_reply(self, key: str) -> Reply | None:
-        return self._common.reply(key) or super().earlier_reply(key)
+    def earlier_reply(self, key: str, sources: Iterable[Path] | None = None) -> Reply | None:
+        return self._common.reply(key) or super().earlier_reply(key, sources)
 
     def store(self, key: str, reply: Reply) -> None:
         super().store(key, reply)
@@ -51,11 +52,13 @@ Turns = WeakValueDictionary[str | None, asyncio.Lock]
 class SharingDispatcher(Dispatcher):
     """Waits for another run's answer that is already on its way."""
 
-    def __init__(self, turns: Turns, fleet: Fleet, ledger: Ledger, grant: Grant, events: Events, lineage: str) -> None:
-        super().__init__(fleet, ledger, grant, events, lineage)
+    def __init__(
+        self, turns: Turns, fleet: Fleet, ledger: Ledger, grant: Grant, events: Events, dependencies: Dependencies
+    ) -> None:
+        super().__init__(fleet, ledger, grant, events, dependencies)
         self._turns = turns
 
     async def _obtain(self, errand: Errand) -> Reply | None:
         turn = self._turns.setdefault(errand.key, asyncio.Lock())
         async with turn:
-            return self._accounts.reuse(errand) or await super()._obtain(errand)
+            return self._reuse(errand) or await super()._obtain(errand)

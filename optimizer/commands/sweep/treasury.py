@@ -111,8 +111,12 @@ class Account:
 
 
 class Treasury:
-    def __init__(self, caps: Mapping[str, float], run_ids: list[str], lanes: int) -> None:
-        """`lanes` runs work at a time, so each minute of the sweep is worth that many of a run's."""
+    def __init__(self, caps: Mapping[str, float], run_ids: list[str], lanes: int, carried: Spend) -> None:
+        """`lanes` runs work at a time, so each minute of the sweep is worth that many of a run's.
+
+        `carried` is what earlier sweeps have spent under the same cap.
+        """
+        self.carried = carried
         self.caps, self._lanes = caps, min(lanes, len(run_ids))
         self._whole = Spend(*(caps.get(f"max_{unit}", 0) for unit in Spend._fields))
         minutes = self._whole.minutes
@@ -200,7 +204,7 @@ class Treasury:
     def _left(self, own: Spend) -> Spend:
         for_runs = Spend(*map(min, self._whole.times(RUNS_SHARE), self._whole.plus(own, -1)))
         minutes = (self._deadline - own.minutes) * self._lanes
-        return self._capped(for_runs.plus(self.paid, -1)._replace(minutes=minutes)).at_least(NOTHING)
+        return self._capped(for_runs.plus(self.paid.plus(self.carried), -1)._replace(minutes=minutes)).at_least(NOTHING)
 
     def _unused(self, account: Account) -> Spend:
         return account.grant.plus(self._capped(account.used), -1).at_least(NOTHING)

@@ -77,8 +77,10 @@ class TargetSpec(Entry):
     thread_safe: bool = True
     # For code that is not thread-safe: how many processes each worker may start.
     processes: int = Field(4, ge=1, le=256)
+    # Lets calls of two candidates run at once in one process, for code that keeps no setting in a global.
+    overlap_candidates: bool = False
     check_reads: bool = True
-    # Any text. Changing it starts a new run, for a change that no hash of the code can see.
+    # Any text. Changing it starts a new run, for a change that evaltune cannot see.
     version: str | None = None
 
     @model_validator(mode="before")

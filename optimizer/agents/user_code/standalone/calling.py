@@ -74,9 +74,9 @@ def shortened(text: str) -> str:
 
 def describe_error(error: BaseException) -> dict[str, Any]:
     causes = list(_causes(error))
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = (os.path.dirname(__file__), "<frozen")
-    frames = traceback.StackSummary.from_list([f for f in frames if not f.filename.startswith(ours)])
+    # Without the lines' text, because opening a source file would count as the code's own use of it.
+    stack = traceback.StackSummary.extract(traceback.walk_tb(error.__traceback__), lookup_lines=False)
+    frames = [frame for frame in stack if not frame.filename.startswith((os.path.dirname(__file__), "<frozen"))]
     # The innermost line that the user wrote says more than one deep in a library.
     own = [frame for frame in frames if frame.filename.startswith(os.getcwd())]
     own = [frame for frame in own if "site-packages" not in frame.filename] or frames[:1]

@@ -4,6 +4,7 @@ All its threads are daemons, unlike an executor's, so a call that hangs never ke
 """
 
 import asyncio
+import contextvars
 import inspect
 import queue
 import threading
@@ -24,7 +25,7 @@ class Engine:
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def submit(self, function: Any, kind: str, payload: dict[str, Any], done: Done) -> None:
-        self._jobs.put(partial(self.run, function, kind, payload, done))
+        self._jobs.put(partial(contextvars.copy_context().run, self.run, function, kind, payload, done))
         if not self._idle.acquire(blocking=False):
             threading.Thread(target=self._work, daemon=True).start()
 

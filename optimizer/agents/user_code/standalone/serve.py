@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
 
+from .audit import Audit
 from .calling import describe_error
 from .engine import Engine
 from .grading import stand_in_for_holodeck
@@ -29,12 +30,11 @@ def main() -> None:
     faulthandler.enable()
     requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
-    writing = threading.Lock()
+    writing, audit = threading.Lock(), Audit(os.getcwd(), whole_process=True)
 
     def reply(number: int, result: dict[str, Any]) -> None:
-        line = json.dumps([number, result]).encode() + b"\n"
         with writing:
-            outgoing.write(line)
+            outgoing.write(json.dumps([number, result, audit.take()]).encode() + b"\n")
             outgoing.flush()
 
     name = sys.argv.pop()
@@ -43,6 +43,7 @@ def main() -> None:
     except BaseException as error:
         reply(0, {"raised": describe_error(error)})
         return
+    audit.note_package(module.__name__)
     reply(0, {})
     engine = Engine()
     while True:
@@ -96,7 +97,7 @@ def _listen(incoming: BinaryIO, requests: "queue.SimpleQueue[dict[str, Any]]") -
         os.killpg(0, signal.SIGKILL)
 
 
-def package_root(path: Path) -> Path:
+def _package_root(path: Path) -> Path:
     """The folder from which a file is imported: its own, or the one above its outermost package."""
     return next((folder for folder in path.parents if not (folder / "__init__.py").is_file()), path.parent)
 
@@ -109,7 +110,7 @@ def _import(name: str) -> ModuleType:
         return importlib.import_module(name)
     path = Path(os.path.abspath(name))
     sys.path.insert(1, str(path.parent))
-    top = package_root(path)
+    top = _package_root(path)
     sys.path.append(str(top))
     # Under its real name where it has one, so that relative imports and pickling work.
     for relative in (Path(name), path.relative_to(top)):
