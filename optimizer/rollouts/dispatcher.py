@@ -20,7 +20,7 @@ from optimizer.spec.identity import digest
 
 __all__ = ["Dispatcher", "Scope", "Tab"]
 
-# How long an interrupted run waits for answers that it is already paying for.
+# How long an interrupted run waits for calls that are not billed. A billed one is awaited until its own time-out.
 _GRACE_SECONDS = 10.0
 # How often the time that has passed is put on disk, which is the most that a kill can lose of it.
 _TICK_SECONDS = 1.0
@@ -38,7 +38,7 @@ class Dispatcher:
         if dependencies:
             fleet.report_to(dependencies)
         self._accounts = Accounts(ledger, budget)
-        sender = Sender(fleet, self._accounts, events)
+        self._sender = sender = Sender(fleet, self._accounts, events)
         self._retries = Retries(sender, self._accounts, events, fleet.execution.max_outage)
         self._batches = Batches(fleet, self._accounts, sender, events)
         self.stage = Stage(fleet, ledger)
@@ -80,6 +80,7 @@ class Dispatcher:
     async def aclose(self) -> None:
         self._stop(RunStoppedError("The run has ended."))
         try:
+            await self._sender.drain()
             if under_way := self._tasks | self._batches.submissions:
                 await asyncio.wait(under_way, timeout=_GRACE_SECONDS)
         finally:
