@@ -5,6 +5,7 @@ from typing import Any
 
 import orjson
 
+from optimizer.agents.targets.replies import MAX_DEPTH, is_too_deep
 from optimizer.errors import InputError
 from optimizer.models.calls import Failure
 from optimizer.models.schemas import WRAPPER_KEY, is_object, labels_of, sole_object
@@ -23,6 +24,8 @@ class ResponseFormat:
         """What metrics get: a label or other string bare, anything else as JSON text."""
         text = reply.strip()
         value = self._value(text)
+        if is_too_deep(value):
+            return text, Failure("unparseable", f"the answer is nested more than {MAX_DEPTH} levels deep")
         if problem := first_problem(self.schema, value):
             return text, Failure("unparseable", f"the answer breaks response_format: {problem}")
         return value if isinstance(value, str) else orjson.dumps(value).decode(), None

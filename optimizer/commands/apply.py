@@ -24,7 +24,7 @@ from optimizer.report.wording import remarks, sweep_remarks, verdict_sentence
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.space import Space
 from optimizer.spec.stored import is_run_folder
-from optimizer.spec.variables import Redactor
+from optimizer.spec.redactor import Redactor
 
 # The hashes of what was put in place. It is written first, so that a kill between two files can be mended.
 _APPLIED = "applied.json"

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 from optimizer.agents.user_code.standalone.config import Config
 from optimizer.errors import InputError
 from optimizer.spec.agent_file import AgentFile
+from optimizer.spec.variables import escape, map_texts
 
 Function = Callable[..., Any]
 
@@ -46,7 +47,7 @@ def is_function(agent: Any) -> bool:
 
 def describe_agent(agent: Any, given: Mapping[str, Any], proposer: Mapping[str, Any] | None) -> AgentFile:
     function, own = agent if isinstance(agent, tuple) else (agent, {})
-    own = own.as_dict() if isinstance(own, Config) else own
+    own = map_texts(own.as_dict(), lambda _, text: escape(text)) if isinstance(own, Config) else own
     if not isinstance(own, Mapping) or own.keys() - {*_SETTINGS, "history"}:
         raise InputError(f"A function pairs with a config, or with a mapping of {', '.join(_SETTINGS)}.")
     given = {**given, **own}

@@ -25,6 +25,7 @@ from optimizer.report.wording import (
     harm_sentences,
     red_guards,
 )
+from optimizer.rollouts.accounts import billing_warnings
 from optimizer.rollouts.dispatcher import Dispatcher, Scope
 from optimizer.search.evidence import Evidence, written_min_delta
 from optimizer.spec.agent_file import AgentFile
@@ -45,6 +46,8 @@ class Paid:
     reused: dict[str, Any]
     # Models and targets whose calls are missing from `usd`.
     unpriced: list[str]
+    # Such as that a ceiling was false, or that a cap was passed.
+    billing_warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -244,4 +247,5 @@ def paid_by(dispatcher: Dispatcher, *projects: Project) -> dict[str, Any]:
         "usd": bill.usd,
         "reused": amounts(dispatcher.ledger.total("reused")),
         "unpriced": unpriced,
+        "billing_warnings": billing_warnings(dispatcher.ledger),
     }

@@ -11,6 +11,7 @@ import orjson
 
 from optimizer.commands.caps import RAY_UPLOADS
 from optimizer.commands.project import Project
+from optimizer.commands.tuned_on import input_hashes
 from optimizer.report.run_folder import PAIRS, SUMMARY, RunFolder
 from optimizer.report.summary import pair_rows, summarize
 from optimizer.report.tuned_files import tuned_files
@@ -33,7 +34,7 @@ class RunFiles:
         self, splits: Splits, parts: Mapping[str, str], original: Mapping[str, Any], flags: Mapping[Location, Any]
     ) -> None:
         self._write_agent({}, "best")
-        self.folder.write_json("splits.json", splits.as_json())
+        self.folder.write_json("splits.json", splits.as_json() | {"inputs": input_hashes(splits)})
         names = {"format": FORMAT, "agent": self.project.spec.name}
         tuned = {"parts": parts, "original": original, "matrix": list(self.matrix.items()), "flags": [*flags.items()]}
         self.folder.write_json(MANIFEST, names | self._origin() | tuned)

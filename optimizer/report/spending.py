@@ -3,6 +3,7 @@
 from typing import Any
 
 from optimizer.models.calls import Bill
+from optimizer.rollouts.accounts import billing_warnings
 from optimizer.rollouts.ledger import Ledger
 
 
@@ -13,6 +14,7 @@ def spending(ledger: Ledger) -> dict[str, Any]:
         # Lost in flight. They are part of the totals, at their worst-case price.
         "unconfirmed": amounts(ledger.total("open")),
         "reused": amounts(ledger.total("reused")),
+        "billing_warnings": billing_warnings(ledger),
         "cost_by": {
             **{
                 column: {name: amounts(bill) for name, bill in ledger.totals_by(column).items()}

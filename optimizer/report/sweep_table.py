@@ -73,6 +73,8 @@ def sweep_text(summary: Row, folder: Path) -> str:
     lines += [line for pick in summary["picks"] for line in _pick_lines(pick, rows, folder)]
     if not summary["picks"]:
         lines.append("No winner: the runs have no validation cases, or the budget ran out.")
+    if summary["usd"] > (cap := summary["caps"].get("max_usd", summary["usd"])) + 1e-9:
+        lines.append(f"max_usd, which is {dollars(cap)}, was passed: calls cost more than was reserved for them.")
     lines += [cost_sentence({"reused": {"calls": 0}, **summary}), f"Files: {folder}"]
     if not summary["complete"]:
         lines.append("The same command resumes the runs that stopped.")

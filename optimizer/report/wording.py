@@ -97,7 +97,7 @@ def cost_sentence(result: Mapping[str, Any]) -> str:
     if carried.get("calls") or carried.get("usd"):
         spent = counted(int(carried["calls"]), "call") + f" and {dollars(carried['usd'])}" * bool(carried["usd"])
         sentence += f". Earlier runs under the same cap took {spent}"
-    return sentence + "."
+    return " ".join([f"{sentence}.", *result.get("billing_warnings", ())])
 
 
 def case_cost_sentences(per_case: Mapping[str, Any], new: str = "the lead", old: str = "the original") -> list[str]:

@@ -75,6 +75,19 @@ def test_a_new_case_in_the_cluster_of_a_train_case_is_left_out(overfitted):
     assert compare("agent.yaml", overfitted / "candidate.yaml").cases == COUNT - len(train)
 
 
+def test_a_case_is_known_by_its_input_and_not_by_its_name(overfitted):
+    def compared_on(cases):
+        Path("cases.jsonl").write_text("\n".join(map(json.dumps, cases)))
+        return compare("agent.yaml", overfitted / "candidate.yaml").cases
+
+    train, cases = splits_of(overfitted)["train"], router.tickets(COUNT)
+    assert compared_on([case | {"name": f"renamed {case['name']}"} for case in cases]) == COUNT - len(train)
+    edited = [case | {"input": "Say, it is about sales."} if case["name"] == train[0] else case for case in cases]
+    assert compared_on(edited) == COUNT - len(train)
+    others = [new | {"name": old["name"]} for old, new in zip(cases, router.tickets(2 * COUNT)[COUNT:], strict=True)]
+    assert compared_on(others) == COUNT
+
+
 def test_eval_says_how_many_cases_the_agent_was_tuned_on(overfitted):
     train = len(splits_of(overfitted)["train"])
     result = optimizer.evaluate(overfitted / "candidate.yaml", workers=0)

@@ -144,3 +144,20 @@ def test_a_passing_fault_that_begins_with_a_candidate_is_not_held_against_it():
         raise RuntimeError("the database is away")"""
     result = optimizer.optimize(with_candidate("Better", more), workers=0)
     assert (result.verdict, result.summary["losses"]["train"]["lead"]) == ("improved", 0)
+
+
+def test_the_result_says_that_the_last_call_passed_the_cap():
+    price, one_by_one = "0.25 if input == '3' else 0.01", {"parallel_test_cases": 1}
+    path = project(billing(price), cases=4, target={"cost_max": 0.01}, execution=one_by_one)
+    assert "max_usd was passed: $0.2800 was spent of $0.1000" in str(optimizer.evaluate(path, workers=0, max_usd=0.1))
+
+
+def test_a_function_judge_that_reports_more_than_its_ceiling_is_billed_that():
+    code = """
+        def answer(input): return "yes"
+        def grade(prompt): return {"reason": "Fine.", "score": 5, "usage": {"usd": 0.25}}
+    """
+    judge = {"python": "app.py:grade", "cost_max": 0.01}
+    metric = {"type": "geval", "name": "tone", "criteria": "Polite?", "judge": judge}
+    result = optimizer.evaluate(project(code, cases=1, metrics=[metric]), workers=0)
+    assert result.usd == 0.25 * (result.calls - 1) > 0 and "its cost_max is $0.01" in str(result)

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -158,3 +159,17 @@ def test_a_deploy_hook_that_answers_200_with_an_error_has_not_deployed():
     with ModelServer(routes=[web.post("/answer", answer), web.post("/deploy", deploy)]) as server:
         target = {"http": f"{server.url}/answer", "deploy": f"{server.url}/deploy"}
         assert optimizer.evaluate(project(target=target, cases=2), workers=0).loss == 0
+
+
+def test_300_nested_lists_as_text_break_a_response_format():
+    result = served(lambda text, _: "[" * 300 + "]" * 300 if text == "1" else "[]", response_format={"type": "array"})
+    assert list(result.failures) == ["unparseable"]
+
+
+def test_a_disabled_metric_asks_for_no_answer_again():
+    code = "def answer(input, config):\n    open('calls.log', 'a').write('x')\n    return str(config.params.level)"
+    settings = {"cases": 30, "search": {"candidates": [{"params.level": 2}]}}
+    optimizer.optimize(project(code, **settings), workers=0)
+    calls, disabled = Path("calls.log").read_text(), CONTAINS | {"enabled": False, "response_path": "text"}
+    optimizer.optimize(project(code, metrics=[EQUALITY, disabled], **settings), workers=0)
+    assert Path("calls.log").read_text() == calls

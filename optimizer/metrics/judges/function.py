@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from optimizer.agents.targets.replies import parse, read_usage
 from optimizer.agents.user_code.service import find_function
 from optimizer.errors import InputError
-from optimizer.models.calls import Bill, BilledService, Call, Caller
+from optimizer.models.calls import Bill, BilledService, Call, Caller, Usage
 from optimizer.models.catalog import Catalog
 from optimizer.models.chat import Completion, Prompt
 from optimizer.spec.schema.judges import FunctionJudgeSpec
@@ -14,7 +15,7 @@ from optimizer.spec.schema.judges import FunctionJudgeSpec
 
 @dataclass(frozen=True)
 class FunctionJudge(BilledService):
-    # What each call is taken to cost.
+    # What a call is taken to cost, unless its verdict has a `usage` that says more.
     usd: float
 
     @classmethod
@@ -36,7 +37,10 @@ class FunctionJudge(BilledService):
         return Bill(calls=1, usd=self.usd, list_usd=self.usd)
 
     def bill(self, value: Mapping[str, Any]) -> Bill:
-        return self.worst_case({})
+        verdict = parse(value["text"])
+        usage = read_usage({"output": None, "usage": verdict.get("usage") if isinstance(verdict, dict) else None})
+        usd = max(self.usd, usage["usd"] or 0.0)
+        return Bill(1, Usage(*usage["tokens"] or ()), usd, usd)
 
     async def complete(self, caller: Caller, prompt: Prompt, tokens: int, growth: int, variant: Any) -> Completion:
         text = "\n\n".join([prompt.system, *(message.text for message in prompt.messages)])

@@ -27,6 +27,9 @@ _PR_SET_PDEATHSIG = 1
 def main() -> None:
     incoming, outgoing = _take_pipes()
     _die_with_parent()
+    # `ray job stop` signals every descendant of the driver, which then waits for the calls that are in here.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     faulthandler.enable()
     requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
