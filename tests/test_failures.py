@@ -242,9 +242,10 @@ def test_a_capped_run_outlasts_a_short_string_of_cuts(server):
 
 def test_a_candidate_whose_calls_are_all_cut_is_no_outage_under_a_cap(server):
     server.handler = lambda request: CUT if request.system == "cursed" else router(request)
-    settings = {"axes": {}, "candidates": [{"instructions.inline": "cursed"}], "acceptance": {"rule": "raw"}}
+    candidates = [{"instructions.inline": "plain"}, {"instructions.inline": "cursed"}]
+    settings = {"axes": {}, "candidates": candidates, "acceptance": {"rule": "raw"}}
     result = optimize(server.url, 2, budget={"max_calls": 40}, **settings)
-    assert (result.verdict, result.summary["trials"]) == ("unchanged", 1)
+    assert (result.verdict, result.summary["trials"]) == ("unchanged", 2)
 
 
 def test_an_outage_does_not_use_up_max_minutes(server):

@@ -22,9 +22,9 @@ from optimizer.report.run_folder import RunFolder
 from optimizer.report.tuned_files import patched_sources
 from optimizer.report.wording import remarks, sweep_remarks, verdict_sentence
 from optimizer.spec.agent_file import AgentFile
+from optimizer.spec.redactor import Redactor
 from optimizer.spec.space import Space
 from optimizer.spec.stored import is_run_folder
-from optimizer.spec.redactor import Redactor
 
 # The hashes of what was put in place. It is written first, so that a kill between two files can be mended.
 _APPLIED = "applied.json"
@@ -148,7 +148,9 @@ def _require_same_run(folder: RunFolder, file: AgentFile, sources: Sequence[_Edi
     parts = [part for part in changes.parts if part not in unknown]
     used = [item for item in changes.dependencies if item.kind != VARIABLE or item.name in file.dotenv]
     if changes := Changes(parts, used):
-        raise _changed(edited[0].path if edited and parts else "The project", f" (changed: {changes}).{changes.details}")
+        raise _changed(
+            edited[0].path if edited and parts else "The project", f" (changed: {changes}).{changes.details}"
+        )
 
 
 def _changed(what: Path | str, details: str = ".") -> InputError:

@@ -42,6 +42,8 @@ class Scored:
     agent_bill: Bill = FREE
     # All calls behind this result, judges and repeats included, whether paid now or earlier.
     bill: Bill = FREE
+    # Ledger keys of the replies that made it fail.
+    failed_replies: tuple[str, ...] = ()
 
     @property
     def failed(self) -> float:
@@ -92,4 +94,5 @@ def average(repeats: Sequence[Scored]) -> Scored:
         seconds=sum(repeat.seconds for repeat in repeats) / count,
         agent_bill=worst.agent_bill,
         bill=total(repeat.bill for repeat in repeats),
+        failed_replies=tuple(key for repeat in repeats for key in repeat.failed_replies),
     )

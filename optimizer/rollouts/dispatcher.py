@@ -173,6 +173,7 @@ class Tab:
     def __init__(self, dispatcher: Dispatcher, scope: Scope) -> None:
         self._dispatcher, self._scope = dispatcher, scope
         self.bill, self.seconds = FREE, 0.0
+        self.calls: list[Call] = []
 
     def key(self, call: Call) -> str:
         return self._dispatcher.key(call, self._scope)
@@ -180,6 +181,7 @@ class Tab:
     async def call(self, call: Call) -> Reply:
         reply = await self._dispatcher.call(call, self._scope)
         if not call.shared:
+            self.calls.append(call)
             self.bill = reply.bill if self.bill is FREE else self.bill.plus(reply.bill)
             self.seconds += reply.seconds
         return reply

@@ -53,3 +53,4 @@ def require_scores(scores: Sequence[Scored], ledger: Ledger, who: str = "the age
 def forget_failures(scores: Sequence[Scored], ledger: Ledger) -> None:
     """So that the same command asks again, when the cause may be gone."""
     ledger.forget_failures()
+    ledger.discard(key for scored in scores for key in scored.failed_replies)

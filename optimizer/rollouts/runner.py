@@ -163,6 +163,10 @@ def _priced(scored: Scored, answered: _Answered, judges: Tab | None) -> Scored:
     own = answered.tab
     scored.usd, scored.seconds, scored.agent_bill = own.bill.list_usd, own.seconds, own.bill
     scored.bill = own.bill.plus(judges.bill) if judges and judges.bill.calls else own.bill
+    if any(answer.failure for answer in answered.answers):
+        scored.failed_replies = tuple(map(own.key, own.calls[-1:]))
+    elif scored.failure and judges:
+        scored.failed_replies = tuple(judges.key(call) for call in judges.calls if call.role == "grader")
     return scored
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from optimizer.spec.candidate import DEMOS
 from optimizer.spec.cases import Case
+from optimizer.spec.variables import escape
 
 # A shorter input can turn up in honest instructions by chance.
 _SHORTEST_PASTE = 12
@@ -12,7 +13,7 @@ _SHORTEST_PASTE = 12
 
 class Leaks:
     def __init__(self, train: Sequence[Case]) -> None:
-        self._by_input = {case.input: case for case in train}
+        self._by_input = {escape(case.input): case for case in train}
 
     def demos(self, patch: Mapping[str, Any]) -> list[Case]:
         return [case for demo in patch.get(DEMOS, ()) if (case := self._by_input.get(demo["input"]))]

@@ -71,7 +71,8 @@ class Search:
         if self._raw:
             return self._finding(stop_reason, contest.lead.candidate, None, None)
         if stop_reason not in ("target_loss", "plateau"):
-            await gate.last_look(contest.lead, contest.original_scores)
+            collapsed = contest.finish() if isinstance(contest, Race) else ()
+            await gate.last_look(contest.lead, contest.original_scores, collapsed)
         looks_at_lead = [look for look in gate.looks if look.lead.candidate == contest.lead.candidate]
         look = gate.best or next(reversed(looks_at_lead), None)
         shown = (look.lead if look else contest.lead).candidate

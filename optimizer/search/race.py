@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from optimizer.rollouts.budget import CapReachedError
+from optimizer.rollouts.failures import is_unscored
 from optimizer.rollouts.runner import together
 from optimizer.search.allowance import FIRST_BATCH
 from optimizer.search.belief import Experience, Guess, Luck
@@ -257,7 +258,7 @@ class Race(Contest):
         done = len(lane.pairs)
         ends = (end for end in (self._opening(lane), lane.stretch) if done < end <= 3 * done)
         batch = lane.course[done : next(ends, 2 * done)]
-        if not batch or not lane.eligible:
+        if not batch or not lane.eligible or is_unscored(list(lane.entrant.scores.values())):
             return []
         return batch if self._is_worth(batch, lane, rivals, experience) else []
 

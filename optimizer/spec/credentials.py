@@ -19,7 +19,7 @@ _POSSIBLE_NAME = re.compile(r"(^|_)(keys?|\w*token|secrets?|password|auth|creds|
 _ABOUT_A_SECRET = re.compile(
     r"_(file|path|dir|url|uri|endpoint|host|name|user|username|type|model|prefix|pattern|limit|count|error)$"
 )
-SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+
 
 _PLACEHOLDERS = frozenset(
     {"password", "postgres", "secret", "changeme", "admin", "root", "test", "none", "null", "true", "false", "empty"}

@@ -11,7 +11,6 @@ from typing import Any
 from dotenv import dotenv_values
 
 from optimizer.errors import InputError
-from optimizer.spec.credentials import SECRET_NAME as SECRET_NAME
 from optimizer.spec.credentials import VARIABLE as VARIABLE
 from optimizer.spec.credentials import (
     Span,
@@ -28,7 +27,6 @@ from optimizer.spec.credentials import (
 from optimizer.spec.files import read_text
 from optimizer.spec.paths import Location, value_at
 from optimizer.spec.redactor import MASK
-from optimizer.spec.redactor import Redactor as Redactor
 
 # Under these keys `${VAR}` stays as written until the process that needs the value reads it from
 # its own environment, so that it is in no hash, file or message on the way.

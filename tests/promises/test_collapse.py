@@ -151,7 +151,8 @@ def test_a_run_does_not_ship_a_collapse_and_names_it(calls):
     events = []
     result = optimize({"skill": 0.95, "fraud": 0}, budget={"max_calls": calls}, on_event=events.append)
 
-    assert not result.patch
+    assert result.verdict == "unproven" and red(result.summary["validation"]["guards"]) == ["label:fraud"]
+    assert "label:fraud" in str(result)
     assert any("label:fraud" in event.data["message"] for event in events if event.name == "notice")
 
 

@@ -19,7 +19,7 @@ import optimizer
 from optimizer.errors import InputError
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.credentials import is_credential, without_credentials
-from optimizer.spec.variables import Redactor
+from optimizer.spec.redactor import Redactor
 from tests.support.command import evaltune
 from tests.support.evals import evaluate, project
 from tests.support.router import DEMOS, FIRST_DRAFT, TEXT, agent, router, tickets, write_project

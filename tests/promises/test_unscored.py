@@ -154,3 +154,21 @@ def test_a_rewrite_that_breaks_str_format_is_dropped_and_its_exception_is_passed
     assert len(set(Path("calls.log").read_text().split())) <= 20
     assert "KeyError: '\"price\"'" in server.of_role("critic")[1].input
     assert "KeyError" in capsys.readouterr().err and "brace doubled" in server.of_role("applier")[0].system
+
+
+def test_empty_answers_are_asked_for_again_once_the_server_is_mended(server):
+    server.handler = replying("agent", "")
+    with pytest.raises(EvaltuneError, match="failed on every case"):
+        optimize(server.url, 60, axes=HEAT)
+    server.handler = right
+    assert optimize(server.url, 60, axes=HEAT).summary["losses"]["train"]["original"] == 0
+
+
+def test_so_are_grades_and_the_answers_behind_them_are_not(server, tmp_path_factory):
+    switch = tmp_path_factory.mktemp("elsewhere") / "up"
+    check = f"assert os.path.exists({str(switch)!r}), 'the database is down'"
+    own_code.write({"mine.py": f"import os\ndef grade(output, expected): {check}; return output == expected"})
+    with pytest.raises(InputError, match="the database is down"):
+        optimize(server.url, 60, metrics=[GRADER])
+    switch.touch()
+    assert optimize(server.url, 60, metrics=[GRADER]).verdict == "improved" and not server.repeated()
