@@ -17,6 +17,7 @@ from pathlib import Path
 
 from benchmarks.simulated.figures import table
 from optimizer.spec.cases import parse_cases
+from optimizer.spec.files import MAX_FILE_BYTES
 from optimizer.spec.splits import clustered
 from tests.support.variants import CHANGES
 
@@ -133,13 +134,17 @@ def load(real, count, pythons, wanted):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "agent.yaml").write_text(AGENT)
             with Path(folder, "cases.jsonl").open("w") as file:
-                for _, (text, answer) in zip(range(count), pairs, strict=False):
-                    file.write(json.dumps({"input": text, "ground_truth": answer}) + "\n")
-            rows.append([name])
+                written = size = 0
+                for text, answer in pairs:
+                    size += file.write(json.dumps({"input": text, "ground_truth": answer}) + "\n")
+                    written += 1
+                    if written == count or size > 0.99 * MAX_FILE_BYTES:
+                        break
+            rows.append([name, f"{written:,}"])
             for python in pythons:
                 seconds, memory, units = subprocess.check_output([python, "-c", LOAD], cwd=folder).split()
                 rows[-1].append(f"{float(seconds):.1f} s, {float(memory):.1f} GB, {int(units):,} clusters")
-    table([f"{count:,} cases", *["CPU and peak memory", "the other installation"][: len(pythons)]], rows)
+    table(["suite", "cases", *["CPU and peak memory", "the other installation"][: len(pythons)]], rows)
 
 
 def main():
