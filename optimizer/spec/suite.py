@@ -57,8 +57,8 @@ class Suite:
             splits = split_by_shares(self.cases, list(search.split.parts.values()), search.seed)
         if not (splits.train and splits.validation):
             raise InputError(
-                f"{self.source}: the cases form {counted(count_clusters(self.cases), 'cluster')} by input and `group`, "
-                "which leaves train or validation empty. Add cases that differ, or set `acceptance.rule: raw`."
+                f"{self.source}: the cases form {counted(count_clusters(self.cases), 'cluster')} "
+                "by input, near-copies and `group`, which leaves train or validation empty. Add cases that differ, or set `acceptance.rule: raw`."
             )
         return splits
 

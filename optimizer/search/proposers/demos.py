@@ -11,7 +11,7 @@ from optimizer.search.proposal import Lead, Proposal, Trial
 from optimizer.spec.candidate import DEMOS
 from optimizer.spec.cases import Case
 from optimizer.spec.identity import derive_seed, digest
-from optimizer.spec.splits import distinct
+from optimizer.spec.splits import count_clusters, distinct
 from optimizer.spec.variables import escape
 
 # A demo is paid for again with every call.
@@ -28,8 +28,8 @@ class DemosProposer:
     def __init__(self, train: Sequence[Case], most: int, loss: Loss, seed: int, *, show_truth: bool) -> None:
         """`show_truth` says that a ground truth is a model answer, and not a pattern or a note to a judge."""
         self._train = [case for case in distinct(train) if len(case.turns) == 1]
-        # Demos cannot measure their own candidate, so enough cases must be left to race on.
-        self._most = min(most, len(self._train) // 3)
+        # Demos cannot measure their own candidate, so enough clusters must be left to race on.
+        self._most = min(most, count_clusters(self._train) // 3)
         self._loss, self._seed, self._show_truth = loss, seed, show_truth
         self._draws = 0
         self._tried: set[str] = set()
