@@ -66,7 +66,7 @@ def test_a_failed_answer_scores_0_and_stays_in_the_mean(tmp_path, server):
 
 
 def test_a_string_enum_holds_the_answer_to_its_labels(tmp_path, server):
-    answers = [({"answer": "yes"}, "yes"), ('"no"', "no"), ("no", "no"), ("maybe", "maybe")]
+    answers = [({"answer": "yes"}, "yes"), ('"no"', "no"), ("no", "no"), ("maybe", "yes")]
     top = {"response_format": {"type": "string", "enum": ["yes", "no"]}}
 
     result = evaluate(tmp_path, server, answers, [{"metric": "equality"}], top=top)

@@ -1,14 +1,15 @@
 """Holds an answer to the agent's `response_format`, and a tool's arguments to their schema."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from itertools import product
 from typing import Any
 
-import orjson
-
-from optimizer.agents.targets.replies import MAX_DEPTH, is_too_deep
 from optimizer.errors import InputError
 from optimizer.models.calls import Failure
-from optimizer.models.schemas import WRAPPER_KEY, is_object, labels_of, sole_object
+from optimizer.models.json_text import NOT_JSON, as_answer, read_json, write_json
+from optimizer.models.schemas import WRAPPER_KEY, is_object, labels_of
+from optimizer.spec.patterns import matches
 from optimizer.spec.schema.model import ModelSpec
 
 _MAX_PROBLEM_CHARS = 200
@@ -17,18 +18,16 @@ _MAX_PROBLEM_CHARS = 200
 class ResponseFormat:
     def __init__(self, schema: Mapping[str, Any], source: str) -> None:
         check_schema(schema, f"{source}: response_format")
-        self.schema = schema
+        self.schema, self._validator = schema, validator(schema)
         self._labels = set(labels_of(schema) or ())
 
     def read(self, reply: str) -> tuple[str, Failure | None]:
         """What metrics get: a label or other string bare, anything else as JSON text."""
         text = reply.strip()
         value = self._value(text)
-        if is_too_deep(value):
-            return text, Failure("unparseable", f"the answer is nested more than {MAX_DEPTH} levels deep")
-        if problem := first_problem(self.schema, value):
+        if problem := first_error(self._validator, value):
             return text, Failure("unparseable", f"the answer breaks response_format: {problem}")
-        return value if isinstance(value, str) else orjson.dumps(value).decode(), None
+        return as_answer(value), None
 
     def admits(self, answers: Iterable[str]) -> bool:
         return not any(self.read(answer)[1] for answer in answers)
@@ -38,15 +37,13 @@ class ResponseFormat:
         # The local model writes a label bare. Every other answer travels as an object.
         if is_object(self.schema) or (self._labels and model.provider == "local"):
             return answer
-        return orjson.dumps({WRAPPER_KEY: self._value(answer)}).decode()
+        return write_json({WRAPPER_KEY: self._value(answer)})
 
     def _value(self, text: str) -> Any:
         if text in self._labels:
             return text
-        try:
-            value = orjson.loads(text)
-        except orjson.JSONDecodeError:
-            value = sole_object(text) or text
+        if (value := read_json(text, amid_prose=True)) is NOT_JSON:
+            return text
         if not is_object(self.schema) and isinstance(value, dict) and WRAPPER_KEY in value:
             return value[WRAPPER_KEY]
         # A bare 42 is text where text is wanted.
@@ -64,12 +61,59 @@ def check_schema(schema: Mapping[str, Any], where: str) -> None:
 
 
 def first_problem(schema: Mapping[str, Any], value: Any) -> str | None:
-    from referencing import Registry
+    return first_error(validator(schema), value)
 
-    # The empty registry keeps a `$ref` from being fetched.
-    if error := next(_dialect(schema)(schema, registry=Registry()).iter_errors(value), None):
+
+def first_error(checker: Any, value: Any) -> str | None:
+    try:
+        error = next(checker.iter_errors(value), None)
+    except (RecursionError, ArithmeticError):
+        return "it is nested too deeply, or holds too large a number"
+    if error:
         return f"{error.json_path.removeprefix('$.')}: {error.message}".removeprefix("$: ")[:_MAX_PROBLEM_CHARS]
     return None
+
+
+def validator(schema: Mapping[str, Any], keywords: Mapping[str, Any] | None = None) -> Any:
+    """jsonschema's validator, with a time limit on patterns. `keywords` replace more of its checks."""
+    from referencing import Registry
+
+    dialect = _timed(_dialect(schema))
+    if keywords:
+        dialect = _extended(dialect, keywords)
+    # At a `$schema` the library would go back to its own checks. The empty registry keeps a `$ref` from being fetched.
+    return dialect({key: value for key, value in schema.items() if key != "$schema"}, registry=Registry())
+
+
+@cache
+def _timed(dialect: Any) -> Any:
+    from jsonschema import ValidationError
+
+    def pattern(_: Any, wanted: str, value: Any, __: Any) -> Iterator[Exception]:
+        if isinstance(value, str) and not matches(wanted, value):
+            yield ValidationError(f"{value!r} does not match {wanted!r}")
+
+    def pattern_properties(checker: Any, schemas: Mapping[str, Any], value: Any, _: Any) -> Iterator[Exception]:
+        for key, wanted in product(value if isinstance(value, dict) else (), schemas):
+            if matches(wanted, key):
+                yield from checker.descend(value[key], schemas[wanted], path=key)
+
+    def additional_properties(checker: Any, allowed: Any, value: Any, schema: Mapping[str, Any]) -> Any:
+        patterns, keys = schema.get("patternProperties", ()), value if isinstance(value, dict) else ()
+        known = {key: True for key in keys if any(matches(wanted, key) for wanted in patterns)}
+        listed = {"properties": {**known, **schema.get("properties", {})}}
+        return dialect.VALIDATORS["additionalProperties"](checker, allowed, value, listed)
+
+    return _extended(
+        dialect,
+        {"pattern": pattern, "patternProperties": pattern_properties, "additionalProperties": additional_properties},
+    )
+
+
+def _extended(dialect: Any, keywords: Mapping[str, Any]) -> Any:
+    from jsonschema import validators
+
+    return validators.extend(dialect, keywords)  # type: ignore[no-untyped-call]
 
 
 def _dialect(schema: Mapping[str, Any]) -> Any:

@@ -1,16 +1,19 @@
 """Builds the metric that a block describes."""
 
 from optimizer.metrics import exact
+from optimizer.metrics.contains import Contains
 from optimizer.metrics.metric import Metric
+from optimizer.metrics.reachable import Reachability
 from optimizer.models.catalog import Catalog
 from optimizer.spec.schema.judges import JudgedSpec
 from optimizer.spec.schema.metric_base import MetricBase
 from optimizer.spec.schema.metrics import CodeSpec, StandardSpec
+from optimizer.spec.schema.tools import FunctionSpec
 
-_EXACT = {
+_EXACT: dict[str, type[exact.ExactMetric]] = {
     "equality": exact.Equality,
     "macro_f1": exact.MacroF1,
-    "contains": exact.Contains,
+    "contains": Contains,
     "regex": exact.Regex,
     "numeric": exact.Numeric,
 }
@@ -30,9 +33,12 @@ def build_metric(spec: MetricBase, catalog: Catalog) -> Metric:
     if spec.metric == "expected_tools":
         from optimizer.metrics.tool_calls import ExpectedTools
 
-        return ExpectedTools()
+        return ExpectedTools({tool.name for tool in catalog.file.spec.tools if isinstance(tool, FunctionSpec)})
     if spec.metric in ("bleu", "rouge"):
         from optimizer.metrics.text import TextMetric
 
         return TextMetric(spec, catalog)
-    return _EXACT[spec.metric](spec)
+    metric = _EXACT[spec.metric](spec)
+    if isinstance(schema := catalog.file.spec.response_format, dict):
+        metric.unreachable = Reachability(metric, schema).problem
+    return metric

@@ -1,20 +1,17 @@
 """BLEU and ROUGE-L, from sacreBLEU and rouge-score."""
 
 import asyncio
-import re
 from importlib.util import find_spec
 from types import SimpleNamespace
 
-from optimizer.agents.tools.index import words
 from optimizer.errors import InputError
 from optimizer.metrics.exact import ExactMetric
 from optimizer.metrics.metric import Attempt, Grade
-from optimizer.models.calls import Caller
+from optimizer.metrics.tokens import spaced, words
 from optimizer.models.catalog import Catalog
 from optimizer.spec.schema.metrics import StandardSpec
 
 _PACKAGES = {"bleu": "sacrebleu", "rouge": "rouge_score"}
-_HAN = re.compile(r"[\u4e00-\u9fff]")
 
 
 class TextMetric(ExactMetric):
@@ -28,8 +25,10 @@ class TextMetric(ExactMetric):
             )
         self._measure = _bleu if spec.metric == "bleu" else _rouge
 
-    async def grade(self, attempt: Attempt, caller: Caller) -> Grade:
+    async def compare(self, attempt: Attempt) -> Grade:
         expected, answer = self.normalized(self.expected(attempt.turn)), self.normalized(attempt.answer.text)
+        if answer == expected:
+            return Grade(1.0)
         # The imports are slow, and ROUGE takes time in the square of the length.
         score = await asyncio.to_thread(self._measure, expected, answer)
         # A perfect BLEU comes out a hair above 100.
@@ -39,8 +38,7 @@ class TextMetric(ExactMetric):
 def _bleu(expected: str, answer: str) -> float:
     from sacrebleu import sentence_bleu
 
-    tokenizer = "zh" if _HAN.search(expected) else "13a"
-    return float(sentence_bleu(answer, [expected], smooth_method="exp", tokenize=tokenizer).score) / 100
+    return float(sentence_bleu(spaced(answer), [spaced(expected)], smooth_method="exp", tokenize="13a").score) / 100
 
 
 def _rouge(expected: str, answer: str) -> float:

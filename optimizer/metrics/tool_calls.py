@@ -1,16 +1,21 @@
 """`expected_tools` as a metric, matched by HoloDeck's rules."""
 
-import math
 import re
+from collections.abc import Collection
+from decimal import Decimal
 from typing import Any
 
 from optimizer.agents.answer import ToolUse
 from optimizer.errors import counted
 from optimizer.metrics.metric import Attempt, Grade, Metric
+from optimizer.metrics.tokens import read_number, without_thousands_separators
 from optimizer.models.calls import Caller
+from optimizer.models.json_text import canonical_json
+from optimizer.spec import patterns
 from optimizer.spec.cases import ExpectedTool, Turn
 
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?%?")
+# Between digits they stay, since 1,5 is not 15.
+_SEPARATORS = re.compile(r"(?<!\d)[,_]|[,_](?!\d)")
 
 
 class ExpectedTools(Metric):
@@ -18,27 +23,33 @@ class ExpectedTools(Metric):
 
     truth_is_an_answer = False
 
+    def __init__(self, functions: Collection[str]) -> None:
+        self._functions = functions
+
     def applies(self, turn: Turn) -> bool:
         return bool(turn.expected_tools)
 
     def check(self, turn: Turn) -> str | None:
         for tool in turn.expected_tools or ():
             for name, wanted in (tool.args or {}).items():
-                try:
-                    if _rule(wanted) == "regex":
-                        re.compile(str(wanted["regex"]))
-                except re.error as error:
+                if _rule(wanted) == "regex" and (error := patterns.syntax_error(str(wanted["regex"]))):
                     return f"expects {tool.name} with a `regex` for '{name}' that is not one ({error}). Fix it"
         return None
 
     async def grade(self, attempt: Attempt, caller: Caller) -> Grade:
         expected = attempt.turn.expected_tools or ()
-        misses = [miss for tool in expected if (miss := _miss(tool, attempt.answer.tools))]
+        misses = [miss for tool in expected if (miss := _miss(tool, self._uses(tool, attempt)))]
         return Grade(1 - len(misses) / len(expected), "; ".join(misses))
 
+    def _uses(self, tool: ExpectedTool, attempt: Attempt) -> list[ToolUse]:
+        uses = attempt.answer.tools
+        # If the agent has both, a call of `cancel_order` is no call of `order`.
+        if tool.name in self._functions:
+            return [use for use in uses if use.name == tool.name]
+        return [use for use in uses if tool.name in (f"mcp__{use.server}__{use.name}" if use.server else use.name)]
 
-def _miss(tool: ExpectedTool, uses: tuple[ToolUse, ...]) -> str | None:
-    named = [use for use in uses if tool.name in (f"mcp__{use.server}__{use.name}" if use.server else use.name)]
+
+def _miss(tool: ExpectedTool, named: list[ToolUse]) -> str | None:
     wanted = tool.args or {}
     found = sum(all(key in use.args and _matches(wanted[key], use.args[key]) for key in wanted) for use in named)
     if found >= tool.count:
@@ -56,26 +67,24 @@ def _rule(wanted: Any) -> str | None:
 def _matches(wanted: Any, given: Any) -> bool:
     match _rule(wanted):
         case "regex":
-            return bool(re.fullmatch(str(wanted["regex"]), str(given)))
+            spellings = (str(given), _text(given))
+            return any(patterns.matches(str(wanted["regex"]), text, whole=True) for text in spellings)
         case "fuzzy":
-            a, b = _loosely(wanted["fuzzy"]), _loosely(given)
-            if isinstance(a, float) and isinstance(b, float):
-                return math.isclose(a, b, rel_tol=0, abs_tol=1e-9)
-            return a == b
-    return _equal(wanted, given)
+            return _loosely(wanted["fuzzy"]) == _loosely(given)
+    return canonical_json(wanted) == canonical_json(given)
 
 
-def _loosely(value: Any) -> str | float:
-    text = " ".join(re.sub(r"[,_]", "", str(value)).casefold().split())
-    if _NUMBER.fullmatch(number := text.replace(" ", "")):
-        return float(number.removesuffix("%")) / (100 if number.endswith("%") else 1)
-    return text
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else canonical_json(value)
 
 
-def _equal(a: Any, b: Any) -> bool:
-    """As in Python, except that true is not 1."""
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(_equal, a, b))
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
-    return isinstance(a, bool) == isinstance(b, bool) and bool(a == b)
+def _loosely(value: Any) -> str | Decimal:
+    if isinstance(value, dict | list):
+        return canonical_json(value, _loose_text)
+    text = _loose_text(_text(value))
+    number = read_number(text, percent=True, separators=True)
+    return text if number is None else number
+
+
+def _loose_text(text: str) -> str:
+    return " ".join(_SEPARATORS.sub("", without_thousands_separators(text)).casefold().split())

@@ -1,11 +1,9 @@
-"""JSON Schemas as providers accept them, and JSON as models write it."""
+"""JSON Schemas as providers accept them."""
 
-import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
-import orjson
+from optimizer.models.json_text import sole_object as sole_object
 
 # Providers constrain only objects, so any other schema travels inside one under this key.
 WRAPPER_KEY = "answer"
@@ -71,19 +69,3 @@ def is_strict(schema: Any) -> bool:
         return False
     children = [child for key in _SCHEMA_MAPS for child in schema.get(key, {}).values()]
     return is_strict(children + [schema[key] for key in _SCHEMA_HOLDERS if key in schema])
-
-
-def sole_object(text: str) -> dict[str, Any] | None:
-    """The one JSON object in a reply, which may stand in a code fence or amid prose."""
-    decoder, found, end = json.JSONDecoder(strict=False), [], 0
-    for opening in re.finditer(r'\{\s*"', text):
-        if opening.start() >= end:
-            try:
-                value, end = decoder.raw_decode(text, opening.start())
-                # Half of a surrogate pair parses, and could then be neither stored nor sent.
-                orjson.dumps(value)
-            except (ValueError, TypeError, RecursionError):
-                # What lies inside a broken object must not pass for the whole.
-                return None
-            found.append(value)
-    return found[0] if len(found) == 1 else None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import httpx2
@@ -55,22 +56,51 @@ def _checked_file(path: Path) -> Path:
 
 
 def _fetch(repo: str, file: str, target: Path, notify: Callable[[str], None], *, embeddings: bool) -> None:
-    notify(f"Downloading {repo} (only this once)")
-    files = [entry.rfilename for entry in hub.model_info(repo).siblings or []]
+    try:
+        files, cached = [entry.rfilename for entry in hub.model_info(repo).siblings or []], None
+        notify(f"Downloading {repo} (only this once)")
+    except (hub_errors.OfflineModeIsEnabled, httpx2.TransportError):
+        cached, files = _in_hub_cache(repo)
+        if not cached or not _hold_a_model(files, file):
+            raise
+
+    def path_of(name: str, **options: Any) -> Path:
+        return cached / name if cached else Path(hub.hf_hub_download(repo, name, **options))
+
     if file or any(name.endswith(".gguf") for name in files):
-        source = Path(hub.hf_hub_download(repo, _choose_gguf(repo, file, files)))
-        target.symlink_to(source.resolve())
+        target.symlink_to(path_of(_choose_gguf(repo, file, files)).resolve())
         return
 
-    tensors = [name for name in files if re.fullmatch(r"model[-\w]*\.safetensors", name)]
-    if not tensors or not {"config.json", "tokenizer.json"} <= set(files):
+    if not _hold_a_model(files, file):
         raise InputError(f"{repo} has no GGUF file, nor safetensors with a tokenizer.json. {NAME_FORMS}")
     # Settings come first, so that a model that cannot be converted is refused before the large download.
-    folder = Path(hub.snapshot_download(repo, allow_patterns=convert.SETTINGS_FILES))
+    folder = cached or Path(hub.snapshot_download(repo, allow_patterns=convert.SETTINGS_FILES))
     write = convert.converter(repo, folder, embeddings=embeddings)
-    shards = [Path(hub.hf_hub_download(repo, name, revision=folder.name)) for name in tensors]
+    shards = [path_of(name, revision=folder.name) for name in _tensors(files)]
     notify(f"Converting {repo} to GGUF (only this once)")
     write(shards, target)
+
+
+def _in_hub_cache(repo: str) -> tuple[Path | None, list[str]]:
+    """What any program has downloaded of the repo."""
+    try:
+        # Asking for no file accepts a partial download.
+        folder = Path(hub.snapshot_download(repo, local_files_only=True, ignore_patterns="*"))
+    except hub_errors.LocalEntryNotFoundError:
+        return None, []
+    return folder, sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def _tensors(files: list[str]) -> list[str]:
+    return [name for name in files if re.fullmatch(r"model[-\w]*\.safetensors", name)]
+
+
+def _hold_a_model(files: list[str], wanted: str) -> bool:
+    if wanted or any(name.endswith(".gguf") for name in files):
+        return not wanted or wanted in files
+    tensors = _tensors(files)
+    shards = max((int(count) for count in re.findall(r"-of-(\d+)", " ".join(tensors))), default=1)
+    return len(tensors) >= shards and {"config.json", "tokenizer.json"} <= set(files)
 
 
 def _choose_gguf(repo: str, wanted: str, files: list[str]) -> str:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, NonNegativeFloat, Tag, field_validator, model_validator
 
+from optimizer.spec.patterns import syntax_error
 from optimizer.spec.schema.judges import QUALITY_METRICS, GEvalSpec, PanelSpec, QualitySpec, RagSpec
 from optimizer.spec.schema.metric_base import MetricBase
 
@@ -13,7 +14,8 @@ class StandardSpec(MetricBase):
     type: Literal["standard"]
     metric: Literal["equality", "numeric", "contains", "regex", "macro_f1", "expected_tools", "bleu", "rouge"]
     case_insensitive: bool = False
-    strip_whitespace: bool = False
+    # Unset, only the ends of a text are stripped.
+    strip_whitespace: bool | None = None
     strip_punctuation: bool = False
     absolute_tolerance: NonNegativeFloat = 1e-6
     relative_tolerance: NonNegativeFloat = 0.0
@@ -36,11 +38,8 @@ class StandardSpec(MetricBase):
     def _check_pattern(self) -> Self:
         if self.pattern is not None and self.metric not in ("regex", "contains"):
             raise ValueError("`pattern` goes with the regex and contains metrics. Remove it.")
-        if self.pattern is not None and self.metric == "regex":
-            try:
-                re.compile(self.pattern)
-            except re.error as error:
-                raise ValueError(f"`pattern` is not a regular expression: {error}.") from None
+        if self.pattern is not None and self.metric == "regex" and (error := syntax_error(self.pattern)):
+            raise ValueError(f"`pattern` is not a regular expression: {error}.")
         return self
 
 
