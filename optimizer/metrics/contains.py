@@ -14,7 +14,8 @@ from optimizer.spec.cases import Turn
 from optimizer.spec.schema.metrics import StandardSpec
 
 _LONGEST_LABEL, _CASES_FOR_A_LABEL, _FEW_LABELS = 80, 2, 10
-_SHORTEST_LIST = 3
+# Among many truths, three can meet by chance: "in the early 1970s, ABC".
+_SHORTEST_LIST, _SHORTEST_LIST_AMONG_MANY = 3, 5
 _BETWEEN_ITEMS = re.compile(r"(?:[^\w=+*×]|[_或和]|(?<!\d)(?<!\d )\*|\b(?:or|and)\b|(?<=\n)\d+[.)])*+", re.IGNORECASE)
 # The English words, which are not the choices A and I.
 _ARTICLE = re.compile(r"[aAiI] (?!and\b)[a-z]{3}")
@@ -109,7 +110,8 @@ class _Truths:
         if len(items) < 2:
             return False
         labels = self.are_labels and (self.count <= _FEW_LABELS or all(map(_has_letters, items)))
-        return labels or len(items) >= min(_SHORTEST_LIST, self.count)
+        shortest = _SHORTEST_LIST if self.count <= _FEW_LABELS else _SHORTEST_LIST_AMONG_MANY
+        return labels or len(items) >= min(shortest, self.count)
 
     def mentions(self, text: str) -> Iterator[_Mention]:
         """From left to right. Of two that start together, the longer counts."""
