@@ -54,7 +54,7 @@ class Desk:
 
 
 async def is_kept(desk):
-    async def nothing(_):
+    async def nothing(*_):
         pass
 
     with closing(Ledger(None)) as ledger:
@@ -68,7 +68,7 @@ async def is_kept(desk):
             allowance=Allowance(Budget({}), ledger, SPLITS, SPEC, 16),
             ledger=ledger,
             events=Events(),
-            share_trials=nothing,
+            report_batch=nothing,
             after_cycle=nothing,
         )
         return bool((await Search(context, [ListedProposer(SPEC.candidates)]).run()).best.patch)

@@ -1,11 +1,9 @@
 """The inside of a Ray actor: one worker on an event loop of its own.
 
-The driver keeps one `exchange` call open. Each call brings a batch of orders and takes back the replies
-that are ready, so a slow job holds up no other. Ray's threads answer these calls, which keeps the
-heartbeat going while the user's code blocks the loop.
+The driver keeps one `exchange` call open. Each call brings a batch of messages and takes back those that
+are ready, so a slow job holds up no other. Ray's threads answer these calls, which keeps the heartbeat
+going while the user's code blocks the loop.
 """
-
-from __future__ import annotations
 
 import asyncio
 import os
@@ -13,44 +11,54 @@ import pickle
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from cluster import shipping
-from cluster.messages import HEARTBEAT_SECONDS, Order, Reply, Setup, dumps, unsendable
-from cluster.pool import ClusterError, Place, Worker
-from cluster.tallies import Tallies
+from cluster.channel import HEARTBEAT_SECONDS, Channel, Message
+from cluster.objects import Packed, unpack
+from cluster.pool import Place, Worker
 
-if TYPE_CHECKING:
-    from cluster.studies import Record, WorkerStorage
+# The two jobs that are not the worker's own.
+PREPARE, CLOSE = "prepare", "close"
+
+
+class Setup(NamedTuple):
+    """All that an actor needs to build its worker. It may hold secrets."""
+
+    make_worker: Packed
+    roots: Mapping[str, Path]
+    # On the driver's own machine: its environment and working directory. None on a joined cluster.
+    surroundings: tuple[Mapping[str, str], str] | None
+    lease: float  # jobs that took longer than this to arrive are not started
+    stuck_after: float
 
 
 class Host:
+    _channel: Channel
+
     def __init__(self, name: str, setup: Setup, archives: Mapping[str, bytes]) -> None:
-        self._setup = setup
+        self._name, self._setup, self._folders = name, setup, setup.roots
         self._copies: tempfile.TemporaryDirectory[str] | None = None
         if setup.surroundings:
             environment, directory = setup.surroundings
             os.environ.update(environment)
             os.chdir(directory)
-            self._place = Place(name, setup.roots, remote=False)
         else:
             self._copies = tempfile.TemporaryDirectory(prefix="evaltune-", ignore_cleanup_errors=True)
-            self._place = Place(name, shipping.unpack(archives, Path(self._copies.name)), remote=True)
+            self._folders = shipping.unpack(archives, Path(self._copies.name))
         self._worker: Worker | None = None
-        self._tallies = Tallies(name)
-        self._storage: WorkerStorage | None = None
-        self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._replies: list[Reply] = []
+        self._outgoing: list[Message] = []
         self._news = threading.Condition()
         self._latest_call = 0
         self._loop = asyncio.new_event_loop()
+        self._loop.call_soon(lambda: setattr(self, "_channel", Channel(self._post, self._handle)))
         self._beat()
         threading.Thread(target=self._serve, name="worker", daemon=True).start()
 
-    def exchange(self, call: int, heard: float, orders: bytes) -> tuple[float, bytes]:
-        """Start `orders`, and return this clock's time and the replies, once there are some.
+    def exchange(self, call: int, heard: float, messages: bytes) -> tuple[float, bytes]:
+        """Takes the driver's messages, and returns this clock's time and the worker's, once there are some.
 
         `heard` is the latest such time that the driver has seen. If it is old, the driver may have given
         this actor up and sent the same jobs elsewhere, so they are handed back.
@@ -58,19 +66,14 @@ class Host:
         now = time.monotonic()
         if now - self._last_beat > self._setup.stuck_after > now - heard:
             raise TimeoutError("a job has blocked its event loop")
-        if orders:
-            self._loop.call_soon_threadsafe(self._start, orders, heard)
+        if messages:
+            self._loop.call_soon_threadsafe(self._receive, pickle.loads(messages), heard)
         with self._news:
             self._latest_call = max(self._latest_call, call)
             self._news.notify_all()
-            self._news.wait_for(lambda: self._replies or self._latest_call > call, HEARTBEAT_SECONDS)
-            replies, self._replies = self._replies, []
-        try:
-            return time.monotonic(), dumps(replies) if replies else b""
-        except Exception:
-            faults = unsendable(replies)
-            replies = [Reply(r.number, "broken", faults[r.number]) if r.number in faults else r for r in replies]
-            return time.monotonic(), dumps(replies)
+            self._news.wait_for(lambda: self._outgoing or self._latest_call > call, HEARTBEAT_SECONDS)
+            outgoing, self._outgoing = self._outgoing, []
+        return time.monotonic(), pickle.dumps(outgoing) if outgoing else b""
 
     def _serve(self) -> None:
         try:
@@ -82,65 +85,39 @@ class Host:
         self._last_beat = time.monotonic()
         self._loop.call_later(HEARTBEAT_SECONDS, self._beat)
 
-    def _start(self, batch: bytes, heard: float) -> None:
-        numbers, orders = pickle.loads(batch)
-        try:
-            orders = pickle.loads(orders)
-        except Exception as error:
-            for number in numbers:
-                self._reply(Reply(number, "broken", f"A worker cannot read its job: {error}"))
-            return
-        stale = time.monotonic() - heard > self._setup.lease
-        for order in orders:
-            if order.verb == "cancel":
-                if task := self._tasks.get(order.number):
-                    task.cancel()
-            elif stale and order.verb == "run":
-                self._reply(Reply(order.number, "stale"))
-            else:
-                self._tasks[order.number] = self._loop.create_task(self._obey(order))
+    def _receive(self, messages: list[Message], heard: float) -> None:
+        late = self._worker is not None and time.monotonic() - heard > self._setup.lease
+        self._channel.receive(messages, too_late=late)
 
-    async def _obey(self, order: Order) -> None:
-        try:
-            self._reply(Reply(order.number, "done", await self._carry_out(order)))
-        except ClusterError as error:
-            self._reply(Reply(order.number, "broken", str(error)))
-        except (Exception, asyncio.CancelledError) as error:
-            self._reply(Reply(order.number, "broken", f"A worker failed: {type(error).__name__}: {error}"))
-        finally:
-            del self._tasks[order.number]
+    def _handle(self, job: Any) -> Awaitable[Any]:
+        if job in (PREPARE, CLOSE):
+            return self._prepare() if job == PREPARE else self._close()
+        assert self._worker
+        return self._worker.run(job)
 
-    async def _carry_out(self, order: Order) -> Any:
-        if order.verb == "run":
-            assert self._worker
-            return await self._tallies.count(order.trial, self._worker.run(order.argument))
-        if order.verb == "report":
-            url, trials = order.argument
-            return await asyncio.to_thread(self._annotate, url, self._tallies.of(trials))
-        if order.verb == "prepare":
-            try:
-                self._worker = worker = pickle.loads(self._setup.make_worker)(self._place)
-                return await worker.prepare()
-            except ModuleNotFoundError as error:
-                return f"The Python module {error.name} is not installed. Install it on every node."
+    async def _prepare(self) -> str | None:
         try:
-            return await self._worker.aclose() if self._worker else None
+            place = Place(self._name, self._folders, bool(self._copies), self._channel.request)
+            self._worker = worker = unpack(self._setup.make_worker)(place)
+            problem: str | None = await worker.prepare()
+        except ModuleNotFoundError as error:
+            problem = f"The Python module {error.name} is not installed. Install it on every node."
+        return problem
+
+    async def _close(self) -> None:
+        try:
+            if self._worker:
+                await self._worker.aclose()
         finally:
             if self._copies:
                 self._copies.cleanup()
 
-    def _annotate(self, url: str | None, tallies: Mapping[int, Any]) -> list[Record]:
-        from cluster.studies import WorkerStorage
-
-        self._storage = self._storage or WorkerStorage()
-        return self._storage.annotate(url, self._tallies.key, tallies)
-
-    def _reply(self, reply: Reply) -> None:
+    def _post(self, message: Message) -> None:
         with self._news:
-            self._replies.append(reply)
-            first = len(self._replies) == 1
+            self._outgoing.append(message)
+            first = len(self._outgoing) == 1
         if first:
-            # Once this turn of the loop is over, so that jobs that end together travel together.
+            # Once this turn of the loop is over, so that messages that are made together travel together.
             self._loop.call_soon(self._announce)
 
     def _announce(self) -> None:

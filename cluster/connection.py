@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from cluster.pool import ClusterError
+from cluster.errors import ClusterError
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""The driver's end of one actor: it batches orders, hands out replies and notices silence."""
+"""The driver's end of one actor: it batches messages, and notices silence."""
 
 from __future__ import annotations
 
@@ -9,17 +9,14 @@ import pickle
 from concurrent.futures import Future
 from typing import Any
 
-from cluster.messages import HEARTBEAT_SECONDS, Order, Reply, Verb, dumps, unsendable
-from cluster.pool import ClusterError, WorkerLostError
+from cluster.channel import HEARTBEAT_SECONDS, REQUEST, Channel, Message
+from cluster.errors import NotStartedError, WorkerLostError
+from cluster.pool import Serve
 
 FROZEN_SECONDS = 30.0
 # A Ray call costs as much CPU as a model call, so calls are spaced by this share of a typical job's time.
 _SPACING_SHARE = 0.015
 _LONGEST_SPACING = 0.02
-
-
-class NotStartedError(Exception):
-    """The job never began, so it can safely go to another worker."""
 
 
 def actor_class() -> type:
@@ -35,14 +32,6 @@ def actor_class() -> type:
             import socket
             import sys
 
-            import ray
-
-            # Ray puts the driver's directories first, where a user's cluster.py would hide our package.
-            job = ray._private.worker.global_worker.core_worker.get_job_config()
-            last = {*job.py_driver_sys_path, os.getcwd(), ""}
-            for path in last & set(sys.path):
-                sys.path.remove(path)
-                sys.path.append(path)
             sys.path += [path for path in paths if path not in sys.path]
             try:
                 found = importlib.metadata.version("evaltune")
@@ -61,8 +50,8 @@ def actor_class() -> type:
             self.host = Host(name, setup, archives)
             return time.monotonic()
 
-        def exchange(self, call: int, heard: float, orders: bytes) -> tuple[float, bytes]:
-            return self.host.exchange(call, heard, orders)
+        def exchange(self, call: int, heard: float, messages: bytes) -> tuple[float, bytes]:
+            return self.host.exchange(call, heard, messages)
 
     return EvaltuneWorker
 
@@ -95,16 +84,15 @@ def _cause(error: BaseException) -> str:
 
 
 class Link:
-    def __init__(self, name: str, actor: Any, clock: float) -> None:
+    def __init__(self, name: str, actor: Any, clock: float, serve: Serve) -> None:
         self.name = name
-        self.unreported: set[int] = set()
         self._actor = actor
         self._heard = clock
         self._loop = asyncio.get_running_loop()
         self.lost: asyncio.Future[str] = self._loop.create_future()
-        self._numbers = itertools.count(1)
-        self._waiting: dict[int, asyncio.Future[Any]] = {}
-        self._unsent: dict[int, Order] = {}
+        self._channel = Channel(self._post, lambda request: serve(request, self))
+        self._calls = itertools.count(1)
+        self._unsent: list[Message] = []
         self._open_calls = 0
         self._typical_job = 0.0
         self._last_call = 0.0
@@ -114,39 +102,32 @@ class Link:
 
     @property
     def load(self) -> int:
-        return len(self._waiting)
+        return len(self._channel.waiting)
 
-    async def ask(self, verb: Verb, argument: Any = None, trial: int | None = None) -> Any:
+    async def run(self, job: Any, *, timed: bool = False) -> Any:
+        """The time of the jobs that are `timed` sets how long messages wait for each other."""
         if self.lost.done():
             raise NotStartedError
-        number, started = next(self._numbers), self._loop.time()
-        reply = self._waiting[number] = self._loop.create_future()
-        self._queue(Order(number, verb, argument, trial))
-        try:
-            value = await reply
-        except asyncio.CancelledError:
-            if self._waiting.pop(number, None) and not self._unsent.pop(number, None):
-                self._queue(Order(number, "cancel"))
-            raise
-        if verb == "run":
+        started = self._loop.time()
+        result = await self._channel.request(job)
+        if timed:
             self._typical_job += (self._loop.time() - started - self._typical_job) / 16
-            if trial is not None:
-                self.unreported.add(trial)
-        return value
+        return result
 
     def drop(self, cause: str) -> None:
-        """Give the actor up, and fail what waits for it."""
+        """Gives the actor up, and fails the jobs that it has. What it has asked of the driver goes on."""
         if self.lost.done():
             return
         self.lost.set_result(cause)
-        for number in list(self._waiting):
+        unsent = {number for kind, number, _ in self._unsent if kind == REQUEST}
+        for number in list(self._channel.waiting):
             lost = WorkerLostError(f"Worker {self.name} was lost: {cause}.")
-            self._fail(number, NotStartedError() if number in self._unsent else lost)
+            self._channel.fail(number, NotStartedError() if number in unsent else lost)
 
-    def _queue(self, order: Order) -> None:
-        self._unsent[order.number] = order
+    def _post(self, message: Message) -> None:
+        self._unsent.append(message)
         if len(self._unsent) == 1:
-            # Waiting pays only if other jobs are likely to come along.
+            # Waiting pays only if other messages are likely to come along.
             self._call_at(self._last_call + self._spacing() if self.load > 2 else 0)
 
     def _spacing(self) -> float:
@@ -163,53 +144,31 @@ class Link:
         self._next_call = None
         if self.lost.done():
             return
-        orders = self._take_orders()
+        messages, self._unsent = pickle.dumps(self._unsent) if self._unsent else b"", []
         self._last_call = self._loop.time()
         self._open_calls += 1
         try:
-            call = self._actor.exchange.remote(next(self._numbers), self._heard, orders)
+            call = self._actor.exchange.remote(next(self._calls), self._heard, messages)
         except Exception as error:
             self.drop(f"Ray refused the call ({type(error).__name__})")
         else:
             arrival(call).add_done_callback(self._receive)
-
-    def _take_orders(self) -> bytes:
-        orders, self._unsent = list(self._unsent.values()), {}
-        if not orders:
-            return b""
-        try:
-            packed = dumps(orders)
-        except Exception:
-            faults = unsendable(orders)
-            for number, fault in faults.items():
-                self._fail(number, ClusterError(fault))
-            orders = [order for order in orders if order.number not in faults]
-            packed = dumps(orders)
-        # The numbers stay readable even if the actor cannot unpickle the jobs.
-        return pickle.dumps(([order.number for order in orders], packed))
 
     def _receive(self, call: asyncio.Future[tuple[float, bytes]]) -> None:
         self._open_calls -= 1
         self._silent_beats = 0
         try:
             clock, packed = call.result()
-            replies: list[Reply] = pickle.loads(packed) if packed else []
+            messages: list[Message] = pickle.loads(packed) if packed else []
         except Exception as error:
             self.drop(str(error))
             return
         self._heard = max(self._heard, clock)
-        for number, status, value in replies:
-            if status != "done":
-                self._fail(number, NotStartedError() if status == "stale" else ClusterError(value))
-            elif (reply := self._waiting.pop(number, None)) and not reply.done():
-                reply.set_result(value)
+        if not self.lost.done():
+            self._channel.receive(messages)
         if not self._open_calls:
             # The jobs that take these ones' places are about to come, and can ride on the same call.
             self._call_at(self._loop.time() + self._spacing() / 2)
-
-    def _fail(self, number: int, error: Exception) -> None:
-        if (reply := self._waiting.pop(number, None)) and not reply.done():
-            reply.set_exception(error)
 
     def _watch(self) -> None:
         # Beats are counted, not timed, so that a driver that was suspended blames no worker for it.

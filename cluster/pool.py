@@ -1,29 +1,17 @@
-"""Where jobs run: in the driver's own loop, or on Ray actors.
+"""Where jobs run: in the driver's own loop, or on Ray actors. A job can make requests of the driver as it runs.
 
-A job is one opaque call that the driver has already reserved and admitted, so a worker starts it at once.
-Nothing here retries a job that may have started: only the driver knows whether it may be paid for again.
+Nothing here repeats a job that may have started: only the driver knows whether it may be paid for again.
 """
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from cluster.tallies import Tallies
-
-if TYPE_CHECKING:
-    from cluster.studies import StudyStorage
-
-
-class ClusterError(Exception):
-    """The cluster or the study storage cannot be used. The message is meant for the user."""
-
-
-class WorkerLostError(Exception):
-    """The job's worker died, so the job may or may not have run."""
+from cluster.errors import ClusterError
+from cluster.objects import Packed
 
 
 @dataclass(frozen=True)
@@ -33,6 +21,7 @@ class Place:
     name: str
     folders: Mapping[str, Path]
     remote: bool  # on a joined cluster, where `folders` are copies
+    ask_driver: Callable[[Any], Awaitable[Any]]
 
 
 @dataclass(frozen=True)
@@ -47,36 +36,40 @@ class Worker(Protocol):
     async def prepare(self) -> str | None:
         """Get ready; or say why this worker cannot work."""
 
-    async def run(self, job: Any) -> Any:
-        """Do one job. Failures are results: this never raises."""
+    async def run(self, job: Any) -> Any: ...
 
     async def aclose(self) -> None: ...
 
 
 MakeWorker = Callable[[Place], Worker]
+# Takes a worker's request, and what stands for that worker in `Pool.run`.
+Serve = Callable[[Any, Hashable], Awaitable[Any]]
 
 
 class Pool(Protocol):
+    # Whether jobs and responses are handed over as they are. Otherwise they are pickled.
+    in_process: bool
+
     @property
     def size(self) -> int:
         """The number of live workers."""
 
-    async def run(self, job: Any, *, trial: int | None = None, thread: str | None = None) -> Any:
-        """Run a job on the least-loaded worker, and count it toward the storage's trial id `trial`.
+    async def run(self, job: Any, worker: Hashable = None) -> Any:
+        """Runs a job on `worker` if that is alive, and otherwise on the least loaded one.
 
-        Jobs of one `thread` go to the same worker instead, unless workers come or go.
-        Raises WorkerLostError if that worker dies, and ClusterError once there has been no worker for
+        Raises WorkerLostError if the worker dies, and ClusterError once there has been no worker for
         `patience` seconds. Cancelling the call cancels the job.
         """
 
-    async def report(self, storage: StudyStorage, trials: Sequence[int]) -> None:
-        """Have each worker record its share of `trials` as their attribute `worker:<name>`. Never fails."""
+    async def store(self, value: Packed) -> Packed:
+        """Puts it in Ray's object store, and gives a small reference for `objects.from_store`."""
 
     async def aclose(self) -> None: ...
 
 
 async def open_pool(
     recipe: Callable[[bool], Awaitable[MakeWorker]],
+    serve: Serve,
     *,
     workers: int | None,
     address: str | None,
@@ -90,51 +83,37 @@ async def open_pool(
     `recipe` is told whether the workers are remote, which shows only once Ray is joined. What it returns may
     hold secrets: it travels only in a method call.
     """
+    pool: Any
     if workers == 0:
-        place = Place("driver", {name: folder.root for name, folder in folders.items()}, remote=False)
-        make_worker = await recipe(place.remote)
-        return await _InProcess.open(make_worker(place), place.name, notify)
+        pool = _InProcess()
+    else:
+        from cluster.actor_pool import ActorPool
 
-    from cluster.fleet import Fleet
-
-    fleet = Fleet(workers=workers, patience=patience, notify=notify)
+        pool = ActorPool(workers=workers, address=address, patience=patience, notify=notify)
     try:
-        await fleet.open(recipe, address, folders)
+        await pool.open(recipe, serve, folders)
     except BaseException:
-        await fleet.aclose()
+        await pool.aclose()
         raise
-    return fleet
+    return pool  # type: ignore[no-any-return]
 
 
 class _InProcess:
-    size = 1
+    size, in_process = 1, True
+    _worker: Worker | None = None
 
-    def __init__(self, worker: Worker, name: str, notify: Callable[[str], None]) -> None:
-        self._worker = worker
-        self._tallies = Tallies(name)
-        self._notify = notify
-        self._warned = False
+    async def open(
+        self, recipe: Callable[[bool], Awaitable[MakeWorker]], serve: Serve, folders: Mapping[str, Folder]
+    ) -> None:
+        roots = {name: folder.root for name, folder in folders.items()}
+        self._worker = (await recipe(False))(Place("driver", roots, False, lambda request: serve(request, None)))
+        if problem := await self._worker.prepare():
+            raise ClusterError(problem)
 
-    @classmethod
-    async def open(cls, worker: Worker, name: str, notify: Callable[[str], None]) -> _InProcess:
-        try:
-            if problem := await worker.prepare():
-                raise ClusterError(problem)
-        except BaseException:
-            await worker.aclose()
-            raise
-        return cls(worker, name, notify)
-
-    async def run(self, job: Any, *, trial: int | None = None, thread: str | None = None) -> Any:
-        return await self._tallies.count(trial, self._worker.run(job))
-
-    async def report(self, storage: StudyStorage, trials: Sequence[int]) -> None:
-        try:
-            await asyncio.to_thread(storage.annotate, self._tallies.key, self._tallies.of(trials))
-        except ClusterError as error:
-            if not self._warned:
-                self._warned = True
-                self._notify(f"{error} The search is not affected.")
+    async def run(self, job: Any, worker: Hashable = None) -> Any:
+        assert self._worker
+        return await self._worker.run(job)
 
     async def aclose(self) -> None:
-        await self._worker.aclose()
+        if self._worker:
+            await self._worker.aclose()

@@ -8,7 +8,8 @@ import tarfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from cluster.pool import ClusterError, Folder
+from cluster.errors import ClusterError
+from cluster.pool import Folder
 
 MAX_BYTES = 512 * 2**20
 

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from optimizer.errors import EvaltuneError as EvaltuneError
     from optimizer.errors import InputError as InputError
 
+__version__ = "0.2.0"
+
 _HOMES = {
     "optimize": "commands.api",
     "evaluate": "commands.api",

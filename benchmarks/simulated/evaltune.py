@@ -110,15 +110,18 @@ class SimulatedCalls:
         return paid
 
 
-class MemoryStudies:
-    def new_study(self, name):
-        return optuna.create_study()
+class NoStudies:
+    async def new_study(self, name, objective):
+        return 0
 
-    def trial_id(self, trial):
-        return trial.number
+    async def add_trial(self, study, trial):
+        return 0
+
+    async def update(self, trial, attributes, *, end):
+        pass
 
 
-async def _nothing(_):
+async def _nothing(*_):
     pass
 
 
@@ -148,7 +151,7 @@ def _context(world, f1, listeners, settings, exact_only=False):
         allowance=Allowance(budget, ledger, splits, spec, 32),
         ledger=ledger,
         events=Events(listeners),
-        share_trials=_nothing,
+        report_batch=_nothing,
         after_cycle=_nothing,
     )
 
@@ -173,7 +176,7 @@ def optimize(world: World, *, f1=False, listeners=(), exact_only=False, **settin
     spec, calls, ledger = context.spec, context.rollouts, context.ledger
     proposers = [TextualProposer(context, calls.complete)]
     if spec.axes.numeric:
-        proposers.insert(0, NumericProposer(spec.axes.numeric, MemoryStudies(), ledger, "world", spec.seed))
+        proposers.insert(0, NumericProposer(spec, NoStudies(), ledger, "world"))
     finding = asyncio.run(Search(context, proposers).run())
     ledger.close()
     gains = (world.gain(dict(candidate.patch)) for candidate in (finding.best, finding.lead.candidate))

@@ -1,6 +1,6 @@
 """What an agent gives back for a case, and the seam that every kind of agent fills."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -29,6 +29,8 @@ class Answer:
     retrieved: tuple[str, ...] = ()
     # The candidate's own failure. Every metric scores it 0.
     failure: Failure | None = None
+    # For a target that replied: the paths of the settings that it read.
+    read: Sequence[list[str]] | None = None
 
 
 class Agent(Protocol):

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from optimizer import __version__
 from optimizer.cli import judges, money, reports, tuning
 from optimizer.cli.flags import echo
 from optimizer.errors import EvaltuneError
@@ -28,9 +29,7 @@ for group in (tuning, judges, money, reports):
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        typer.echo(f"evaltune {version('evaltune')}")
+        typer.echo(f"evaltune {__version__}")
         raise typer.Exit
 
 

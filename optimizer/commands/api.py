@@ -81,7 +81,7 @@ def _source(agent: Any, given: Mapping[str, Any], proposer: Mapping[str, Any] | 
 
 
 def _require_sendable(function: Function) -> None:
-    from cluster.sendable import make_sendable
+    from cluster.objects import make_sendable
     from optimizer.agents.user_code.values import Reachable
 
     if problem := make_sendable(function, Reachable(function).modules):

@@ -16,9 +16,9 @@ from optimizer.commands.session import one_off
 from optimizer.errors import InputError, counted
 from optimizer.report.wording import cost_sentence
 from optimizer.rollouts.budget import Spend
-from optimizer.rollouts.runner import together
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.splits import count_clusters
+from optimizer.tasks import together
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ async def _calibrate(file: AgentFile, options: Options) -> Calibration:
     await require_budget(project, train, 0, "calibration", Spend(calls=least))
     planned = enlarged(smallest, project, (project.search.budget.max_calls or float("inf")) - least)
     async with one_off("calibrate", [project], options) as dispatcher:
-        examiner = Examiner(project, dispatcher)
+        examiner = Examiner(project, project.runner(dispatcher), dispatcher)
         found = await together([examiner.examine(subject) for subject in planned])
         judges = {subject.key: findings.as_json() for subject, findings in zip(planned, found, strict=True)}
         dispatcher.events.emit("calibrated", judges=judges)

@@ -32,12 +32,13 @@ from optimizer.rollouts.dispatcher import Dispatcher, Scope, Tab
 from optimizer.rollouts.fingerprints import codes_of
 from optimizer.rollouts.fleet import Fleet
 from optimizer.rollouts.ledger import LEDGER
-from optimizer.rollouts.runner import together
+from optimizer.rollouts.worker import Worker
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.identity import digest
 from optimizer.spec.paths import value_at
 from optimizer.spec.variables import expand_text
 from optimizer.stats.sequential import running_interval
+from optimizer.tasks import together
 
 Verdict = Literal["promote", "wait", "roll back"]
 
@@ -139,7 +140,9 @@ class _Check:
 
     async def run(self, allotment: Allotment, options: Options, margin: float) -> CanaryResult:
         with listeners(self._file, options) as heard, reporting_errors(events := Events(heard)):
-            fleet = Fleet([self._catalog], workers=options.workers, address=options.address, notify=events.notice)
+            fleet = Fleet(
+                [self._catalog], Worker, workers=options.workers, address=options.address, notify=events.notice
+            )
             allotment.explain(events)
             async with (
                 aclosing(fleet),

@@ -21,13 +21,15 @@ from optimizer.metrics.judges.probes import GRADES_PER_PROBE, Probe
 from optimizer.metrics.metric import Attempt
 from optimizer.metrics.scorecard import Entry
 from optimizer.metrics.scored import total
+from optimizer.models.calls import Bill
 from optimizer.rollouts.budget import NOTHING, CapReachedError, Spend
 from optimizer.rollouts.dispatcher import Dispatcher, Scope, Tab
-from optimizer.rollouts.runner import together
+from optimizer.rollouts.runner import Runner
 from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.cases import Case
 from optimizer.spec.identity import digest
 from optimizer.spec.splits import distinct
+from optimizer.tasks import together
 
 PHASE = "calibration"
 _SITTING = "calibration/sitting"
@@ -38,8 +40,6 @@ _MOST_ANCHORS = 12
 _EXEMPLARS = 3
 # The share of a tight budget's spare calls that buys probes beyond the fewest.
 _SPARE_SHARE = 0.25
-# The salt of the baseline's answers, which are then paid for once.
-_BASELINE_SALT = (None, 0)
 
 
 class Spot(NamedTuple):
@@ -106,19 +106,21 @@ def enlarged(smallest: Sequence[Subject], project: Project, spare_calls: float =
 
 
 class Examiner:
-    def __init__(self, project: Project, dispatcher: Dispatcher, *, before_search: bool = False) -> None:
-        self._project, self._dispatcher = project, dispatcher
+    def __init__(
+        self, project: Project, runner: Runner, dispatcher: Dispatcher, *, before_search: bool = False
+    ) -> None:
+        self._project, self._runner, self._dispatcher = project, runner, dispatcher
         self._passed = f"calibration/passed/{digest(project.parts())}"
         # Grades belong to their sitting, because the judge behind a name may change. A run whose cap was
         # raised takes up the sitting that it passed, and so pays for none of them again.
         passed = dispatcher.ledger.recall_earlier(self._passed) if before_search else []
         self.sitting = dispatcher.ledger.decide(_SITTING, lambda: passed[0] if passed else uuid4().hex)
-        self._agent_tabs: list[Tab] = []
+        self._agent_bills: list[Bill] = []
         self._judge_tabs: list[Tab] = []
 
     @property
     def answer_price(self) -> Spend:
-        return Spend.of(total(tab.bill for tab in self._agent_tabs)).times(1 / len(self._agent_tabs))
+        return Spend.of(total(self._agent_bills)).times(1 / len(self._agent_bills))
 
     @property
     def judge_call_price(self) -> Spend:
@@ -210,8 +212,9 @@ class Examiner:
                 yield probe, spot.entry.attempt(spot.case, spot.turn, answered)
 
     async def _answer(self, case: Case, candidate: Candidate = ORIGINAL) -> tuple[Answer, ...]:
-        self._agent_tabs.append(tab := Tab(self._dispatcher, Scope(PHASE, case=case, salt=_BASELINE_SALT)))
-        return await self._project.agent_for(candidate).answer(case, tab)
+        answered = await self._runner.answer(candidate, case, PHASE)
+        self._agent_bills.append(answered.bill)
+        return answered.answers
 
     def _refuse_a_rejected_agent(self, answers: Sequence[tuple[Answer, ...]]) -> None:
         failures = [answered[0].failure for answered in answers]

@@ -13,11 +13,12 @@ from optimizer.metrics.judges.calibration import Findings
 from optimizer.metrics.judges.probes import Probe
 from optimizer.rollouts.budget import NOTHING, CapReachedError, Spend
 from optimizer.rollouts.dispatcher import Dispatcher
-from optimizer.rollouts.runner import together
+from optimizer.rollouts.runner import Runner
 from optimizer.search.allowance import FIRST_BATCH, held_out_samples, least_answers
 from optimizer.search.evidence import written_min_delta
 from optimizer.spec.splits import Splits, count_clusters, distinct
 from optimizer.stats.reliability import noise_floor
+from optimizer.tasks import together
 
 REMEDY = "Use a stronger judge or clearer criteria, or change the limits under evaluations.calibration."
 # Drift is worth a warning from one point in ten, if it is also well beyond the judge's noise.
@@ -32,7 +33,8 @@ def calibration_calls(project: Project, splits: Splits) -> int:
 
 
 class Judging:
-    def __init__(self, project: Project, splits: Splits, dispatcher: Dispatcher) -> None:
+    def __init__(self, project: Project, splits: Splits, runner: Runner, dispatcher: Dispatcher) -> None:
+        self._runner = runner
         self._project, self._splits, self._dispatcher = project, splits, dispatcher
         self._examiner: Examiner | None = None
         self._findings: dict[str, Findings] = {}
@@ -48,7 +50,7 @@ class Judging:
             return written_min_delta(project.search)
         sizes = ledger.decide("calibration/sizes", lambda: {subject.key: subject.size for subject in planned})
         planned = [replace(subject, size=sizes[subject.key]) for subject in planned]
-        self._examiner = examiner = Examiner(project, self._dispatcher, before_search=True)
+        self._examiner = examiner = Examiner(project, self._runner, self._dispatcher, before_search=True)
         try:
             found = await together([examiner.examine(subject) for subject in planned])
         except CapReachedError as reached:

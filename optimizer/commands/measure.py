@@ -143,7 +143,9 @@ async def evaluate(file: AgentFile, options: Options) -> Evaluation:
     await require_budget(project, cases, len({case.group for case in cases}), "one pass over the cases")
     seen = tuned_on([project], cases, options.output)
     async with one_off("eval", [project], options) as dispatcher:
-        runner = FullPassRunner(project.agent_for, project.scorecard, dispatcher, project.search.acceptance.repeats)
+        runner = FullPassRunner(
+            project.agent_for, project.scorecard, dispatcher, project.search.acceptance.repeats, project.scoring
+        )
         scores = await runner.score(ORIGINAL, spread_first(cases), Scope("eval"))
         paid = paid_by(dispatcher, project)
     failures = [scored.failure for scored in scores if scored.failure]
@@ -187,11 +189,12 @@ async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
     require_independent(first.scorecard.metrics, second.file)
     agents = {ORIGINAL: first.agent_for(ORIGINAL), _SECOND: KeptApart(second.agent_for(ORIGINAL))}
     salt = digest(first.agent_parts(), second.agent_parts())
+    scoring = digest(first.scoring, second.agent_parts(), second.search.budget.model_dump(include={"prices"}))
     seen = tuned_on([first, second], first.suite.cases, options.output)
     cases, spec = _held_out(first, seen), first.search
     await require_budget(first, cases, 2 * len({case.group for case in cases}), "a pass of both agents")
     async with one_off("compare", [first, second], options) as dispatcher:
-        runner = FullPassRunner(agents.__getitem__, first.scorecard, dispatcher, spec.acceptance.repeats)
+        runner = FullPassRunner(agents.__getitem__, first.scorecard, dispatcher, spec.acceptance.repeats, scoring)
         pairs = await runner.duel(ORIGINAL, _SECOND, spread_first(cases), Scope("compare", salt=salt))
         paid = paid_by(dispatcher, first, second)
     evidence = Evidence(pairs, first.scorecard.loss, spec)

@@ -17,6 +17,7 @@ from optimizer.rollouts.budget import Budget, CapReachedError
 from optimizer.rollouts.dispatcher import Dispatcher, Scope, Tab
 from optimizer.rollouts.fleet import Fleet
 from optimizer.rollouts.ledger import Ledger
+from optimizer.rollouts.worker import Worker
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.cases import parse_cases
 
@@ -69,7 +70,7 @@ async def _convene(file: AgentFile, attempt: Attempt) -> PanelVerdict:
     catalog, evaluations = Catalog(file), file.spec.evaluations
     metric, events = build_metric(evaluations.metrics[0], catalog), Events()
     async with AsyncExitStack() as stack:
-        fleet, ledger = Fleet([catalog], workers=0, address=None, notify=events.notice), Ledger(None)
+        fleet, ledger = Fleet([catalog], Worker, workers=0, address=None, notify=events.notice), Ledger(None)
         stack.push_async_callback(fleet.aclose)
         stack.callback(ledger.close)
         dispatcher = Dispatcher(fleet, ledger, Budget(evaluations.optimizer.budget.caps), events)

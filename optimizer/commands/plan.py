@@ -20,7 +20,6 @@ from optimizer.report.wording import dollars
 from optimizer.rollouts.budget import Budget, Spend
 from optimizer.rollouts.dispatcher import Scope
 from optimizer.rollouts.failures import may_be_mended, require_scores, total_failure
-from optimizer.rollouts.runner import Runner
 from optimizer.search.allowance import FIRST_BATCH
 from optimizer.spec.candidate import ORIGINAL
 from optimizer.spec.splits import count_clusters, distinct
@@ -115,7 +114,7 @@ async def _plan(run: Run, *, pilot: bool) -> Plan:
     project, spec = run.project, run.project.search
     await require_run_budget(project, run.splits)
     if spec.axes.numeric:
-        study_database(project, connect=False)
+        study_database(project)
     price = await CasePrice.guess(project, run.splits.train)
     answer = "x" * int(CHARS_PER_TOKEN * price.output_tokens / price.agent.calls + 1)
     outlook, variance, report = (Outlook(price, _GUESSED_QUALITY, _GUESSED_NOISE, answer), TYPICAL_VARIANCE, None)
@@ -168,7 +167,7 @@ async def _fly_pilot(run: Run, guessed: Outlook) -> _Pilot:
     async with one_off("pilot", [project], run.options) as dispatcher:
         # A pilot measures the usual price and speed, and nobody should wait hours for it.
         dispatcher.fleet.execution = project.spec.execution.model_copy(update={"batch": False})
-        runner = Runner(project.agent_for, project.scorecard, dispatcher, repeats)
+        runner = project.runner(dispatcher)
         first = await runner.score(ORIGINAL, cases, Scope("baseline"))
         if (failure := total_failure(first)) and not may_be_mended(failure):
             require_scores(first, dispatcher.ledger)

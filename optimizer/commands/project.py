@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
+from optimizer import __version__
 from optimizer.agents import build_agent
 from optimizer.agents.answer import Agent
 from optimizer.commands.options import BUDGET
 from optimizer.errors import InputError
 from optimizer.metrics.scorecard import Scorecard
 from optimizer.models.catalog import Catalog
+from optimizer.rollouts.dispatcher import Dispatcher
+from optimizer.rollouts.runner import Runner
 from optimizer.spec.agent_file import AgentFile, function_name
 from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.identity import digest
@@ -19,6 +22,9 @@ from optimizer.spec.schema.agent import AgentSpec
 from optimizer.spec.schema.search import CAP_KEYS
 from optimizer.spec.splits import suite_hash
 from optimizer.spec.suite import Suite
+
+if TYPE_CHECKING:
+    from cluster.studies import StudyStorage
 
 SERVERS, PROPOSER = "server addresses", "proposer"
 # None of these can change an answer.
@@ -54,6 +60,18 @@ class Project:
         if "scorecard" in vars(self):
             _ = project.scorecard
         return project
+
+    def runner(self, dispatcher: Dispatcher, study: "StudyStorage | None" = None) -> Runner:
+        return Runner(self.agent_for, self.scorecard, dispatcher, self.search.acceptance.repeats, self.scoring, study)
+
+    @cached_property
+    def scoring(self) -> str:
+        """A hash of the settings that a rollout's scores depend on."""
+        parts = self.parts()
+        prices = self.search.budget.model_dump(include={"prices", "cost_max"})
+        return digest(
+            __version__, [parts[name] for name in ("agent", SERVERS, "documents", "metrics", "cases")], prices
+        )
 
     def parts(self) -> dict[str, str]:
         """A hash of each setting that a result depends on, by what to call it when it has changed."""

@@ -1,11 +1,13 @@
 """The proposers that a project's axes call for, in the order of their phases."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
-from cluster.pool import ClusterError
+from cluster.errors import ClusterError
 from optimizer.agents.response_format import ResponseFormat
 from optimizer.commands.project import Project
 from optimizer.errors import InputError
@@ -62,8 +64,8 @@ def sized_for(project: Project, model: Model, chars: int) -> Model:
     return Model(spec.model_copy(update={"max_tokens": most}), model.api, tuple(leaner))
 
 
-def study_database(project: Project, *, connect: bool) -> "StudyStorage | None":
-    """The database for the Optuna studies, if the user has named one."""
+def study_database(project: Project, notify: Callable[[str], None] | None = None) -> "StudyStorage | None":
+    """The database for the Optuna studies, if the user has named one. Without `notify`, it is not contacted."""
     file = project.file
     written = file.spec.execution.storage or file.environment.get("EVALTUNE_STORAGE", "")
     if not (url := expand_text(written, file.environment, f"{file.source}: execution.storage")):
@@ -72,9 +74,9 @@ def study_database(project: Project, *, connect: bool) -> "StudyStorage | None":
         raise InputError(f"{file.source}: execution.storage must be a URL, such as postgresql://HOST/DATABASE.")
     from cluster.studies import StudyStorage
 
-    storage = StudyStorage(url)
+    storage = StudyStorage(url, file.spec.execution.max_outage, notify)
     try:
-        storage.check(connect=connect)
+        storage.check(connect=notify is not None)
     except ClusterError as error:
         raise InputError(f"{file.source}: execution.storage or EVALTUNE_STORAGE: {error}") from None
     return storage
@@ -98,7 +100,7 @@ class Proposers:
         self._model = proposer_model(project)
         self._caller = _ProposerCaller(Tab(dispatcher, Scope("textual", salt=project.search.seed)))
         # Now, so that a database that cannot be used is found before anything is spent.
-        self._storage = self._open_storage() if project.search.axes.numeric else None
+        self.storage = self._open_storage() if project.search.axes.numeric else None
 
     def build(self, context: Context, original: dict[str, Any], custom: Any) -> list[Proposer]:
         """`original` is the context's, and grows by the paths that a custom proposer moves."""
@@ -109,9 +111,11 @@ class Proposers:
             project.file.resolve(patch)
 
         found: list[Proposer] = [ListedProposer(spec.candidates)] if spec.candidates else []
-        if self._storage:
-            name = f"{project.spec.name}/{self._folder.name}"
-            found.append(NumericProposer(spec.axes.numeric, self._storage, context.ledger, name, spec.seed))
+        if self.storage:
+            # Two runs of one id can share a database, from different output folders.
+            unique = context.ledger.decide("study", lambda: uuid4().hex[:8])
+            name = f"{project.spec.name}/{self._folder.name}/{unique}"
+            found.append(NumericProposer(spec, self.storage, context.ledger, name))
         if self._model:
             chars = _SMALL_BRIEFING_CHARS if self._model.spec.provider == "local" else BRIEFING_CHARS
             found.append(TextualProposer(context, self._complete, chars, self._caller.keys))
@@ -125,10 +129,6 @@ class Proposers:
             found.append(DemosProposer(train, most, context.loss, spec.seed, show_truth=show_truth))
         return [*found, CustomProposer(custom, context.ledger, admit)] if custom else found
 
-    async def share_trials(self, trials: Sequence[int]) -> None:
-        assert self._storage
-        await self._dispatcher.fleet.report(self._storage, trials)
-
     def _open_storage(self) -> "StudyStorage":
         import optuna
 
@@ -136,7 +136,8 @@ class Proposers:
 
         self._resources.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        storage = study_database(self._project, connect=True) or StudyStorage(self._folder / _JOURNAL)
+        warn = partial(self._dispatcher.events.notice, warning=True)
+        storage = study_database(self._project, warn) or StudyStorage((self._folder / _JOURNAL).absolute())
         self._resources.callback(storage.close)
         return storage
 

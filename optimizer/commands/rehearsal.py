@@ -79,7 +79,7 @@ async def rehearse(run: Run, outlook: Outlook, seed: int) -> Rehearsed:
     judges = outlook.price.judges
     budget.charge(outlook.price.once.plus(judges, calibration_calls(project, run.splits) / (judges.calls or 1)))
 
-    async def nothing(_: Any) -> None:
+    async def nothing(*_: Any) -> None:
         pass
 
     with closing(Ledger(None)) as ledger:
@@ -94,7 +94,7 @@ async def rehearse(run: Run, outlook: Outlook, seed: int) -> Rehearsed:
             allowance=allowance,
             ledger=ledger,
             events=Events(),
-            share_trials=nothing,
+            report_batch=nothing,
             after_cycle=nothing,
         )
         proposers: list[Proposer] = [ListedProposer(spec.candidates)] if spec.candidates else []
@@ -216,7 +216,7 @@ class _RandomPoints:
         self._axes, self._chance = axes, chance
         self._tried: list[Mapping[str, Any]] = []
 
-    def begin(self, lead: Lead, cycle: int, trials: int) -> None:
+    async def begin(self, lead: Lead, cycle: int, trials: int) -> None:
         self._tried.append(lead.values)
 
     async def ask(self, lead: Lead, most: int) -> list[Proposal]:
@@ -228,7 +228,7 @@ class _RandomPoints:
                 found.append(Proposal(point))
         return found
 
-    def tell(self, trial: Trial) -> None:
+    async def tell(self, trial: Trial) -> None:
         pass
 
     def _value(self, axis: NumericAxis) -> Any:

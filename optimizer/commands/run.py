@@ -31,7 +31,6 @@ from optimizer.report.journal import Journal, announce_settled
 from optimizer.report.pages import write_reports
 from optimizer.report.run_folder import EVENTS, RunFolder, finished_at, finishing_now, numbered
 from optimizer.rollouts.dispatcher import Dispatcher
-from optimizer.rollouts.runner import Runner
 from optimizer.search.allowance import Allowance
 from optimizer.search.context import Context
 from optimizer.search.loop import Search
@@ -138,8 +137,9 @@ class Run:
     async def _search(self, folder: RunFolder, dispatcher: Dispatcher, resources: ExitStack) -> None:
         project, spec, splits = self.project, self.project.search, self.splits
         proposers = Proposers(project, folder.path, dispatcher, resources)
-        await require_reads(project, self.space, splits.train, dispatcher)
-        judging = Judging(project, splits, dispatcher)
+        runner = project.runner(dispatcher, proposers.storage)
+        await require_reads(project, self.space, splits.train, runner, dispatcher)
+        judging = Judging(project, splits, runner, dispatcher)
         original, in_flight = dict(self.space.original), project.spec.execution.parallel_test_cases
         context = Context(
             spec=spec,
@@ -147,13 +147,13 @@ class Run:
             original=original,
             loss=project.scorecard.loss,
             min_delta=await judging.start(),
-            rollouts=Runner(project.agent_for, project.scorecard, dispatcher, spec.acceptance.repeats),
+            rollouts=runner,
             allowance=Allowance(
                 dispatcher.budget, dispatcher.ledger, splits, spec, in_flight, self.identity.fingerprint
             ),
             ledger=dispatcher.ledger,
             events=dispatcher.events,
-            share_trials=proposers.share_trials,
+            report_batch=runner.report,
             after_cycle=judging.after_cycle,
         )
         finding = await Search(context, proposers.build(context, original, self._custom)).run()

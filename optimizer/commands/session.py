@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass
 
-from cluster.pool import ClusterError
+from cluster.errors import ClusterError
 from optimizer.commands.caps import Allotment, History, Request, is_finished
 from optimizer.commands.listeners import listeners
 from optimizer.commands.options import Options
@@ -21,6 +21,7 @@ from optimizer.rollouts.dispatcher import Dispatcher
 from optimizer.rollouts.fingerprints import Code, codes_of
 from optimizer.rollouts.fleet import Fleet
 from optimizer.rollouts.ledger import LEDGER, Ledger, is_damage
+from optimizer.rollouts.worker import Worker
 from optimizer.spec.identity import digest
 
 _PREVIOUS = "previous."
@@ -43,7 +44,7 @@ class Seat:
 @asynccontextmanager
 async def open_fleet(projects: Sequence[Project], options: Options, events: Events) -> AsyncIterator[Fleet]:
     catalogs = [project.catalog for project in projects]
-    fleet = Fleet(catalogs, workers=options.workers, address=options.address, notify=events.notice)
+    fleet = Fleet(catalogs, Worker, workers=options.workers, address=options.address, notify=events.notice)
     try:
         yield fleet
     finally:

@@ -9,24 +9,24 @@ from optimizer.agents.user_code.service import PythonFunction
 from optimizer.agents.user_code.values import Reachable
 from optimizer.commands.project import Project
 from optimizer.errors import InputError, counted
-from optimizer.models.calls import Call, Reply
 from optimizer.rollouts.budget import CapReachedError
-from optimizer.rollouts.dispatcher import Dispatcher, Scope
-from optimizer.rollouts.runner import together
+from optimizer.rollouts.dispatcher import Dispatcher
+from optimizer.rollouts.runner import Runner
 from optimizer.search.allowance import FIRST_BATCH
 from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.cases import Case
 from optimizer.spec.paths import Location
 from optimizer.spec.space import Space
 from optimizer.spec.splits import distinct
+from optimizer.tasks import together
 
 _MOST_CASES = 256
 _CASES_FOR_OTHER_SETTINGS = 4
-# That of a race's first repeat, so that the baseline finds these answers already paid for.
-_RACE_SALT = (None, 0)
 
 
-async def require_reads(project: Project, space: Space, train: Sequence[Case], dispatcher: Dispatcher) -> None:
+async def require_reads(
+    project: Project, space: Space, train: Sequence[Case], runner: Runner, dispatcher: Dispatcher
+) -> None:
     """Asks only until every tuned field has been read. Replies record what they read, so a resume agrees."""
     target, agent = project.spec.target, project.agent_for(ORIGINAL)
     if not (target and isinstance(agent, TargetAgent) and target.check_reads) or target.deploy:
@@ -34,7 +34,7 @@ async def require_reads(project: Project, space: Space, train: Sequence[Case], d
     if not isinstance(function := agent.service.inner, PythonFunction):
         return
     tuned = {path: project.file.locate(path) for path in space.original}
-    probe = _Probe(project, dispatcher, {path: at for path, at in tuned.items() if at[0] != "target"})
+    probe = _Probe(runner, {path: at for path, at in tuned.items() if at[0] != "target"})
     cases = distinct(train)[:_MOST_CASES]
     with suppress(CapReachedError):
         await probe.ask(ORIGINAL, cases[:FIRST_BATCH])
@@ -56,31 +56,16 @@ async def require_reads(project: Project, space: Space, train: Sequence[Case], d
 
 
 class _Probe:
-    def __init__(self, project: Project, dispatcher: Dispatcher, unread: dict[str, Location]) -> None:
-        self._project, self._dispatcher = project, dispatcher
-        self.unread = unread
-        self.answered = 0
+    def __init__(self, runner: Runner, unread: dict[str, Location]) -> None:
+        self._runner, self.unread, self.answered = runner, unread, 0
 
     async def ask(self, candidate: Candidate, cases: Sequence[Case]) -> None:
-        if self.unread:
-            agent = self._project.agent_for(candidate)
-            await together([agent.answer(case, _Watcher(self, case)) for case in cases])
-
-    async def watch(self, call: Call, case: Case) -> Reply:
-        reply = await self._dispatcher.call(call, Scope("baseline", case=case, salt=_RACE_SALT))
-        self.answered += not reply.failure
-        for read in reply.value.get("read", ()):
-            # Reading a block reads what is in it, and reading part of a tuned block uses that block.
-            self.unread = {path: at for path, at in self.unread.items() if list(at[: len(read)]) != read[: len(at)]}
-        return reply
-
-
-class _Watcher:
-    def __init__(self, probe: _Probe, case: Case) -> None:
-        self._probe, self._case = probe, case
-
-    async def call(self, call: Call) -> Reply:
-        return await self._probe.watch(call, self._case)
+        found = await together([self._runner.answer(candidate, case, "baseline") for case in cases if self.unread])
+        for reads in (answer.read for scored in found for answer in scored.answers if answer.read is not None):
+            self.answered += 1
+            for read in reads:
+                # Reading a block reads what is in it, and reading part of a tuned block uses that block.
+                self.unread = {path: at for path, at in self.unread.items() if list(at[: len(read)]) != read[: len(at)]}
 
 
 def _words(agent: TargetAgent, dispatcher: Dispatcher) -> set[str]:

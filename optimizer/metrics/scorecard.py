@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from optimizer.agents.answer import Answer
 from optimizer.errors import InputError, suggest
@@ -78,7 +78,7 @@ class Scorecard:
         self._paths: dict[str, ResponsePath] = {}
         for case in cases:
             self._check(case)
-        self._waits = any(metric.judged for metric in self.metrics.values())
+        self.has_judges = any(metric.judged for metric in self.metrics.values())
         weights = evaluations.optimizer.loss or dict.fromkeys(sorted(self.metrics), 1.0)
         self.loss = Loss(
             weights,
@@ -87,18 +87,19 @@ class Scorecard:
             self._paths,
         )
         self._check_loss()
+        schema = catalog.file.spec.response_format
+        partial = isinstance(schema, dict) and is_object(schema) and any(entry.path for entry in self._default)
+        # Whether a ground truth could stand as the agent's whole answer, as in a demo.
+        self.truth_is_an_answer = not partial and any(metric.truth_is_an_answer for metric in self.metrics.values())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Every case's metrics are built by now, so a worker needs no catalog."""
+        return vars(self) | {"_catalog": None}
 
     @property
     def judged(self) -> bool:
         """Whether a judge has a say in the loss."""
         return self.loss.judged
-
-    @property
-    def truth_is_an_answer(self) -> bool:
-        """Whether a ground truth could stand as the agent's whole answer, as in a demo."""
-        schema = self._catalog.file.spec.response_format
-        partial = isinstance(schema, dict) and is_object(schema) and any(entry.path for entry in self._default)
-        return not partial and any(metric.truth_is_an_answer for metric in self.metrics.values())
 
     def plan(self, case: Case) -> Iterator[tuple[int, Entry]]:
         """Each turn's number with each metric that scores it."""
@@ -126,7 +127,7 @@ class Scorecard:
 
     async def _all(self, grades: list[Awaitable[T]]) -> list[T]:
         # Tasks cost more than the metrics that need no judge do.
-        return await asyncio.gather(*grades) if self._waits else [await grade for grade in grades]
+        return await asyncio.gather(*grades) if self.has_judges else [await grade for grade in grades]
 
     def _own_entries(self, case: Case, turn: Turn) -> list[Entry]:
         key = digest(turn.evaluations)
@@ -189,7 +190,7 @@ def _summed(case: Case, answers: tuple[Answer, ...], plan: list[tuple[int, Entry
         parts=means({f"{key}.{part}": v for part, v in grade.parts.items()} for key, grade in graded),
         reasons=reasons,
         labels=dict(labels),
-        turn_scores={(entry.key, i): grade.score for (i, entry), grade in turns if grade.score is not None},
+        turn_scores={f"{entry.key}/{i}": grade.score for (i, entry), grade in turns if grade.score is not None},
         failures={failure.kind: 1.0} if failure else {},
         failure=failure,
         tripped=float(any(grade.tripped for grade in grades)),

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import GetPydanticSchema
 
 from optimizer.agents.answer import Answer
 from optimizer.models.calls import FREE, Bill, Failure
 from optimizer.spec.cases import Case
-
-K = TypeVar("K")
 
 # What a failed answer counts as in confusion counts and macro-F1.
 NO_LABEL = "(failed)"
@@ -20,7 +20,8 @@ NO_LABEL = "(failed)"
 class Scored:
     """Turns and repeats are averaged inside it: they never count as more cases."""
 
-    case: Case
+    # Left out where a score is stored.
+    case: Annotated[Case, GetPydanticSchema(lambda _, handler: handler(Any))]
     # With repeats, those of the worst one.
     answers: tuple[Answer, ...]
     # A metric is missing if the case does not have it, or if its judge failed.
@@ -29,8 +30,8 @@ class Scored:
     reasons: Mapping[str, str] = field(default_factory=dict)
     # By metric: (expected, predicted) for each turn and repeat.
     labels: Mapping[str, tuple[tuple[str, str], ...]] = field(default_factory=dict)
-    # By metric and turn, for a case of several turns.
-    turn_scores: Mapping[tuple[str, int], float] = field(default_factory=dict)
+    # By `<metric>/<turn>`, for a case of several turns.
+    turn_scores: Mapping[str, float] = field(default_factory=dict)
     # By kind: the share of repeats that failed so.
     failures: Mapping[str, float] = field(default_factory=dict)
     failure: Failure | None = None
@@ -57,9 +58,9 @@ class Pair(NamedTuple):
     after: Scored
 
 
-def means(rows: Iterable[Mapping[K, float]]) -> dict[K, float]:
+def means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
     """Each key's mean over the rows that have it."""
-    values: dict[K, list[float]] = defaultdict(list)
+    values: dict[str, list[float]] = defaultdict(list)
     for row in rows:
         for key, value in row.items():
             values[key].append(value)

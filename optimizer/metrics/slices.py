@@ -138,7 +138,7 @@ def _shares(pairs: Sequence[Pair], loss: Loss) -> Iterator[tuple[Slice, Share]]:
 def _labelled(scored: Scored, side: int, key: str, loss: Loss) -> Iterator[_Labelled]:
     case, path = scored.case, loss.paths.get(key)
     for index, truth in _truths(case, key, loss):
-        score = scored.turn_scores.get((key, index)) if scored.turn_scores else scored.metrics[key]
+        score = scored.turn_scores.get(f"{key}/{index}") if scored.turn_scores else scored.metrics[key]
         if score is None:
             continue
         answer = scored.answers[min(index, len(scored.answers) - 1)]

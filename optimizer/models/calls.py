@@ -1,8 +1,7 @@
 """A call: the smallest thing that is paid for, stored and retried.
 
-Agents, metrics and proposers are coroutines on the driver with no effects of their own. Whatever
-costs money or runs the user's code is a `Call` to a `Service`, and a worker carries it out. That is
-why every call can be reserved, capped and replayed in one place.
+Agents, metrics and proposers are coroutines with no effects of their own. Whatever costs money or runs the user's
+code is a `Call` to a `Service`. That is why every call can be reserved, capped and replayed in one place.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,6 +10,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
+
+from optimizer.spec.cases import Case
 
 
 class Usage(NamedTuple):
@@ -174,6 +175,12 @@ class Service:
     def bill(self, value: Mapping[str, Any]) -> Bill:
         return Bill(calls=int(self.billed))
 
+    def check(self, payload: Mapping[str, Any], value: Mapping[str, Any], case: Case | None) -> None:
+        """On the driver. Raises `CallError` for a reply that is no answer, such as an error page."""
+
+    def answered(self, value: Mapping[str, Any]) -> None:
+        """On the driver, for each answer that is used, new or stored."""
+
     def tool_results(self, payload: Mapping[str, Any], value: Mapping[str, Any]) -> Mapping[str, Bill]:
         """By tool: an estimate of the part of this call's bill that went to reading its results."""
         return {}
@@ -236,8 +243,6 @@ class Call:
     leaner: tuple[Mapping[str, Any], ...] = ()
     # For the user's own agent: a hash of the candidate's settings, which all of that candidate's calls share.
     settings: str | None = None
-    # Runs on the driver, which knows what an answer looks like. Raises `CallError` for a reply that is none.
-    check: Callable[[Mapping[str, Any]], None] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -254,3 +259,20 @@ class Caller(Protocol):
     async def call(self, call: Call) -> Reply:
         """The stored reply, or a new one. The world's failures are retried and never returned."""
         ...
+
+
+class MeteredCaller:
+    """A `Caller` that adds up what the calls of one rollout or proposal cost."""
+
+    def __init__(self) -> None:
+        self.bill, self.seconds = FREE, 0.0
+
+    async def call(self, call: Call) -> Reply:
+        reply = await self._reply(call)
+        if not call.shared:
+            self.bill = reply.bill if self.bill is FREE else self.bill.plus(reply.bill)
+            self.seconds += reply.seconds
+        return reply
+
+    async def _reply(self, call: Call) -> Reply:
+        raise NotImplementedError

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from optimizer.models.prices import Tariff
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.schema.model import ModelSpec
 
+T = TypeVar("T")
 Api = TypeVar("Api", bound=ModelApi)
 
 _APIS: dict[str, type[ModelApi]] = {"anthropic": AnthropicApi, "local": LocalApi}
@@ -55,6 +56,13 @@ class Catalog:
         self.documents: set[str] = set()
         # The function objects that were given, by kind and name.
         self.functions: dict[tuple[str, str], list[Any]] = defaultdict(list)
+        self._made: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Agents are built for each candidate. Files are read once, so an edit cannot split a run in two."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]  # type: ignore[no-any-return]
 
     def model(self, spec: ModelSpec) -> Model:
         if spec.provider == "local":

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from optimizer.models.calls import FREE, Bill, Failure, Fault, Reply, Service
 from optimizer.rollouts.budget import NOTHING, Budget, Spend
+from optimizer.rollouts.connections import Outcome
 from optimizer.rollouts.errand import Errand
 from optimizer.rollouts.ledger import Ledger
 from optimizer.rollouts.overruns import Overruns, exceeds
-from optimizer.rollouts.worker import Outcome
 
 # No answer arrived, and the provider may have billed the call all the same.
 _MAYBE_BILLED = (Fault.TIMEOUT, Fault.CUT, Fault.CRASH, Fault.ERROR_REPLY, Fault.INTERRUPTED)

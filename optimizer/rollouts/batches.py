@@ -17,11 +17,11 @@ from optimizer.errors import RunStoppedError, counted
 from optimizer.events import Events
 from optimizer.models.calls import BATCH_PRICE, Call, Fault, Reply, Service
 from optimizer.rollouts.accounts import Accounts, Attempt, Reservation
+from optimizer.rollouts.connections import Outcome
 from optimizer.rollouts.errand import Errand
 from optimizer.rollouts.fleet import Fleet
 from optimizer.rollouts.ledger import amounts_of, bill_of
 from optimizer.rollouts.sender import Sender
-from optimizer.rollouts.worker import Outcome
 from optimizer.spec.identity import digest
 
 # In the ledger, before each batch's own name: those not collected yet, and those that are.
@@ -135,7 +135,7 @@ class Batches:
         await self._record(batch)
         since, pause = time.monotonic(), _FIRST_POLL
         while not batch.id:
-            outcome = await self._fleet.run(Call(batch.service, {"submit": batch.payloads}, "batch"))
+            outcome = await self._fleet.send(Call(batch.service, {"submit": batch.payloads}, "batch"))
             if outcome.fault in (Fault.REJECTED, Fault.FATAL):
                 batch.submitted_at = None
                 raise RunStoppedError(
@@ -213,7 +213,7 @@ class Batches:
     async def _ask(self, batch: _Batch, question: Mapping[str, Any]) -> Mapping[str, Any]:
         """Questions are free, and safe to repeat."""
         since, pause = time.monotonic(), _FIRST_POLL
-        while (outcome := await self._fleet.run(Call(batch.service, question, "batch"))).fault:
+        while (outcome := await self._fleet.send(Call(batch.service, question, "batch"))).fault:
             if outcome.fault in (Fault.REJECTED, Fault.FATAL):
                 raise RunStoppedError(f"{batch.service.name}: {outcome.message}")
             if time.monotonic() - since > self._fleet.execution.max_outage:

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass, field
 
 from optimizer.models.calls import Call, Fault
+from optimizer.rollouts.connections import Outcome
 from optimizer.rollouts.errand import Errand
-from optimizer.rollouts.worker import Outcome
 
 # How a function, a command or an endpoint shows an exception.
 EXCEPTIONS = (Fault.CRASH, Fault.SERVER_ERROR, Fault.ERROR_REPLY)

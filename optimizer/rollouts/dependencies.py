@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import orjson
@@ -62,6 +63,12 @@ class Dependencies:
                 if Item(VALUE, name) not in self._recorded[code.name]:
                     self._add(code, Item(VALUE, name), found)
         self._save()
+
+    @cached_property
+    def unchanged(self) -> Sequence[Path] | None:
+        """The earlier ledgers since which none of the user's code has changed. None stands for all."""
+        found = [self._unchanged[code.name] for key, code in self._codes.items() if isinstance(key, Service)]
+        return [path for path in found[0] if all(path in other for other in found)] if found else None
 
     def sources(self, service: Service) -> Sequence[Path] | None:
         """The earlier ledgers whose answers from this service still hold. None stands for all."""

@@ -2,10 +2,13 @@
 
 import asyncio
 import math
+from collections.abc import Hashable, Mapping
+from functools import partial
+from typing import Any
 
 from optimizer.errors import RunStoppedError
 from optimizer.events import Events
-from optimizer.models.calls import FREE, Call, Reply
+from optimizer.models.calls import Call, MeteredCaller, Reply
 from optimizer.rollouts.accounts import Accounts
 from optimizer.rollouts.batches import Batches
 from optimizer.rollouts.budget import Budget, CapReachedError
@@ -53,25 +56,45 @@ class Dispatcher:
         salt = None if service.deterministic or call.shared else scope.salt
         return digest(service.identity, origin, service.identifying(call.payload), call.variant, salt)
 
-    async def call(self, call: Call, scope: Scope) -> Reply:
-        scope = Scope(scope.phase) if call.shared else scope
-        key = self.key(call, scope)
+    def submit(
+        self, key: str, call: Call, scope: Scope, worker: Hashable = None
+    ) -> "asyncio.Future[tuple[Reply, str]]":
+        """The reply, with its key. The world's failures are retried and never returned."""
+        waiter: asyncio.Future[tuple[Reply, str]] = asyncio.get_running_loop().create_future()
         if not (errand := self._errands.get(key)):
-            errand = Errand(key, call, scope)
+            errand = Errand(key, call, Scope(scope.phase) if call.shared else scope, worker)
             if reply := self.ledger.reply(key) or self._reuse(errand):
                 if not reply.failure:
                     self._retries.worked(call)
-                return reply
+                    call.service.answered(reply.value)
+                waiter.set_result((reply, key))
+                return waiter
             self._start(errand)
-        waiter: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         errand.waiters.append(waiter)
-        try:
-            return await waiter
-        except asyncio.CancelledError:
-            # An answer on its way is recorded even if nobody waits for it any more.
-            if not (errand.wanted or errand.sending):
-                self._abandon(errand)
-            raise
+        waiter.add_done_callback(partial(self._left, errand))
+        return waiter
+
+    def stored_scores(self, key: str, scope: Scope) -> bytes | None:
+        """A rollout's scores, from this run or an earlier one, if every answer behind them still holds."""
+        if not (found := self.ledger.scores(key)):
+            sources = self.dependencies.unchanged if self.dependencies else ()
+            if not (found := self.ledger.earlier_scores(key, sources)):
+                return None
+        scores, calls = found
+        for call_key, name, role in calls:
+            if not (service := self.fleet.named.get(name)):
+                return None
+            if not (call_key in self.ledger or self._reuse(Errand(call_key, Call(service, {}, role), scope))):
+                return None
+            if not service.portable and (reply := self.ledger.reply(call_key)) and not reply.failure:
+                service.answered(reply.value)
+        if key not in self.ledger:
+            self.ledger.store_scores(key, scores, calls)
+        return scores
+
+    def store_scores(self, key: str, scores: bytes, calls: Mapping[str, Call]) -> None:
+        names = self.fleet.names
+        self.ledger.store_scores(key, scores, [(key, names[call.service], call.role) for key, call in calls.items()])
 
     async def settled(self) -> None:
         if self._tasks:
@@ -109,7 +132,9 @@ class Dispatcher:
 
     async def _run(self, errand: Errand) -> None:
         try:
-            self._end(errand, await self._obtain(errand))
+            if (reply := await self._obtain(errand)) and not reply.failure:
+                errand.call.service.answered(reply.value)
+            self._end(errand, reply)
         except RunStoppedError as stopped:
             self._stop(stopped)
         except Exception as error:
@@ -136,11 +161,16 @@ class Dispatcher:
             if waiter.done():
                 continue
             if isinstance(result, Reply):
-                waiter.set_result(result)
+                waiter.set_result((result, errand.key or ""))
             elif result:
                 waiter.set_exception(result)
             else:
                 waiter.cancel()
+
+    def _left(self, errand: Errand, waiter: "asyncio.Future[Any]") -> None:
+        # An answer on its way is recorded even if nobody waits for it any more.
+        if waiter.cancelled() and not (errand.wanted or errand.sending):
+            self._abandon(errand)
 
     def _abandon(self, errand: Errand, error: Exception | None = None) -> None:
         assert errand.task
@@ -167,21 +197,15 @@ class Dispatcher:
         self._timer = asyncio.get_running_loop().call_later(pause, self._tick)
 
 
-class Tab:
-    """The `Caller` of one rollout or proposal, which adds up what its calls cost."""
+class Tab(MeteredCaller):
+    """The `Caller` of work that runs on the driver, such as a proposal."""
 
     def __init__(self, dispatcher: Dispatcher, scope: Scope) -> None:
+        super().__init__()
         self._dispatcher, self._scope = dispatcher, scope
-        self.bill, self.seconds = FREE, 0.0
-        self.calls: list[Call] = []
 
     def key(self, call: Call) -> str:
         return self._dispatcher.key(call, self._scope)
 
-    async def call(self, call: Call) -> Reply:
-        reply = await self._dispatcher.call(call, self._scope)
-        if not call.shared:
-            self.calls.append(call)
-            self.bill = reply.bill if self.bill is FREE else self.bill.plus(reply.bill)
-            self.seconds += reply.seconds
-        return reply
+    async def _reply(self, call: Call) -> Reply:
+        return (await self._dispatcher.submit(self.key(call), call, self._scope))[0]

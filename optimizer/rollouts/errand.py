@@ -1,11 +1,21 @@
 """A call that has no stored answer yet, on its way through the dispatcher's parts."""
 
 import asyncio
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from optimizer.models.calls import Call, Reply
 from optimizer.rollouts.ledger import Purpose
 from optimizer.spec.cases import Case
+
+
+class Studied(NamedTuple):
+    """A trial in the Optuna storage."""
+
+    id: int
+    # The axes whose values the storage holds.
+    paths: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,8 +24,7 @@ class Scope:
 
     phase: str
     trial_id: int | None = None
-    # The trial's id in the Optuna storage.
-    study_trial: int | None = None
+    study_trial: Studied | None = None
     case: Case | None = None
     # Names the rollout in events.
     rollout: int | None = None
@@ -31,7 +40,9 @@ class Errand:
     key: str | None
     call: Call
     scope: Scope
-    waiters: list[asyncio.Future[Reply]] = field(default_factory=list)
+    # The worker whose rollout asked for it. It sends the call too, so the user's code keeps a conversation's state.
+    worker: Hashable = None
+    waiters: list[asyncio.Future[tuple[Reply, str]]] = field(default_factory=list)
     task: asyncio.Task[None] | None = None
     # With a worker right now, so that cancelling it would lose an answer that is being paid for.
     sending: bool = False
@@ -43,13 +54,6 @@ class Errand:
     @property
     def wanted(self) -> bool:
         return not all(waiter.done() for waiter in self.waiters)
-
-    @property
-    def thread(self) -> str | None:
-        """Set where the user's code may keep state from one call of a conversation to the next."""
-        call, case = self.call, self.scope.case
-        stateful = case and not call.service.portable and (call.role == "tool" or len(case.turns) > 1)
-        return case.id if case and stateful else None
 
     @property
     def purpose(self) -> Purpose:

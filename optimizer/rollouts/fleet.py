@@ -1,27 +1,27 @@
-"""The workers and the limiter, started only when a call is not in the ledger."""
+"""The workers and the limiter, started only when there is work that is not in the ledger."""
 
 import asyncio
 import difflib
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+from cluster.errors import ClusterError, WorkerLostError
 from cluster.limiter import Limiter, Limits
-from cluster.pool import ClusterError, Folder, Pool, WorkerLostError, open_pool
+from cluster.objects import Packed, pack
+from cluster.pool import Folder, MakeWorker, Place, Pool, Serve, Worker, open_pool
 from optimizer.errors import InputError, RunStoppedError
 from optimizer.models.calls import Call, Service
 from optimizer.models.catalog import Catalog
+from optimizer.rollouts.connections import FLEET, LOST, Hosts, Member, Outcome, Secrets, Send, Setup
 from optimizer.rollouts.dependencies import Dependencies
-from optimizer.rollouts.worker import LOST, Hosts, Job, Member, Outcome, Secrets, Setup
+from optimizer.spec.identity import digest
 from optimizer.spec.project_files import project_files
 from optimizer.spec.schema.agent import Execution
-
-if TYPE_CHECKING:
-    from cluster.studies import StudyStorage
 
 # How alike two models' names must be for one to pass for a typing error.
 _ALIKE = 0.85
@@ -31,14 +31,26 @@ class Fleet:
     """One fleet serves every run of a command, so a sweep acts as one client."""
 
     def __init__(
-        self, catalogs: Sequence[Catalog], *, workers: int | None, address: str | None, notify: Callable[..., None]
+        self,
+        catalogs: Sequence[Catalog],
+        make_worker: Callable[[Setup, Place], Worker],
+        *,
+        workers: int | None,
+        address: str | None,
+        notify: Callable[..., None],
     ) -> None:
         self.execution = catalogs[0].file.spec.execution
         self.catalogs, self._workers, self._address, self._notify = catalogs, workers, address, notify
-        services = sorted({service for catalog in catalogs for service in catalog.services}, key=repr)
-        self._numbers = {service: number for number, service in enumerate(services)}
+        self._make_worker = make_worker
+        self._members: list[Member] = []
+        self._numbers: dict[Service, int] = {}
+        # By a name that is the same in every process.
+        self.named: dict[str, Service] = {}
+        self.names: dict[Service, str] = {}
+        self.number_services()
+        self._handlers: dict[int, Serve] = {FLEET: self._later_services}
         in_flight = self.execution.parallel_test_cases
-        self.limiter = Limiter(in_flight, {s.name: _limits(s, self.execution) for s in services if s.billed})
+        self.limiter = Limiter(in_flight, {s.name: _limits(s, self.execution) for s in self._numbers if s.billed})
         # Graders and tools must not take the slots of paid calls, nor wait for a provider's.
         self.free_slots = asyncio.Semaphore(in_flight)
         self._pool: Pool | None = None
@@ -64,16 +76,52 @@ class Fleet:
             self._starting = self._starting or asyncio.create_task(self._start())
             await asyncio.shield(self._starting)
 
-    async def run(self, call: Call, attempt: int = 0, trial: int | None = None, thread: str | None = None) -> Outcome:
+    @property
+    def in_process(self) -> bool:
+        return self._workers == 0
+
+    def number_services(self) -> int:
+        """Gives a number to each that is new, and says how many there are."""
+        for project, catalog in enumerate(self.catalogs):
+            for service in sorted(catalog.services - self._numbers.keys(), key=repr):
+                self._numbers[service] = len(self._members)
+                self._members.append(Member(service, project))
+                self.names[service] = name = digest(service.identity, service.name)[:12]
+                self.named.setdefault(name, service)
+        return len(self._members)
+
+    def service(self, number: int) -> Service:
+        return self._members[number].service
+
+    def name_of(self, value: object) -> int | None:
+        """What stands for a service in a packed object."""
+        return self._numbers.get(value) if isinstance(value, Service) else None
+
+    def register(self, serve: Serve) -> int:
+        """The number under which workers reach `serve`."""
+        self._handlers[number := len(self._handlers)] = serve
+        return number
+
+    async def run_job(self, job: Any, worker: Hashable = None) -> Any:
+        """Raises `WorkerLostError`."""
         assert self._pool
-        number = self._numbers.get(call.service)
-        job = Job(self._member(call.service) if number is None else number, call.payload, attempt)
         try:
-            outcome: Outcome = await self._pool.run(job, trial=trial, thread=thread)
-        except WorkerLostError:
-            return LOST
+            return await self._pool.run(job, worker)
         except ClusterError as error:
             raise RunStoppedError(str(error)) from None
+
+    async def store(self, value: Packed) -> Packed:
+        assert self._pool
+        return await self._pool.store(value)
+
+    async def send(self, call: Call, attempt: int = 0, worker: Hashable = None) -> Outcome:
+        if (number := self._numbers.get(call.service)) is None:
+            self.number_services()
+            number = self._numbers[call.service]
+        try:
+            outcome: Outcome = await self.run_job(Send(number, call.payload, attempt), worker)
+        except WorkerLostError:
+            return LOST
         if outcome.seen:
             self._seen.append((call.service, outcome.seen))
             for dependencies in self._dependents.values():
@@ -84,10 +132,6 @@ class Fleet:
         self._dependents[dependencies.path] = dependencies
         for service, seen in self._seen:
             dependencies.note(service, seen, self._created)
-
-    async def report(self, storage: "StudyStorage", trials: Sequence[int]) -> None:
-        if self._pool:
-            await self._pool.report(storage, trials)
 
     async def aclose(self) -> None:
         if self._starting:
@@ -103,18 +147,20 @@ class Fleet:
         code = service.user_code
         return code and os.path.relpath(code.root, self.catalogs[0].file.root)
 
-    def _member(self, service: Service) -> Member:
-        project = next((number for number, catalog in enumerate(self.catalogs) if service in catalog.services), 0)
-        return Member(service, project)
+    def _serve(self, request: tuple[int, Any], worker: Hashable) -> Awaitable[Any]:
+        return self._handlers[request[0]](request[1], worker)
 
-    async def _setup(self, remote: bool) -> Setup:
+    async def _later_services(self, start: int, worker: Hashable) -> Packed | list[Member]:
+        return self._members[start:] if self.in_process else pack(self._members[start:])
+
+    async def _setup(self, remote: bool) -> MakeWorker:
         files = [catalog.file for catalog in self.catalogs]
         hosted = {} if remote else await self._host()
         variables = [{} if remote else {**file.dotenv, **hosted} for file in files]
         # Projects share a service that is the same for both.
         harmless = frozenset[str]().union(*(file.harmless for file in files))
         secrets = [Secrets(file.secrets + ([] if remote else file.secrets_on_disk), harmless) for file in files]
-        return Setup(list(map(self._member, self._numbers)), variables, secrets)
+        return partial(self._make_worker, Setup(list(self._members), variables, secrets))
 
     async def _start(self) -> None:
         files = [catalog.file for catalog in self.catalogs]
@@ -125,6 +171,7 @@ class Fleet:
         try:
             self._pool = await open_pool(
                 self._setup,
+                self._serve,
                 workers=self._workers,
                 address=self._address,
                 folders=folders,
@@ -153,7 +200,7 @@ class Fleet:
 
         hosts = Hosts(self._resources, notify)
         variables: dict[str, str] = {}
-        for service in self._numbers:
+        for service in list(self._numbers):
             variables |= await hosts.variables(service)
         return variables
 

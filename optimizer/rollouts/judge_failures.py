@@ -1,36 +1,35 @@
 """Stops a run whose judge fails too often, in such a way that it can go on once the judge has recovered."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from optimizer.errors import RunStoppedError
-from optimizer.metrics.judges.judge import Docket, Hearing
 from optimizer.metrics.scored import Scored
-from optimizer.rollouts.dispatcher import Tab
 from optimizer.rollouts.ledger import Ledger
+from optimizer.rollouts.remote import Progress
 
 _FEWEST, _LARGEST_SHARE = 8, 0.2
 _HOPELESS = 16
 
 
 class JudgeFailures:
-    def __init__(self, ledger: Ledger, deciding: Collection[str]) -> None:
-        self._ledger, self._deciding = ledger, set(deciding)
+    def __init__(self, ledger: Ledger, deciding: Collection[str], under_way: Mapping[int, Progress]) -> None:
+        self._ledger, self._deciding, self._under_way = ledger, set(deciding), under_way
         self._noted = self._graded = self._ungraded = 0
         # Whether every rollout so far has lacked a verdict.
         self._unbroken = True
-        self._passes: dict[object, set[Hearing]] = {}
+        self._passes: dict[object, set[str]] = {}
         # The search has built on these failures, so a resume must find them again.
         self._final: set[str] = set()
 
     @contextmanager
-    def watching(self) -> Iterator[Callable[[Tab], Docket]]:
-        """One pass, whose judges must be called through what this gives."""
-        self._passes[name := object()] = undecided = set[Hearing]()
+    def watching(self) -> Iterator[set[str]]:
+        """One pass. It adds the keys of the judges' calls that led to no verdict."""
+        self._passes[name := object()] = set()
         try:
-            yield lambda tab: Docket(tab, tab.key, undecided)
+            yield self._passes[name]
         finally:
-            self._final |= _keys(self._passes.pop(name))
+            self._final |= self._passes.pop(name)
 
     def note(self, scored: Scored) -> None:
         """As each rollout ends, so that a judge who fails from the start is not paid for a whole long pass."""
@@ -52,15 +51,12 @@ class JudgeFailures:
         return not self._deciding.isdisjoint(scored.ungraded)
 
     def _stop(self, how_many: str, example: Scored) -> None:
-        for undecided in self._passes.values():
-            self._ledger.discard(_keys(undecided) - self._final)
+        calls = (item for progress in self._under_way.values() for item in progress.calls.items())
+        unfinished = {key for key, call in calls if call.role == "judge"}
+        self._ledger.discard(unfinished.union(*self._passes.values()) - self._final)
         key = example.ungraded[0]
         raise RunStoppedError(
             f"The judge gave no usable verdict on {how_many} cases ({key}: {example.reasons.get(key, '')}). "
             "Use a stronger judge, or raise its max_tokens. If the fault will pass, run the same command later: "
             "it asks for the missing verdicts again."
         )
-
-
-def _keys(hearings: set[Hearing]) -> set[str]:
-    return {hearing.docket.key(call) for hearing in hearings for call in hearing.calls}

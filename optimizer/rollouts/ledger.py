@@ -23,6 +23,8 @@ LEDGER = "ledger.sqlite"
 # A charge is `open` from its reservation until its answer. It stays so, at its worst-case price,
 # if the answer never arrives. A `tool_result` is a part of another charge, and counts in no total.
 State = Literal["open", "paid", "reused", "tool_result"]
+# A rollout's scores as JSON, and the key, the service and the role of each call behind them.
+StoredScores = tuple[bytes, Sequence[Sequence[str]]]
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -34,6 +36,7 @@ CREATE TABLE IF NOT EXISTS charges (
     usd REAL, list_usd REAL
 );
 CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, failed INTEGER NOT NULL, reply BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS scores (key TEXT PRIMARY KEY, scores BLOB NOT NULL, calls BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS decisions (name TEXT PRIMARY KEY, value BLOB NOT NULL);
 """
 _AMOUNTS = ("calls", *Usage._fields, "usd", "list_usd")
@@ -68,7 +71,9 @@ class Ledger:
                 raise damaged(path, str(error)) from None
             raise
         # In memory, because most questions are answered with no, and must not wait for a commit.
-        self._keys: set[str] = {key for (key,) in db.execute("SELECT key FROM replies")}
+        self._keys: set[str] = {
+            key for (key,) in db.execute("SELECT key FROM replies UNION ALL SELECT key FROM scores")
+        }
         self._decisions: dict[str, bytes] = dict(db.execute("SELECT name, value FROM decisions"))
         self._charges = itertools.count(1 + (db.execute("SELECT MAX(id) FROM charges").fetchone()[0] or 0))
         self._writes: list[tuple[str, Sequence[Any]]] = []
@@ -93,6 +98,20 @@ class Ledger:
             ledger._db, ledger._decisions = db, dict(db.execute("SELECT name, value FROM decisions"))
         return ledger
 
+    def __contains__(self, key: str) -> bool:
+        """Whether a reply or a rollout's scores are stored under it."""
+        return key in self._keys
+
+    def scores(self, key: str) -> StoredScores | None:
+        return _scores(self._current(), key) if key in self._keys else None
+
+    def earlier_scores(self, key: str, sources: Iterable[Path] | None) -> StoredScores | None:
+        return next(filter(None, (_scores(db, key) for db in self._reusable(sources))), None)
+
+    def store_scores(self, key: str, scores: bytes, calls: Sequence[Sequence[str]]) -> None:
+        self._write("INSERT OR REPLACE INTO scores VALUES (?, ?, ?)", key, scores, orjson.dumps(calls))
+        self._keys.add(key)
+
     def reply(self, key: str) -> Reply | None:
         if key not in self._keys:
             return None
@@ -100,9 +119,7 @@ class Ledger:
 
     def earlier_reply(self, key: str, sources: Iterable[Path] | None = None) -> Reply | None:
         """From the ledgers at `sources`, or else from any earlier one."""
-        if self.fresh or f"discarded/{key}" in self._decisions:
-            return None
-        for db in self._earlier if sources is None else self._opened_for_reading(sources):
+        for db in () if f"discarded/{key}" in self._decisions else self._reusable(sources):
             if row := db.execute("SELECT reply FROM replies WHERE key = ? AND NOT failed", (key,)).fetchone():
                 return _decode(row[0])
         return None
@@ -204,6 +221,9 @@ class Ledger:
         for db in filter(None, (self._db, *self._others.values())):
             db.close()
 
+    def _reusable(self, sources: Iterable[Path] | None) -> list[sqlite3.Connection]:
+        return [] if self.fresh else self._earlier if sources is None else self._opened_for_reading(sources)
+
     def _opened_for_reading(self, paths: Iterable[Path]) -> list[sqlite3.Connection]:
         paths = list(paths)
         self._others |= {path: _open_for_reading(path) for path in paths if path not in self._others}
@@ -262,6 +282,14 @@ def _open_for_reading(path: Path, *, own: bool = False) -> sqlite3.Connection | 
         # Another run's ledger that is damaged, or not written yet, has nothing to offer.
         return None
     return db
+
+
+def _scores(db: sqlite3.Connection, key: str) -> StoredScores | None:
+    # A ledger of format 1 has no such table.
+    with suppress(sqlite3.OperationalError):
+        if row := db.execute("SELECT scores, calls FROM scores WHERE key = ?", (key,)).fetchone():
+            return row[0], orjson.loads(row[1])
+    return None
 
 
 def _recall(db: sqlite3.Connection, name: str) -> Any:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from optimizer.models.calls import Fault
 from optimizer.rollouts.accounts import Attempt
 from optimizer.rollouts.budget import NOTHING, Spend
-from optimizer.rollouts.worker import LOST
+from optimizer.rollouts.connections import LOST
 
 # Shares of a cap. From the first on, only a few probes go out. At the second, the run stops. The third
 # leaves no fair verdict, however few calls it took.

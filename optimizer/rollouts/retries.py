@@ -14,12 +14,12 @@ from optimizer.events import Events
 from optimizer.models.calls import Call, Failure, Fault, Reply, Service
 from optimizer.rollouts.accounts import Accounts, Attempt
 from optimizer.rollouts.budget import CapReachedError
+from optimizer.rollouts.connections import LOST, Outcome
 from optimizer.rollouts.crashes import BrokenCandidateError, Streak, alike
 from optimizer.rollouts.errand import Errand, Scope
 from optimizer.rollouts.health import FEWEST_STRIKES, Health, case_of
 from optimizer.rollouts.losses import HeldBackError, Losses
 from optimizer.rollouts.sender import Sender
-from optimizer.rollouts.worker import LOST, Outcome
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 15.0
 _SECONDS_BEFORE_NOTICE = 3.0

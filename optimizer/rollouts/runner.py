@@ -1,22 +1,29 @@
-"""Rollouts: one candidate answering one case once, and the scoring of that answer."""
+"""Passes of rollouts. A rollout is one candidate answering one case once, and the scoring of that answer."""
 
 import asyncio
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from optimizer.agents.answer import Agent, Answer
+from optimizer.agents.answer import Agent
 from optimizer.metrics.metric import Order
 from optimizer.metrics.scorecard import Scorecard
 from optimizer.metrics.scored import Pair, Scored, average
 from optimizer.rollouts.budget import CapReachedError
-from optimizer.rollouts.dispatcher import Dispatcher, Scope, Tab
+from optimizer.rollouts.dispatcher import Dispatcher, Scope
+from optimizer.rollouts.jobs import RESULT
 from optimizer.rollouts.judge_failures import JudgeFailures
+from optimizer.rollouts.remote import Progress, RemoteRollouts
 from optimizer.spec.candidate import Candidate
 from optimizer.spec.cases import Case
+from optimizer.spec.identity import digest
 from optimizer.spec.schema.agent import Execution
+from optimizer.tasks import together
+
+if TYPE_CHECKING:
+    from cluster.studies import StudyStorage
 
 T = TypeVar("T")
 
@@ -47,60 +54,107 @@ class Rollouts(Protocol):
         ...
 
 
-@dataclass(slots=True)
-class _Answered:
-    answers: tuple[Answer, ...]
-    tab: Tab
-
-
 class Runner:
+    """Takes each rollout's scores from the ledger if it can, and otherwise has a worker run it."""
+
     def __init__(
-        self, agent_for: Callable[[Candidate], Agent], scorecard: Scorecard, dispatcher: Dispatcher, repeats: int
+        self,
+        agent_for: Callable[[Candidate], Agent],
+        scorecard: Scorecard,
+        dispatcher: Dispatcher,
+        repeats: int,
+        identity: str,
+        study: "StudyStorage | None" = None,
     ) -> None:
+        """`identity` covers all that a score depends on, beside the candidate, the case and the user's code."""
         self._agent_for, self._scorecard, self._dispatcher = agent_for, scorecard, dispatcher
-        self._repeats = repeats
+        self._repeats, self._identity = repeats, identity
+        self._remote = RemoteRollouts(agent_for, scorecard, dispatcher, study)
+        self.report = self._remote.report
         self._numbers = itertools.count(1)
-        self._judge_failures = JudgeFailures(dispatcher.ledger, scorecard.loss.weights)
+        self._judge_failures = JudgeFailures(dispatcher.ledger, scorecard.loss.weights, self._remote.under_way)
+        # The last rollout that was replayed without a failure.
+        self._replayed: tuple[tuple[Candidate, ...], Scope, Order | None] | None = None
+        self._has_run = False
+
+    async def answer(self, candidate: Candidate, case: Case, phase: str) -> Scored:
+        """Unscored. These are the answers that a first pass over the case then reuses."""
+        self._prepare(candidate)
+        return (await self._roll_out((candidate,), Scope(phase, case=case, salt=(None, 0)), None, set()))[0]
 
     async def score(self, candidate: Candidate, cases: Sequence[Case], scope: Scope) -> list[Scored]:
-        agent = self._agent_for(candidate)
+        self._prepare(candidate)
 
         async def once(index: int, inner: Scope) -> Scored:
-            answered, judges = await self._answer(agent, inner), Tab(self._dispatcher, inner)
-            scored = await self._scorecard.score(cases[index], answered.answers, docket(judges))
+            (scored,) = await self._roll_out((candidate,), inner, "forward", undecided)
             self._judge_failures.note(scored)
-            return _priced(scored, answered, judges)
+            return scored
 
-        with self._judge_failures.watching() as docket:
+        with self._judge_failures.watching() as undecided:
             scores = await self._each(cases, scope, once, average)
             self._judge_failures.count(scores)
         return scores
 
     async def duel(self, before: Candidate, after: Candidate, cases: Sequence[Case], scope: Scope) -> list[Pair]:
-        agents = self._agent_for(before), self._agent_for(after)
+        self._prepare(before, after)
 
         async def once(index: int, inner: Scope) -> Pair:
-            # Going first helps with a drifting provider and a biased judge, so the sides take turns. Not simply by
-            # odd and even: a race alternates the lead's bad and good cases, and each kind needs both orders.
-            swapped = index.bit_count() % 2
-            step = -1 if swapped else 1
-            sides = await together([self._answer(agent, inner) for agent in agents[::step]])
-            old, new = sides[::step]
+            # Not simply by odd and even: a race alternates the lead's bad and good cases, and each needs both orders.
+            swapped = bool(index.bit_count() % 2)
             order: Order = "both" if scope.salt else "backward" if swapped else "forward"
-            judges = Tab(self._dispatcher, inner)
-            pair = await self._scorecard.score_pair(cases[index], old.answers, new.answers, docket(judges), order)
+            if scope.salt or self._scorecard.has_judges:
+                pair = Pair(*await self._roll_out((before, after), inner, order, undecided, swapped=swapped))
+            else:
+                # The lead has mostly been scored on this case already.
+                sides = (before, replace(inner, study_trial=None)), (after, inner)
+                old, new = await together([self._roll_out((side,), own, "forward", undecided) for side, own in sides])
+                pair = Pair(*old, *new)
             self._judge_failures.note(pair.after)
-            return Pair(_priced(pair.before, old, None), _priced(pair.after, new, judges))
+            return pair
 
-        with self._judge_failures.watching() as docket:
+        with self._judge_failures.watching() as undecided:
             pairs = await self._each(cases, scope, once, _average_pair)
             self._judge_failures.count([pair.after for pair in pairs])
         return pairs
 
-    async def _answer(self, agent: Agent, scope: Scope) -> _Answered:
-        assert scope.case
-        tab = Tab(self._dispatcher, scope)
-        return _Answered(await agent.answer(scope.case, tab), tab)
+    def _prepare(self, *candidates: Candidate) -> None:
+        """A candidate that makes no valid agent is refused here, and not on a worker."""
+        for candidate in candidates:
+            self._agent_for(candidate)
+        self._dispatcher.fleet.number_services()
+
+    async def _roll_out(
+        self,
+        sides: tuple[Candidate, ...],
+        scope: Scope,
+        order: Order | None,
+        undecided: set[str],
+        *,
+        swapped: bool = False,
+    ) -> list[Scored]:
+        case = scope.case
+        assert case
+        key = digest(self._identity, [side.id for side in sides], case.id, case.name, scope.salt, order)
+        if stored := self._dispatcher.stored_scores(key, scope):
+            result = RESULT.validate_json(stored)
+            if not any(scored.failure for scored in result.scores):
+                self._replayed = sides, scope, order
+        else:
+            await self._show_calls_that_work()
+            stored = await self._remote.run(sides, progress := Progress(scope), order, swapped=swapped)
+            self._dispatcher.store_scores(key, stored, progress.calls)
+            result = RESULT.validate_json(stored)
+        undecided.update(result.undecided)
+        for scored in result.scores:
+            scored.case = case
+        return result.scores
+
+    async def _show_calls_that_work(self) -> None:
+        """To tell a case that fails from an outage, the gateway needs a call that works. Stored scores show it none."""
+        first, self._has_run = not self._has_run, True
+        if first and self._replayed:
+            sides, scope, order = self._replayed
+            await self._remote.run(sides, Progress(replace(scope, study_trial=None)), order)
 
     async def _each(
         self,
@@ -145,29 +199,6 @@ class Runner:
 
 def goes_in_batches(execution: Execution, rollouts: int) -> bool:
     return execution.batch and rollouts >= _FEWEST_FOR_BATCHES
-
-
-async def together(work: Sequence[Awaitable[T]]) -> list[T]:
-    """Like `gather`, but an error ends the rest first. Unlike a task group, it raises that error itself."""
-    tasks = [asyncio.ensure_future(item) for item in work]
-    try:
-        return await asyncio.gather(*tasks)
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        raise
-
-
-def _priced(scored: Scored, answered: _Answered, judges: Tab | None) -> Scored:
-    own = answered.tab
-    scored.usd, scored.seconds, scored.agent_bill = own.bill.list_usd, own.seconds, own.bill
-    scored.bill = own.bill.plus(judges.bill) if judges and judges.bill.calls else own.bill
-    if any(answer.failure for answer in answered.answers):
-        scored.failed_replies = tuple(map(own.key, own.calls[-1:]))
-    elif scored.failure and judges:
-        scored.failed_replies = tuple(judges.key(call) for call in judges.calls if call.role == "grader")
-    return scored
 
 
 def _average_pair(repeats: Sequence[Pair]) -> Pair:

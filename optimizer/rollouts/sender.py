@@ -10,14 +10,14 @@ from typing import Literal
 from cluster.jobs import STOP_WAIT, stop_wait_seconds
 from optimizer.errors import RunStoppedError, counted
 from optimizer.events import Events
-from optimizer.models.calls import FREE, Call, CallError, Fault
+from optimizer.models.calls import FREE, CallError, Fault
 from optimizer.rollouts.accounts import Accounts, Attempt
 from optimizer.rollouts.budget import Spend
+from optimizer.rollouts.connections import Outcome
 from optimizer.rollouts.crashes import EXCEPTIONS
 from optimizer.rollouts.errand import Errand
 from optimizer.rollouts.fleet import Fleet
 from optimizer.rollouts.losses import HeldBackError
-from optimizer.rollouts.worker import Outcome
 
 # Calls do not wait longer than this for the first of their kind, which may hang.
 _LONGEST_HEAD_START = 10.0
@@ -131,7 +131,7 @@ class Sender:
                 raise
             try:
                 self._sending.add(errand)
-                outcome = _checked(errand.call, await self._send(errand))
+                outcome = _checked(errand, await self._send(errand))
             finally:
                 self._sending.discard(errand)
                 self._returned.set()
@@ -146,7 +146,7 @@ class Sender:
     async def _send(self, errand: Errand) -> Outcome:
         errand.sending = True
         try:
-            return await self._fleet.run(errand.call, errand.mishaps, errand.scope.study_trial, errand.thread)
+            return await self._fleet.send(errand.call, errand.mishaps, errand.worker)
         finally:
             errand.sending, errand.returned_at = False, time.monotonic()
 
@@ -179,11 +179,11 @@ class _Firsts:
             self.returned(kind, answered=not patient)
 
 
-def _checked(call: Call, outcome: Outcome) -> Outcome:
+def _checked(errand: Errand, outcome: Outcome) -> Outcome:
     """A reply that is no answer becomes a fault. It keeps its value only if that shows what it cost."""
     try:
-        if call.check and not outcome.fault:
-            call.check(outcome.value)
+        if not outcome.fault:
+            errand.call.service.check(errand.call.payload, outcome.value, errand.scope.case)
     except CallError as error:
         value = outcome.value if outcome.value.get("tokens") or outcome.value.get("usd") is not None else {}
         return outcome._replace(value=value, fault=error.fault, message=error.message)

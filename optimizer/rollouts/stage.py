@@ -79,7 +79,7 @@ class Stage:
     async def _install(self, deployment: Call) -> None:
         for pause in _PAUSES_BETWEEN_ATTEMPTS:
             await asyncio.sleep(pause)
-            outcome = await self._fleet.run(deployment)
+            outcome = await self._fleet.send(deployment)
             if not outcome.fault:
                 self._live.installed = deployment
                 return

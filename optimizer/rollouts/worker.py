@@ -1,144 +1,176 @@
-"""Carries out calls that are already reserved. The same class runs in a Ray actor and in the driver."""
+"""A worker: it runs whole rollouts, and sends the calls that the gateway has admitted.
+
+The same class runs in a Ray actor and, with no Ray, in the driver.
+"""
 
 import asyncio
-import os
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
+from cluster.objects import Packed, from_store, pack, unpack
 from cluster.pool import Place
-from optimizer.errors import EvaltuneError
-from optimizer.models.calls import CallError, Connection, Fault, Service, Site
-from optimizer.spec.redactor import Redactor
+from optimizer.agents.answer import Agent
+from optimizer.agents.tools import ToolFailedError
+from optimizer.metrics.judges.judge import Docket, Hearing
+from optimizer.metrics.scorecard import Scorecard
+from optimizer.metrics.scored import Scored
+from optimizer.models.calls import Call, MeteredCaller, Reply
+from optimizer.rollouts.connections import Connections, Send, Setup
+from optimizer.rollouts.jobs import (
+    RESULT,
+    BuildIndex,
+    Delivery,
+    Fetch,
+    MakeCall,
+    ReportBatch,
+    Result,
+    Rollout,
+    StudyTrial,
+    SyncJournal,
+)
+from optimizer.spec.candidate import Candidate
+from optimizer.tasks import SharedTasks, together
 
-_LONGEST_MESSAGE = 1000
+if TYPE_CHECKING:
+    from cluster.studies import StudyStorage
 
-
-class Member(NamedTuple):
-    service: Service
-    # The number of the agent file that names it. It sees no other file's `.env`.
-    project: int
-
-
-class Secrets(NamedTuple):
-    """See `AgentFile.secrets` and `AgentFile.harmless`."""
-
-    declared: Sequence[str]
-    harmless: frozenset[str]
-
-
-class Job(NamedTuple):
-    # A position in `Setup.members`, or a service that was not known at the start.
-    service: int | Member
-    payload: Mapping[str, Any]
-    attempt: int
-
-
-class Outcome(NamedTuple):
-    value: Mapping[str, Any]
-    fault: Fault | None = None
-    message: str = ""
-    retry_after: float | None = None
-    started: float = 0.0
-    seconds: float = 0.0
-    worker: str = ""
-    # New since the last outcome of this service on this worker: see `Site.seen`.
-    seen: Sequence[tuple[str, str]] = ()
+_AGENTS_KEPT = 64
 
 
-LOST = Outcome({}, Fault.CUT, "its worker was lost")
+class RemoteCaller(MeteredCaller):
+    """The `Caller` of a rollout. Each call is looked up or reserved by the driver's gateway."""
 
+    def __init__(self, job: Rollout | BuildIndex, place: Place, connections: Connections) -> None:
+        super().__init__()
+        self._job, self._ask, self._number_of = job, place.ask_driver, connections.number_of
+        # Each call of this rollout alone, with its key in the ledger.
+        self.made: list[tuple[Call, str]] = []
 
-@dataclass(frozen=True)
-class Setup:
-    members: Sequence[Member]
-    # By project, from `.env` and from what the driver hosts. Empty on a joined cluster, whose workers have their own.
-    variables: Sequence[Mapping[str, str]] = field(repr=False)
-    # By project, what is kept out of replies.
-    secrets: Sequence[Secrets] = field(repr=False)
-
-    def __call__(self, place: Place) -> "Worker":
-        return Worker(self, place)
+    async def _reply(self, call: Call) -> Reply:
+        fields = call.payload, call.role, call.variant, call.shared, call.leaner, call.settings
+        request = MakeCall(self._job.number, self._number_of(call.service), fields)
+        reply, key = await self._ask((self._job.runner, request))
+        if not call.shared:
+            self.made.append((call, key))
+        return reply  # type: ignore[no-any-return]
 
 
 class Worker:
     def __init__(self, setup: Setup, place: Place) -> None:
-        self._members, self._place = setup.members, place
-        self._environments = [{**variables, **os.environ} for variables in setup.variables]
-        self._redactors = [
-            Redactor(env, *secrets) for env, secrets in zip(self._environments, setup.secrets, strict=True)
-        ]
-        self._connections: dict[int | Member, Connection] = {}
-        self._sites: dict[int | Member, Site] = {}
-        self._opening = asyncio.Lock()
-        self._resources = AsyncExitStack()
-        self._hosts = Hosts(self._resources, lambda _: None)
+        self._place, self._connections = place, Connections(setup, place)
+        self._fetched, self._loading = SharedTasks(_AGENTS_KEPT), asyncio.Lock()
+        self._indexes: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        self._storages: dict[int, StudyStorage] = {}
+        # This worker's share of each trial: its calls, its first start and its last end.
+        self._shares: dict[Hashable, dict[str, float]] = {}
+        self._jobs: dict[type, Callable[[Any], Awaitable[Any]]] = {
+            Send: self._connections.send,
+            Rollout: self._roll_out,
+            BuildIndex: self._build_index,
+            ReportBatch: self._report,
+        }
 
     async def prepare(self) -> str | None:
-        for index, member in enumerate(self._members):
-            try:
-                await self._open(index)
-            except (EvaltuneError, CallError) as error:
-                message = error.message if isinstance(error, CallError) else str(error)
-                where = " (On a worker of the cluster, which reads no .env.)" if self._place.remote else ""
-                return str(self._redactors[member.project](message)) + where
-        return None
+        return await self._connections.prepare()
 
-    async def run(self, job: Job) -> Outcome:
-        service, project = self._member(job.service)
-        redact = self._redactors[project]
-        started, clock = time.time(), time.perf_counter()
-        try:
-            connection = self._connections.get(job.service) or await self._open(job.service)
-            async with asyncio.timeout(service.timeout):
-                value = await connection.send(job.payload, job.attempt)
-            outcome = Outcome(redact.reply(value))
-        except CallError as error:
-            outcome = Outcome({}, error.fault, error.message, error.retry_after)
-        except TimeoutError:
-            outcome = Outcome({}, Fault.TIMEOUT, f"no answer within {service.timeout:g} s")
-        except EvaltuneError as error:
-            outcome = Outcome({}, Fault.FATAL, str(error))
-        except Exception as error:
-            outcome = Outcome({}, Fault.CUT, f"{type(error).__name__}: {error}")
-        seconds = service.latency(outcome.value, time.perf_counter() - clock)
-        # Shortened last, because half of a key would no longer be recognized.
-        message = outcome.message and redact(outcome.message[: 10 * _LONGEST_MESSAGE])[:_LONGEST_MESSAGE]
-        if (site := self._sites.get(job.service)) and site.seen:
-            outcome = outcome._replace(seen=site.seen[:])
-            site.seen.clear()
-        return outcome._replace(message=message, started=started, seconds=seconds, worker=self._place.name)
+    async def run(self, job: Send | Rollout | BuildIndex | ReportBatch) -> Any:
+        return await self._jobs[type(job)](job)
 
     async def aclose(self) -> None:
-        await self._resources.aclose()
+        await self._fetched.aclose()
+        for storage in self._storages.values():
+            storage.close()
+        await self._connections.aclose()
 
-    def _member(self, reference: int | Member) -> Member:
-        return self._members[reference] if isinstance(reference, int) else reference
+    async def _roll_out(self, job: Rollout) -> bytes:
+        started, candidates, case = time.time(), job.candidates, job.case
+        if trial := job.trial:
+            read = partial(self._storage(job.runner, trial).params, trial.id)
+            params = await self._fetched.get((job.runner, trial.id), read)
+            candidates = (*candidates[:-1], Candidate({**candidates[-1].patch, **params}))
+        agents: list[Agent] = [await self._fetch(job, candidate) for candidate in candidates]
+        scorecard: Scorecard = await self._fetch(job, None)
+        *callers, judges = (RemoteCaller(job, self._place, self._connections) for _ in range(len(agents) + 1))
+        # Going first helps with a drifting provider, so the sides take turns.
+        step = -1 if job.swapped else 1
+        work = [agent.answer(case, caller) for agent, caller in zip(agents, callers, strict=True)]
+        answers = (await together(work[::step]))[::step] if len(work) > 1 else [await work[0]]
+        docket = Docket(judges, undecided := set[Hearing]())
+        if job.order is None:
+            scores = [Scored(case, answered, {}) for answered in answers]
+        elif len(answers) > 1:
+            scores = list(await scorecard.score_pair(case, answers[0], answers[1], docket, job.order))
+        else:
+            scores = [await scorecard.score(case, answers[0], docket)]
+        for scored, own in zip(scores, callers, strict=True):
+            scored.usd, scored.seconds, scored.agent_bill, scored.bill = (
+                own.bill.list_usd,
+                own.seconds,
+                own.bill,
+                own.bill,
+            )
+            if any(answer.failure for answer in scored.answers):
+                scored.failed_replies = tuple(key for _, key in own.made[-1:])
+            elif scored.failure:
+                scored.failed_replies = tuple(key for call, key in judges.made if call.role == "grader")
+            scored.case = None  # type: ignore[assignment]
+        if judges.bill.calls:
+            scores[-1].bill = scores[-1].bill.plus(judges.bill)
+        if trial:
+            share = self._shares.setdefault((job.runner, trial.id), {"jobs": 0, "start": started})
+            share.update(jobs=share["jobs"] + len(callers[-1].made) + len(judges.made), end=time.time())
+        unanswered = {id(call) for hearing in undecided for call in hearing.calls}
+        keys = [key for call, key in judges.made if id(call) in unanswered]
+        return RESULT.dump_json(Result(scores, keys))
 
-    async def _open(self, reference: int | Member) -> Connection:
-        async with self._opening:
-            if reference not in self._connections:
-                service, project = self._member(reference)
-                environment = self._environments[project]
-                if self._place.remote or not isinstance(reference, int):
-                    environment |= await self._hosts.variables(service)
-                site = self._sites[reference] = Site(environment, self._place.folders)
-                connection = await service.open(site)
-                self._resources.push_async_callback(connection.aclose)
-                self._connections[reference] = connection
-        return self._connections[reference]
+    async def _fetch(self, job: Rollout, candidate: Candidate | None) -> Any:
+        async def fetch() -> Any:
+            delivery: Delivery = await self._place.ask_driver((job.runner, Fetch(candidate, job.number)))
+            await self._connections.learn_of(delivery.services)
+            if not isinstance(delivery.value, Packed):
+                return delivery.value
+            async with self._loading:
+                indexes = {name: await self._index(name, reference) for name, reference in delivery.indexes.items()}
+            return unpack(
+                delivery.value, lambda name: indexes[name] if name in indexes else self._connections.service(name)
+            )
 
+        return await self._fetched.get((job.runner, candidate and candidate.id), fetch)
 
-class Hosts:
-    """What services need running on this machine. Those that differ only in time-out, price or project share it."""
+    async def _index(self, name: str, reference: Packed) -> Any:
+        if (index := self._indexes.get(name)) is None:
+            stored = await asyncio.to_thread(from_store, reference)
+            index = self._indexes[name] = unpack(stored, self._connections.service)
+        return index
 
-    def __init__(self, resources: AsyncExitStack, notify: Callable[[str], None]) -> None:
-        self._resources, self._notify = resources, notify
-        self._running: dict[tuple[type, str], Mapping[str, str]] = {}
+    async def _build_index(self, job: BuildIndex) -> Packed:
+        await self._connections.learn_of(job.index.services)
+        index = unpack(job.index.value, self._connections.service)
+        # Each rollout that needs it then meets the same failure.
+        with suppress(ToolFailedError):
+            await index.build(RemoteCaller(job, self._place, self._connections))
+        return pack(index, self._connections.name_of)
 
-    async def variables(self, service: Service) -> Mapping[str, str]:
-        if (key := (type(service), service.name)) not in self._running:
-            self._running[key] = await asyncio.to_thread(self._resources.enter_context, service.host(self._notify))
-        return self._running[key]
+    async def _report(self, job: ReportBatch) -> None:
+        share = self._shares.get((job.runner, job.trial.id))
+        attributes = {f"worker:{self._place.name}": dict(share)} if share else {}
+        await self._storage(job.runner, job.trial).update(job.trial.id, attributes, step=job.step)
+
+    def _storage(self, runner: int, trial: StudyTrial) -> "StudyStorage":
+        if runner not in self._storages:
+            from cluster.studies import StudyStorage
+
+            loop = asyncio.get_running_loop()
+
+            async def ask(request: SyncJournal) -> Any:
+                return await self._place.ask_driver((runner, request))
+
+            def sync(records: list[dict[str, Any]], start: int | None) -> Any:
+                return asyncio.run_coroutine_threadsafe(ask(SyncJournal(records, start)), loop).result()
+
+            self._storages[runner] = StudyStorage(trial.url or sync, trial.patience)
+        return self._storages[runner]

@@ -75,6 +75,10 @@ class Contest:
         with self._context.allowance.step(len(cases)):
             return await self._context.rollouts.score(self.lead.candidate, cases, Scope(phase))
 
+    async def _report(self, entrant: Entrant) -> None:
+        assert entrant.proposal.study_trial and entrant.loss is not None
+        await self._context.report_batch(entrant.proposal.study_trial.id, len(entrant.scores), entrant.loss)
+
     def _set_lead(self, candidate: Candidate, scores: Sequence[Scored], standing: float) -> None:
         values = {**self._context.original, **candidate.patch}
         self.lead = Lead(candidate, values, scores, self._context.loss.of(scores), standing)

@@ -1,6 +1,6 @@
 """What the parts of one search share."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,6 @@ class Context:
     allowance: Allowance
     ledger: Ledger
     events: Events
-    # Has the workers report what they did for these trials to the shared study storage.
-    share_trials: Callable[[Sequence[int]], Awaitable[None]]
+    # Takes a trial's id in the study storage, the cases that it has run, and its loss so far.
+    report_batch: Callable[[int, int, float], Awaitable[None]]
     after_cycle: Callable[[int], Awaitable[None]]

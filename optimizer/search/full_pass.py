@@ -23,13 +23,13 @@ class FullPass(Contest):
             except CapReachedError as reached:
                 self.cap, entrant.outcome = reached.cap, "cut_short"
                 continue
-            if entrant.proposal.study_trial is not None:
-                await context.share_trials([entrant.proposal.study_trial])
             entrant.scores = {scored.case.name: scored for scored in scores}
             entrant.bill = entrant.bill.plus(total(scored.bill for scored in scores))
             entrant.loss = context.loss.of(scores)
             entrant.gain = self.lead.loss - entrant.loss
             entrant.standing = self.lead.standing + entrant.gain
+            if entrant.proposal.study_trial:
+                await self._report(entrant)
             if self._over_ceiling(scores):
                 entrant.outcome = "over_ceiling"
             elif entrant.gain > context.min_delta + 1e-12:

@@ -116,7 +116,7 @@ class Search:
         limits = phase_limits(context.spec, phase, context.allowance.room, self._paid_off.get(phase))
         where = {"cycle": cycle, "phase": phase}
         self._emit("phase_started", **where)
-        proposer.begin(contest.lead, cycle, limits.max_trials)
+        await proposer.begin(contest.lead, cycle, limits.max_trials)
         count = accepted = unmoved = 0
         try:
             while not contest.cap and (most := min(limits.wave, limits.max_trials - count, limits.patience - unmoved)):
@@ -146,7 +146,7 @@ class Search:
         trials = await contest.run(proposals, proposer.phase)
         self._unscored.note(proposer.phase, trials, raced)
         for trial in trials:
-            proposer.tell(trial)
+            await proposer.tell(trial)
             self._trials, self._accepted = self._trials + 1, self._accepted + (trial.outcome == "lead")
             losses = {"baseline_loss": raced.loss, "best_loss": contest.lead.loss}
             self._emit("trial", trial_id=trial.id, **where, **_trial_fields(trial), **losses)

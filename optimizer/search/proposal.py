@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 from optimizer.errors import counted
 from optimizer.metrics.scored import Scored
 from optimizer.models.calls import FREE, Bill
+from optimizer.rollouts.errand import Studied
 from optimizer.rollouts.failures import dominant_failure
 from optimizer.spec.candidate import Candidate
 
@@ -38,7 +39,7 @@ class Proposal:
     # It lost a race before, perhaps by chance, and runs the whole stretch this time.
     insists: bool = False
     bill: Bill = FREE
-    study_trial: int | None = None
+    study_trial: Studied | None = None
     # Ledger keys of the replies to ask for again if the whole search scores nothing.
     replies: tuple[str, ...] = ()
 
@@ -77,7 +78,7 @@ class Trial:
 class Proposer(Protocol):
     phase: str
 
-    def begin(self, lead: Lead, cycle: int, trials: int) -> None:
+    async def begin(self, lead: Lead, cycle: int, trials: int) -> None:
         """Starts a phase of at most `trials` trials."""
         ...
 
@@ -85,4 +86,4 @@ class Proposer(Protocol):
         """Up to `most` proposals, which race side by side. None at all ends the phase."""
         ...
 
-    def tell(self, trial: Trial) -> None: ...
+    async def tell(self, trial: Trial) -> None: ...

@@ -12,7 +12,6 @@ from contextlib import suppress
 
 from optimizer.rollouts.budget import CapReachedError
 from optimizer.rollouts.failures import is_unscored
-from optimizer.rollouts.runner import together
 from optimizer.search.allowance import FIRST_BATCH
 from optimizer.search.belief import Experience, Guess, Luck
 from optimizer.search.ceilings import surely_over
@@ -27,6 +26,7 @@ from optimizer.search.track import Track
 from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.cases import Case
 from optimizer.spec.splits import distinct
+from optimizer.tasks import together
 
 # The search's money is paced to last for about this many trials.
 _PACED_TRIALS = 50
@@ -121,6 +121,7 @@ class Race(Contest):
                 await self._run_batches(running, phase)
                 for lane in running:
                     self._assess(lane, experience)
+                await together([self._report(lane.entrant) for lane in running if lane.entrant.proposal.study_trial])
                 for lane in running:
                     lane.batch = self._next_batch(lane, lanes, experience)
         except CapReachedError as reached:
@@ -226,8 +227,6 @@ class Race(Contest):
             lane.pairs += pairs
             self._track.learn(pair.before for pair in pairs)
         self._track.learn(extra)
-        if studied := [t for lane in lanes if (t := lane.entrant.proposal.study_trial) is not None]:
-            await context.share_trials(studied)
 
     def _assess(self, lane: Lane, experience: Experience) -> None:
         entrant, loss = lane.entrant, self._context.loss

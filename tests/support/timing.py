@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import psutil
 
 from optimizer.rollouts import budget, ledger
-from optimizer.rollouts.worker import Worker
+from optimizer.rollouts.connections import Connections
 from optimizer.search import allowance
 from tests.support.command import wait_until
 from tests.support.router import chance
@@ -20,7 +20,7 @@ _AMPLE_SECONDS = 60
 
 def only_hangs_time_out(monkeypatch, seconds, hangs):
     """With `workers=0`: the time-out of `seconds` holds for calls whose payload `hangs`. All else has ample time."""
-    hanging, run, timeout = ContextVar("hanging", default=None), Worker.run, asyncio.timeout
+    hanging, run, timeout = ContextVar("hanging", default=None), Connections.send, asyncio.timeout
 
     async def marked(self, job):
         token = hanging.set(hangs(json.dumps(job.payload, default=str)))
@@ -33,7 +33,7 @@ def only_hangs_time_out(monkeypatch, seconds, hangs):
         exact = delay is None or hanging.get() is None or (hanging.get() and delay == seconds)
         return timeout(delay if exact else max(delay, _AMPLE_SECONDS))
 
-    monkeypatch.setattr(Worker, "run", marked)
+    monkeypatch.setattr(Connections, "send", marked)
     monkeypatch.setattr(asyncio, "timeout", lenient)
 
 

@@ -44,14 +44,12 @@ def say(**event):
 
 
 async def drive(workers=None, address=None, patience=60, needs="PATH", files=()):
-    from cluster.pool import ClusterError, Folder, WorkerLostError, open_pool
+    from cluster.errors import ClusterError, WorkerLostError
+    from cluster.pool import Folder, open_pool
 
     async def answer(job):
         try:
-            if "study" in job:
-                say(done=await study(pool, job["study"]))
-            else:
-                say(done=await pool.run(job))
+            say(done=await pool.run(job))
         except WorkerLostError as error:
             say(lost=str(error))
         except ClusterError as error:
@@ -65,6 +63,7 @@ async def drive(workers=None, address=None, patience=60, needs="PATH", files=())
     try:
         pool = await open_pool(
             recipe,
+            None,
             workers=workers,
             address=address,
             folders={"project": Folder(Path.cwd(), lambda: map(Path, files))},
@@ -80,20 +79,6 @@ async def drive(workers=None, address=None, patience=60, needs="PATH", files=())
         tasks.append(asyncio.create_task(answer(json.loads(line))))
     await asyncio.gather(*tasks)
     await pool.aclose()
-
-
-async def study(pool, location):
-    from cluster.studies import StudyStorage
-
-    storage = StudyStorage(location)
-    wave = storage.new_study("wave")
-    trials = [wave.ask(), wave.ask()]
-    ids = [storage.trial_id(trial) for trial in trials]
-    await asyncio.gather(*(pool.run({"sleep": 0.3}, trial=trial) for trial in ids for _ in range(4)))
-    await pool.report(storage, ids)
-    for trial in trials:
-        wave.tell(trial, 0.5)
-    return [trial.user_attrs for trial in wave.trials]
 
 
 class Driver:

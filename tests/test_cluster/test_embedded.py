@@ -6,19 +6,20 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy
 import psutil
 import pytest
 
 from cluster import link
-from cluster.actor import Host
-from cluster.messages import Order, Setup, dumps
-from cluster.pool import ClusterError, Folder, WorkerLostError, open_pool
-from cluster.studies import StudyStorage
+from cluster.actor import PREPARE, Host, Setup
+from cluster.channel import ERROR, REQUEST, RESPONSE
+from cluster.errors import ClusterError, NotStartedError, WorkerLostError
+from cluster.objects import from_store, pack, unpack
+from cluster.pool import Folder, open_pool
 from tests.test_cluster.driver import Driver
 from tests.test_cluster.machines import wait_until
 
@@ -33,7 +34,7 @@ class Caller:
         return None
 
     async def run(self, job):
-        return await job(self.place)
+        return await unpack(job)(self.place)
 
     async def aclose(self):
         pass
@@ -44,14 +45,23 @@ class Keyless(Caller):
         return "The key is not set."
 
 
-def opened(workers, make_worker=Caller, address=None, notify=print):
+async def opened(workers, make_worker=Caller, address=None, notify=print):
     folders = {"project": Folder(Path("/project"), lambda: pytest.fail("nothing needs shipping"))}
 
     async def recipe(remote):
         assert not remote
         return make_worker
 
-    return open_pool(recipe, workers=workers, address=address, folders=folders, patience=60, notify=notify)
+    async def serve(request, worker):
+        if isinstance(request, Exception):
+            raise request
+        # Work that a request leads to can go to the worker that made it.
+        return await pools[0].run(request, worker)
+
+    pools = [
+        await open_pool(recipe, serve, workers=workers, address=address, folders=folders, patience=60, notify=notify)
+    ]
+    return pools[0]
 
 
 def nap(seconds, value=None):
@@ -59,7 +69,7 @@ def nap(seconds, value=None):
         await asyncio.sleep(seconds)
         return os.getpid() if value is None else value
 
-    return job
+    return pack(job)
 
 
 def each(things, look):
@@ -93,33 +103,25 @@ async def keeps_the_contract(pool, tmp_path):
         finally:
             (tmp_path / "ended").touch()
 
-    assert await pool.run(where) == ({"project": Path("/project")}, False)
-    slow = asyncio.create_task(pool.run(cancellable))
+    assert await pool.run(pack(where)) == ({"project": Path("/project")}, False)
+    slow = asyncio.create_task(pool.run(pack(cancellable)))
     await until((tmp_path / "started").exists)
     assert await asyncio.gather(*(pool.run(nap(0.01, n)) for n in range(1000))) == list(range(1000))
     assert await pool.run(nap(0, "x" * 3_000_000)) == "x" * 3_000_000
     slow.cancel()
     await until((tmp_path / "ended").exists)
 
-    storage = StudyStorage(tmp_path / "journal.log")
-    study = storage.new_study("wave")
-    ids = [storage.trial_id(study.ask()) for _ in range(2)]
-    for _ in range(2):
-        await asyncio.gather(*(pool.run(nap(0.2), trial=trial) for trial in ids for _ in range(4)))
-        await pool.report(storage, ids)
-    first, second = ([*trial.user_attrs.values()] for trial in study.trials)
-    assert [tally["jobs"] for tally in first + second] == [8 // pool.size] * 2 * pool.size
-    assert first[0]["start"] < second[-1]["end"] and second[-1]["start"] < first[0]["end"]
+    async def ask(place):
+        with pytest.raises(KeyError, match="the driver's"):
+            await place.ask_driver(KeyError("the driver's"))
+        return await place.ask_driver(nap(0)) == os.getpid()
 
-    await pool.run(nap(0), trial=ids[0])
-    await pool.report(StudyStorage("nosuchdatabase://user:hunter2@127.0.0.1/db"), ids)
+    assert all(await asyncio.gather(*(pool.run(pack(ask)) for _ in range(20))))
 
 
 def test_the_driver_alone_keeps_the_contract(tmp_path):
     async def main():
-        notes = []
-        await keeps_the_contract(await opened(0, notify=notes.append), tmp_path)
-        assert len(notes) == 1 and "hunter2" not in notes[0]
+        await keeps_the_contract(await opened(0), tmp_path)
         with pytest.raises(ClusterError, match="The key is not set"):
             await opened(0, Keyless)
 
@@ -132,9 +134,6 @@ def test_no_workers_means_no_ray_and_no_optuna():
 
 
 def test_actors_keep_the_contract_and_are_replaced(tmp_path, monkeypatch, capfd):
-    async def unpicklable(place):
-        return threading.Lock()
-
     async def die(place):
         with (tmp_path / "deaths").open("a") as deaths:
             deaths.write("x")
@@ -146,17 +145,18 @@ def test_actors_keep_the_contract_and_are_replaced(tmp_path, monkeypatch, capfd)
         await asyncio.Event().wait()
 
     async def main():
-        notes = []
-        pool = await opened(2, notify=notes.append)
+        pool = await opened(2, notify=lambda _: None)
         try:
             await keeps_the_contract(pool, tmp_path)
-            assert len(notes) == 1 and "hunter2" not in notes[0]
-            lock = threading.Lock()
-            jobs = [nap(0, lock), unpicklable, nap(0, "fine"), nap(0, "fine")]
-            results = await asyncio.gather(*map(pool.run, jobs), return_exceptions=True)
-            assert [type(result) for result in results] == [ClusterError, ClusterError, str, str]
+            reference = await pool.store(pack(numpy.arange(10**6)))
 
-            spared, lost = await asyncio.gather(pool.run(nap(0.5)), pool.run(die), return_exceptions=True)
+            async def read(place):
+                shared = unpack(await asyncio.to_thread(from_store, reference))
+                return int(shared[-1]), shared.flags.writeable
+
+            assert await pool.run(pack(read)) == (10**6 - 1, False)
+
+            spared, lost = await asyncio.gather(pool.run(nap(0.5)), pool.run(pack(die)), return_exceptions=True)
             assert isinstance(spared, int) and isinstance(lost, WorkerLostError)
             await until(lambda: pool.size == 2)
             assert len({*await asyncio.gather(pool.run(nap(0.1)), pool.run(nap(0.1)))}) == 2
@@ -164,7 +164,7 @@ def test_actors_keep_the_contract_and_are_replaced(tmp_path, monkeypatch, capfd)
 
             with monkeypatch.context() as patch, pytest.raises(WorkerLostError, match="did not answer"):
                 patch.setattr(link, "FROZEN_SECONDS", 3)
-                await pool.run(freeze)
+                await pool.run(pack(freeze))
 
             # A second pool shares this Ray, and leaves it up.
             with pytest.raises(ClusterError, match="The key is not set"):
@@ -241,14 +241,14 @@ def test_an_address_that_cannot_be_joined_is_one_clear_error():
 def test_a_notebooks_own_ray_is_used_and_left_up(tmp_path):
     cell = """
 import asyncio, os, ray
-from tests.test_cluster.test_embedded import opened
+from tests.test_cluster.test_embedded import opened, pack
 
 async def key(place):
     return os.environ["LATE_KEY"], place.remote, ray.get_runtime_context().gcs_address
 
 async def main():
-    pool = await opened(2)
-    assert await pool.run(key) == ("set", False, ray.get_runtime_context().gcs_address)
+    pool = await opened(2, notify=lambda _: None)
+    assert await pool.run(pack(key)) == ("set", False, ray.get_runtime_context().gcs_address)
     await pool.aclose()
 
 ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=10**8)
@@ -271,13 +271,14 @@ assert ray.is_initialized() and ray.get(ray.put(1)) == 1
 
 
 def test_a_worker_starts_no_job_that_its_driver_may_have_given_up():
-    def exchange(order, heard):
-        _, replies = host.exchange(order.number, heard, pickle.dumps(([order.number], dumps([order]))))
-        while not replies:
-            _, replies = host.exchange(order.number, heard, b"")
-        return pickle.loads(replies)
+    def exchange(number, job, heard):
+        _, messages = host.exchange(number, heard, pickle.dumps([(REQUEST, number, job)]))
+        while not messages:
+            _, messages = host.exchange(number, heard, b"")
+        [(kind, _, content)] = pickle.loads(messages)
+        return kind, type(content) if kind == ERROR else content
 
-    host = Host("far", Setup(dumps(Caller), {}, ({}, os.getcwd()), lease=30, stuck_after=300), {})
-    assert exchange(Order(1, "prepare"), time.monotonic()) == [(1, "done", None)]
-    assert exchange(Order(2, "run", nap(0, "ran")), time.monotonic() - 31) == [(2, "stale", None)]
-    assert exchange(Order(3, "run", nap(0, "ran")), time.monotonic()) == [(3, "done", "ran")]
+    host = Host("far", Setup(pack(Caller), {}, ({}, os.getcwd()), lease=30, stuck_after=300), {})
+    assert exchange(1, PREPARE, time.monotonic()) == (RESPONSE, None)
+    assert exchange(2, nap(0, "ran"), time.monotonic() - 31) == (ERROR, NotStartedError)
+    assert exchange(3, nap(0, "ran"), time.monotonic()) == (RESPONSE, "ran")

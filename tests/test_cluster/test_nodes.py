@@ -40,9 +40,7 @@ def test_a_run_on_nodes_that_come_and_go(machines, tmp_path):
 
         second = machines.add_node(env={"KEY": "1"}, wait=False)
         driver.wait_for_note("Worker node3")
-        trials = driver.run(study=str(tmp_path / "journal.log"))
-        assert [sum(tally["jobs"] for tally in trial.values()) for trial in trials] == [4, 4]
-        assert {name.partition("-")[0] for name in trials[0]} == {"worker:node2", "worker:node3"}
+        assert {driver.run()["name"].partition("-")[0] for _ in range(4)} == {"node2", "node3"}
 
         disks = [Path(f"/proc/{node.pid}/root{tmp_path}") for node in (first, second)]
         for number in range(3):

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from cluster import shipping
-from cluster.pool import ClusterError, Folder
+from cluster.errors import ClusterError
+from cluster.pool import Folder
 
 
 def test_programs_stay_executable_and_links_bring_their_content(tmp_path):

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import socket
 import traceback
@@ -5,9 +6,10 @@ import traceback
 import optuna
 import pytest
 from optuna.storages.journal import JournalFileBackend
+from optuna.trial import TrialState, create_trial
 
-from cluster.pool import ClusterError
-from cluster.studies import StudyStorage, WorkerStorage
+from cluster.errors import ClusterError
+from cluster.studies import StudyStorage
 from tests.test_cluster.machines import require
 
 
@@ -26,29 +28,37 @@ def as_another_program_opens(location):
     return optuna.storages.JournalStorage(JournalFileBackend(str(location)))
 
 
-def test_a_study_is_shared_and_replaced(location, capfd):
-    storage, name = StudyStorage(location), f"wave-{os.getpid()}"
-    storage.new_study(name).ask()
-    study = storage.new_study(name)
-    running, ended = study.ask(), study.ask()
-    study.tell(ended, 0.5)
-    tallies = {storage.trial_id(trial): {"jobs": 3} for trial in (ended, running)}
-    storage.append(WorkerStorage().annotate(storage.url, "worker:far", tallies))
-    study.tell(running, 0.25)
-    storage.close()
+def running(x):
+    distributions = {"x": optuna.distributions.FloatDistribution(0, 1)}
+    return create_trial(state=TrialState.RUNNING, params={"x": x}, distributions=distributions)
 
+
+def test_a_study_is_shared_and_replaced(location):
+    driver, name = StudyStorage(location), f"wave-{os.getpid()}"
+    worker = StudyStorage(driver.url or driver.sync_journal)
+
+    async def main():
+        await driver.add_trial(await driver.new_study(name, "loss"), running(0.9))
+        trial = await driver.add_trial(await driver.new_study(name, "loss"), running(0.3))
+        assert await worker.params(trial) == {"x": 0.3}
+        await worker.update(trial, {"worker:far": {"jobs": 3}}, step=(12, 0.5))
+        for _ in range(2):
+            await driver.update(trial, {}, end=(TrialState.PRUNED, 0.5))
+
+    asyncio.run(main())
+    driver.close(), worker.close()
     seen = optuna.load_study(study_name=name, storage=as_another_program_opens(location))
-    assert [(t.value, t.user_attrs) for t in seen.trials] == [(0.25, {"worker:far": {"jobs": 3}}), (0.5, {})]
-    assert seen.direction == optuna.study.StudyDirection.MINIMIZE
-    assert capfd.readouterr().err == ""
+    [trial] = seen.trials
+    assert (trial.state, trial.value, trial.intermediate_values) == (TrialState.PRUNED, 0.5, {12: 0.5})
+    assert (trial.user_attrs, seen.metric_names) == ({"worker:far": {"jobs": 3}}, ["loss"])
 
 
 def test_what_a_killed_run_left_is_not_in_the_way(tmp_path):
     journal = tmp_path / "journal.log"
     journal.write_text('{"op_code":0,"worker')
     (tmp_path / "journal.log.lock").symlink_to(journal)
-    StudyStorage(journal).new_study("wave").ask()
-    assert len(optuna.load_study(study_name="wave", storage=as_another_program_opens(journal)).trials) == 1
+    asyncio.run(StudyStorage(journal).new_study("wave", "loss"))
+    assert optuna.get_all_study_names(as_another_program_opens(journal)) == ["wave"]
 
 
 @pytest.mark.parametrize(
@@ -67,5 +77,5 @@ def test_what_a_killed_run_left_is_not_in_the_way(tmp_path):
 def test_errors_keep_the_password(url):
     with socket.socket() as unused, pytest.raises(ClusterError, match="study storage") as caught:
         unused.bind(("127.0.0.1", 0))
-        StudyStorage(url.format(port=unused.getsockname()[1])).new_study("wave")
+        asyncio.run(StudyStorage(url.format(port=unused.getsockname()[1])).new_study("wave", "loss"))
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))

@@ -47,9 +47,9 @@ _SHORT = 200
 _SEARCHED_CHARS = 100_000
 
 
-def own_fields(spec: AgentSpec) -> frozenset[str]:
+def own_fields(spec: AgentSpec, response_format: Any) -> frozenset[str]:
     """The fields of a structured answer that `response_format` or a metric's `response_path` names."""
-    schema = spec.response_format if isinstance(spec.response_format, dict) else {}
+    schema = response_format if isinstance(response_format, dict) else {}
     paths = filter(None, (metric.response_path for metric in spec.evaluations.metrics))
     return frozenset({*schema.get("properties", {}), *(re.split(r"[.\[]", path)[0] for path in paths)})
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import orjson
 
+from optimizer.agents.targets.monitor import Monitor
 from optimizer.agents.targets.replies import MAX_DEPTH, is_too_deep, read_usage
 from optimizer.models.calls import Bill, BilledService, Call, Connection, Service, Site, Usage
 from optimizer.models.prices import Tariff, tariff_named
+from optimizer.spec.cases import Case
 from optimizer.spec.paths import Location, value_at, with_value
 
 # What a payload holds beside the candidate's settings.
@@ -62,6 +64,20 @@ class Target(BilledService):
     original: bytes = field(repr=False)
     # Each of the file's settings that holds a key: where it stands, its value, and that value with the key masked.
     keys: tuple[tuple[Location, str, str], ...] = field(default=(), repr=False)
+    # Only the driver has one.
+    monitor: Monitor | None = field(default=None, compare=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"monitor": None}
+
+    def check(self, payload: Mapping[str, Any], value: Mapping[str, Any], case: Case | None) -> None:
+        assert self.monitor
+        self.monitor.check(payload, value, case)
+
+    def answered(self, value: Mapping[str, Any]) -> None:
+        assert self.monitor
+        priced = self.pricing.usd_max is not None or self.pricing.priced(value) is not None
+        self.monitor.answered(self.name, value, priced=priced)
 
     @property
     def identity(self) -> Any:

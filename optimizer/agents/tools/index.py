@@ -64,6 +64,10 @@ class Index:
         self._pieces: list[tuple[Passage, int, Passage]] = []
         self.passages: Sequence[Passage] = ()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Once it is built, workers need no more than what they search."""
+        return vars(self) | {"_building": asyncio.Lock(), "_pieces": []} | ({"_documents": ()} if self._built else {})
+
     async def build(self, caller: Caller) -> None:
         async with self._building:
             if self._built:

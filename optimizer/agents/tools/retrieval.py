@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 from optimizer.agents.tools.chunks import Chunking
 from optimizer.agents.tools.documents import Passage, read_documents, read_records, source_files
 from optimizer.agents.tools.index import Index, Ranking, Recipe, fused
-from optimizer.agents.tools.tool import Action, Output, once
+from optimizer.agents.tools.tool import Action, Output
 from optimizer.errors import InputError
 from optimizer.models.calls import Caller
 from optimizer.models.catalog import Catalog, Model
@@ -33,11 +33,11 @@ class RetrievalTool:
     def __init__(self, spec: VectorStoreSpec | HierarchicalSpec, agent: AgentSpec, catalog: Catalog) -> None:
         self._spec = spec
         reading = spec.model_dump_json(include=_READING_KEYS)
-        name, documents = once(catalog, ("source", reading), lambda: _read(spec, catalog.file))
+        name, documents = catalog.once(("source", reading), lambda: _read(spec, catalog.file))
         catalog.documents.add(name)
         recipe = _recipe(name, spec, agent, catalog)
         # An index that no candidate uses any more is dropped. The ledger can give it back for free.
-        indexes: WeakValueDictionary[Recipe, Index] = once(catalog, "indexes", WeakValueDictionary)
+        indexes: WeakValueDictionary[Recipe, Index] = catalog.once("indexes", WeakValueDictionary)
         self._index = indexes.setdefault(recipe, Index(recipe, documents))
 
     async def actions(self, caller: Caller) -> list[Action]:

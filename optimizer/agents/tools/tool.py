@@ -1,17 +1,11 @@
 """The seam that every kind of tool fills."""
 
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple, Protocol
 
 from optimizer.models.calls import NOT_SENT, Call, Caller, Failure, Reply
-from optimizer.models.catalog import Catalog
 from optimizer.models.chat import ToolOffer
-
-T = TypeVar("T")
-
-_KEPT: WeakKeyDictionary[Catalog, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
 class Output(NamedTuple):
@@ -54,11 +48,3 @@ async def ask(caller: Caller, call: Call) -> Reply:
     if reply.failure:
         raise ToolFailedError(reply.failure._replace(message=f"{call.service.name}: {reply.failure.message}"))
     return reply
-
-
-def once(catalog: Catalog, key: Hashable, make: Callable[[], T]) -> T:
-    """Agents are built for each candidate. Files are read once, so an edit cannot split a run in two."""
-    kept = _KEPT.setdefault(catalog, {})
-    if key not in kept:
-        kept[key] = make()
-    return kept[key]  # type: ignore[no-any-return]

@@ -11,7 +11,7 @@ from optimizer.commands.run import Run
 from optimizer.metrics.scored import Pair, Scored, total
 from optimizer.rollouts.budget import NOTHING, CapReachedError, Spend
 from optimizer.rollouts.dispatcher import Dispatcher, Scope
-from optimizer.rollouts.runner import Runner, together
+from optimizer.rollouts.runner import Runner
 from optimizer.search.evidence import describe
 from optimizer.search.gate import HELD_OUT
 from optimizer.search.savings import expense
@@ -19,6 +19,7 @@ from optimizer.spec.candidate import ORIGINAL, Candidate
 from optimizer.spec.cases import Case
 from optimizer.spec.identity import digest
 from optimizer.spec.splits import distinct, suite_hash
+from optimizer.tasks import together
 
 # The first cases show what one costs, and the sample then grows while the money lasts.
 _FIRST_CASES, _GROWTH, _MOST_CASES = 2, 4, 1000
@@ -114,7 +115,8 @@ def _without_drift(own: Scored, beside: Scored, first: Scored) -> Scored:
 async def _score(finalist: Finalist, first: Finalist, cases: Sequence[Case], dispatcher: Dispatcher) -> None:
     project, budget = finalist.run.project, dispatcher.budget
     agents = {ORIGINAL: first.run.project.agent_for(first.best), _CHALLENGER: project.agent_for(finalist.best)}
-    runner = Runner(agents.__getitem__, project.scorecard, dispatcher, project.search.acceptance.repeats)
+    scoring = digest(first.run_id, finalist.run_id)
+    runner = Runner(agents.__getitem__, project.scorecard, dispatcher, project.search.acceptance.repeats, scoring)
     caps, used = budget.caps, budget.paid.plus(dispatcher.ledger.spent()[1])
     budget.caps = Spend(*map(min, caps, used.plus(finalist.own_left).plus(finalist.spent, -1)))
     # The gates' answers are not used again: a lead that passed was lucky with them.

@@ -38,9 +38,9 @@ from optimizer.rollouts.dependencies import Dependencies
 from optimizer.rollouts.dispatcher import Dispatcher
 from optimizer.rollouts.fleet import Fleet
 from optimizer.rollouts.ledger import LEDGER, Ledger
-from optimizer.rollouts.runner import together
 from optimizer.spec.identity import digest
 from optimizer.spec.stored import FORMAT
+from optimizer.tasks import together
 
 # Enough to keep the fleet busy while a run waits for its proposer.
 _RUNS_AT_A_TIME = 4

@@ -78,8 +78,6 @@ class Docket:
     """A caller that wants to know which questions are without a verdict."""
 
     caller: Caller
-    # A call's key in the ledger.
-    key: Callable[[Call], str]
     undecided: set["Hearing"]
 
     async def call(self, call: Call) -> Reply:

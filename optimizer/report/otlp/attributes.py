@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from optimizer.errors import InputError, counted
 from optimizer.models.api import ModelApi
 from optimizer.models.calls import Bill, Call
-from optimizer.rollouts.worker import Outcome
+from optimizer.rollouts.connections import Outcome
 from optimizer.spec.agent_file import AgentFile
 from optimizer.spec.redactor import Redactor
 

@@ -34,7 +34,7 @@ class DemosProposer:
         self._draws = 0
         self._tried: set[str] = set()
 
-    def begin(self, lead: Lead, cycle: int, trials: int) -> None:
+    async def begin(self, lead: Lead, cycle: int, trials: int) -> None:
         self._tried.add(digest(dict(lead.values)))
 
     async def ask(self, lead: Lead, most: int) -> list[Proposal]:
@@ -46,7 +46,7 @@ class DemosProposer:
                 return [Proposal({DEMOS: demos}, f"{counted(len(demos), 'demo')}: {summary}")]
         return []
 
-    def tell(self, trial: Trial) -> None:
+    async def tell(self, trial: Trial) -> None:
         pass
 
     def _draw(self, lead: Lead) -> tuple[list[Demo], str]:

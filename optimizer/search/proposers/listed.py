@@ -17,14 +17,14 @@ class ListedProposer:
     def __init__(self, candidates: Sequence[UserCandidate]) -> None:
         self._waiting = iter(enumerate(candidates, 1))
 
-    def begin(self, lead: Lead, cycle: int, trials: int) -> None:
+    async def begin(self, lead: Lead, cycle: int, trials: int) -> None:
         pass
 
     async def ask(self, lead: Lead, most: int) -> list[Proposal]:
         number, candidate = next(self._waiting, (0, None))
         return [Proposal(candidate.patch, candidate.name or f"candidate {number}")] if candidate else []
 
-    def tell(self, trial: Trial) -> None:
+    async def tell(self, trial: Trial) -> None:
         pass
 
 
@@ -42,7 +42,7 @@ class CustomProposer:
         self._asked = 0
         self._waiting: list[Mapping[str, Any]] = []
 
-    def begin(self, lead: Lead, cycle: int, trials: int) -> None:
+    async def begin(self, lead: Lead, cycle: int, trials: int) -> None:
         if hasattr(self._proposer, "begin"):
             self._proposer.begin(lead)
 
@@ -51,7 +51,7 @@ class CustomProposer:
         wave, self._waiting = self._waiting[:most], self._waiting[most:]
         return [Proposal(patch, f"custom: {', '.join(patch)}") for patch in wave]
 
-    def tell(self, trial: Trial) -> None:
+    async def tell(self, trial: Trial) -> None:
         if hasattr(self._proposer, "tell"):
             self._proposer.tell(trial)
 

@@ -1,16 +1,23 @@
-"""The numeric phase: Optuna's TPE, sampled in one place and told shrunken paired gains."""
+"""The numeric phase: Optuna's TPE, sampled in one place, with one study for the whole run.
+
+The study holds each trial's loss, for people. The sampler is told its gain shrunk by its error, which keeps short
+and long trials comparable, and less what other phases have gained, which keeps the cycles comparable.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol
 
+from optimizer.rollouts.errand import Studied
 from optimizer.rollouts.ledger import Ledger
 from optimizer.search.proposal import Lead, Proposal, Trial
 from optimizer.spec.identity import derive_seed, digest
-from optimizer.spec.schema.search import NumericAxis
+from optimizer.spec.schema.search import NumericAxis, SearchSpec
 
 if TYPE_CHECKING:
     import optuna
+    from optuna.trial import FrozenTrial, TrialState
 
 _DRAWS_FOR_A_NEW_POINT = 12
 # Floats are rounded to about a thousandth of their range, which no suite could tell apart.
@@ -18,69 +25,100 @@ _FLOAT_DIGITS = 3
 
 
 class Studies(Protocol):
-    def new_study(self, name: str) -> "optuna.Study": ...
+    async def new_study(self, name: str, objective: str) -> int: ...
 
-    def trial_id(self, trial: "optuna.Trial") -> int: ...
+    async def add_trial(self, study: int, trial: "FrozenTrial") -> int: ...
+
+    async def update(
+        self, trial: int, attributes: Mapping[str, Any], *, end: tuple["TrialState", float | None]
+    ) -> None: ...
 
 
 class NumericProposer:
     phase = "numeric"
 
-    def __init__(self, axes: Sequence[NumericAxis], studies: Studies, ledger: Ledger, name: str, seed: int) -> None:
-        self._axes, self._studies, self._ledger, self._name, self._seed = axes, studies, ledger, name, seed
+    def __init__(self, spec: SearchSpec, studies: Studies, ledger: Ledger, name: str) -> None:
+        self._axes, self._goal, self._seed = spec.axes.numeric, spec.goal, spec.seed
+        self._studies, self._ledger, self._name = studies, ledger, name
+        self._distributions = {axis.path: _distribution(axis) for axis in self._axes}
+        self._study: int | None = None
         # Every agent that was tried, so that none is tried twice.
         self._tried: set[str] = set()
-        self._open: dict[int, optuna.Trial] = {}
+        # What the sampler knows, and the points that are still racing.
+        self._history: list[FrozenTrial] = []
+        self._racing: list[Mapping[str, Any]] = []
+        # What this phase has gained for the lead over all cycles.
+        self._gained = 0.0
 
-    def begin(self, lead: Lead, cycle: int, trials: int) -> None:
-        import optuna
-
-        self._distributions = {axis.path: _distribution(axis) for axis in self._axes}
-        # A rewrite changes the objective, so each phase has a study of its own.
-        self._study = self._studies.new_study(f"{self._name}/cycle-{cycle}")
-        self._cycle, self._asked = cycle, 0
-        self._warm_up = max(2, min(trials // 3, 2 * len(self._axes) + 2))
+    async def begin(self, lead: Lead, cycle: int, trials: int) -> None:
+        first = self._study is None
+        if self._study is None:
+            objective = "loss" if self._goal == "quality" else f"{self._goal} as a share of the original's"
+            self._study = await self._studies.new_study(self._name, objective)
+        self._cycle, self._asked, self._other_gains = cycle, 0, lead.standing - self._gained
+        self._warm_up = max(2, min(trials // 3, 2 * len(self._axes) + 2)) if first else 0
         self._tried.add(digest(dict(lead.values)))
-        self._start = {axis.path: lead.values[axis.path] for axis in self._axes}
-        if all(_holds(axis, self._start[axis.path]) for axis in self._axes):
-            known = optuna.trial.create_trial(
-                params=self._start, distributions=self._distributions, value=-lead.standing
+        start = {axis.path: lead.values[axis.path] for axis in self._axes}
+        if all(_holds(axis, start[axis.path]) for axis in self._axes):
+            if all(known.params != start for known in self._history):
+                self._history.append(self._frozen(start, -self._gained))
+            attributes = {
+                "loss": lead.loss,
+                "evaltune": {"cycle": cycle, "outcome": "start", "cases": len(lead.scores)},
+            }
+            await self._studies.add_trial(
+                self._study, self._frozen(start, self._value(lead.loss, lead.standing), attributes)
             )
-            self._study.add_trial(known)
 
     async def ask(self, lead: Lead, most: int) -> list[Proposal]:
-        proposals = []
+        assert self._study is not None
+        proposals, self._racing = [], []
         for _ in range(most):
             self._asked += 1
             point = self._ledger.decide(f"point/{self._cycle}/{self._asked}", lambda: self._new_point(lead))
             if not point:
                 break
             self._tried.add(digest({**lead.values, **point}))
-            self._study.enqueue_trial(point)
-            trial = self._study.ask(self._distributions)
-            study_trial = self._studies.trial_id(trial)
-            self._open[study_trial] = trial
+            self._racing.append(point)
+            studied = Studied(await self._studies.add_trial(self._study, self._frozen(point, None)), tuple(point))
             summary = ", ".join(f"{path} = {value}" for path, value in point.items())
-            proposals.append(Proposal(point, summary, study_trial=study_trial))
+            proposals.append(Proposal(point, summary, study_trial=studied))
         return proposals
 
-    def tell(self, trial: Trial) -> None:
-        import optuna
+    async def tell(self, trial: Trial) -> None:
+        from optuna.trial import TrialState
 
-        assert trial.proposal.study_trial is not None
-        studied = self._open.pop(trial.proposal.study_trial)
-        studied.set_user_attr("evaltune", {"trial_id": trial.id, "outcome": trial.outcome, "cases": len(trial.scores)})
-        if trial.standing is None:
-            self._study.tell(studied, state=optuna.trial.TrialState.FAIL)
-        else:
+        assert trial.proposal.study_trial
+        end: tuple[TrialState, float | None] = TrialState.FAIL, None
+        if trial.standing is not None and trial.loss is not None:
+            gain = trial.standing - self._other_gains
+            self._gained = gain if trial.outcome == "lead" else self._gained
             # A whole unit of loss ranks a trial over a ceiling below every trial under it.
-            self._study.tell(studied, -trial.standing + (trial.outcome == "over_ceiling"))
+            self._history.append(self._frozen(trial.proposal.changes, (trial.outcome == "over_ceiling") - gain))
+            state = TrialState.COMPLETE if trial.outcome == "lead" else TrialState.PRUNED
+            end = state, self._value(trial.loss, trial.standing)
+        found = {"cycle": self._cycle, "trial_id": trial.id, "outcome": trial.outcome, "cases": len(trial.scores)}
+        await self._studies.update(trial.proposal.study_trial.id, {"loss": trial.loss, "evaltune": found}, end=end)
+
+    def _value(self, loss: float, standing: float) -> float:
+        return loss if self._goal == "quality" else 1 - standing
+
+    def _frozen(self, point: Mapping[str, Any], value: float | None, attributes: Any = None) -> "FrozenTrial":
+        """With no value, it is running."""
+        from optuna.trial import TrialState, create_trial
+
+        state = TrialState.RUNNING if value is None else TrialState.COMPLETE
+        trial = create_trial(
+            state=state, value=value, params=dict(point), distributions=self._distributions, user_attrs=attributes
+        )
+        trial.datetime_start = trial.datetime_start or datetime.now()
+        return trial
 
     def _new_point(self, lead: Lead) -> dict[str, Any]:
-        """Draws on a copy of the study, so that a draw that repeats a point leaves no trial behind."""
+        """Draws on a study of its own, so that a draw that repeats a point leaves no trial behind."""
         import optuna
 
-        trials = self._study.get_trials(deepcopy=False)
+        trials = [*self._history, *(self._frozen(point, None) for point in self._racing)]
         for draw in range(4 * _DRAWS_FOR_A_NEW_POINT):
             seed = derive_seed(self._seed, self._cycle, self._asked, draw)
             if draw == 0 and self._asked <= self._warm_up:

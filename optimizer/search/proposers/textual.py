@@ -47,7 +47,7 @@ class TextualProposer:
         # Texts that failed on every case, and how. That was no bad luck, so they get no second race.
         self._broken: dict[str, str | None] = {}
 
-    def begin(self, lead: Lead, cycle: int, trials: int) -> None:
+    async def begin(self, lead: Lead, cycle: int, trials: int) -> None:
         # Chains that were done get another turn, behind those that were still waiting for theirs.
         self._turns.extend(chain for chain in self._chains.values() if chain not in self._turns)
         for chain in self._turns:
@@ -61,7 +61,7 @@ class TextualProposer:
                 return [proposal]
         return []
 
-    def tell(self, trial: Trial) -> None:
+    async def tell(self, trial: Trial) -> None:
         proposal = trial.proposal
         chain = self._chains[proposal.axis or ""]
         if is_unscored(trial.scores):

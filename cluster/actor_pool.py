@@ -8,24 +8,21 @@ import functools
 import importlib.metadata
 import os
 import sys
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
 from cluster import link, shipping
+from cluster.actor import CLOSE, PREPARE, Setup
 from cluster.connection import Connection
-from cluster.link import Link, NotStartedError, arrival
-from cluster.messages import Setup, dumps
-from cluster.pool import ClusterError, Folder, MakeWorker, WorkerLostError
-
-if TYPE_CHECKING:
-    from cluster.studies import StudyStorage
+from cluster.errors import ClusterError, NotStartedError
+from cluster.link import Link, arrival
+from cluster.objects import Packed, pack
+from cluster.pool import Folder, MakeWorker, Serve
 
 WORKERS_PER_MACHINE = 4
 _SURVEY_SECONDS = 1.0
 _START_SECONDS = 60.0  # for an actor that has room to start
 _LOAD_SECONDS = 600.0  # for its files to arrive
-_REPORT_SECONDS = 15.0
-_REPORT_PAUSE_SECONDS = 60.0
 _CLOSE_SECONDS = 5.0
 _FAILED_STARTS = 3
 
@@ -37,9 +34,13 @@ class _Seat(NamedTuple):
     number: int
 
 
-class Fleet:
-    def __init__(self, *, workers: int | None, patience: float, notify: Callable[[str], None]) -> None:
-        self._wanted = workers
+class ActorPool:
+    in_process = False
+
+    def __init__(
+        self, *, workers: int | None, address: str | None, patience: float, notify: Callable[[str], None]
+    ) -> None:
+        self._wanted, self._address = workers, address
         self._patience = patience
         self._notify = notify
         self._loop = asyncio.get_running_loop()
@@ -53,21 +54,21 @@ class Fleet:
         self._empty_since = self._loop.time()
         self._problem: str | None = None
         self._running = self._closed = False
-        self._reports_resume = 0.0
 
     @property
     def size(self) -> int:
         return len(self._ready)
 
     async def open(
-        self, recipe: Callable[[bool], Awaitable[MakeWorker]], address: str | None, folders: Mapping[str, Folder]
+        self, recipe: Callable[[bool], Awaitable[MakeWorker]], serve: Serve, folders: Mapping[str, Folder]
     ) -> None:
+        self._serve_request = serve
         here = self._wanted or min(_cores(), WORKERS_PER_MACHINE)
-        await self._ray.open(address, here)
+        await self._ray.open(self._address, here)
         remote = self._ray.remote
         environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         self._setup = Setup(
-            make_worker=dumps(await recipe(remote)),
+            make_worker=pack(await recipe(remote)),
             roots={name: folder.root for name, folder in folders.items()},
             surroundings=None if remote else (environment, os.getcwd()),
             lease=link.FROZEN_SECONDS,
@@ -85,35 +86,16 @@ class Fleet:
         if self.size < len(self._seats):
             self._notify(f"Starting with {self.size} of {len(self._seats)} workers; the rest wait for CPUs.")
 
-    async def run(self, job: Any, *, trial: int | None = None, thread: str | None = None) -> Any:
+    async def run(self, job: Any, worker: Hashable = None) -> Any:
         while True:
-            while not (live := [worker for worker in self._ready if not worker.lost.done()]):
-                await self._wait_for_worker()
-            worker = min(live, key=lambda worker: hash(thread + worker.name) if thread else worker.load)
-            # To the back, so that equally loaded workers take turns.
-            self._ready.remove(worker)
-            self._ready.append(worker)
-            with contextlib.suppress(NotStartedError):
-                return await worker.ask("run", job, trial)
+            chosen = worker if isinstance(worker, Link) and not worker.lost.done() else await self._least_loaded()
+            try:
+                return await chosen.run(job, timed=chosen is worker)
+            except NotStartedError:
+                continue
 
-    async def report(self, storage: StudyStorage, trials: Sequence[int]) -> None:
-        async def report_from(worker: Link) -> None:
-            news = worker.unreported.intersection(trials)
-            if not news:
-                return
-            worker.unreported -= news
-            with contextlib.suppress(WorkerLostError, NotStartedError):
-                records = await asyncio.wait_for(worker.ask("report", (storage.url, news)), _REPORT_SECONDS)
-                await asyncio.to_thread(storage.append, records)
-
-        if self._loop.time() < self._reports_resume:
-            return
-        outcomes = await asyncio.gather(*map(report_from, self._ready), return_exceptions=True)
-        if failure := next(filter(None, outcomes), None):
-            if not self._reports_resume:
-                cause = str(failure) or "The study storage did not answer."
-                self._notify(f"A worker could not record its share of a trial. {cause} The search is not affected.")
-            self._reports_resume = self._loop.time() + _REPORT_PAUSE_SECONDS
+    async def store(self, value: Packed) -> Packed:
+        return await self._ray.call(lambda: pack(self._actors.share(tuple(value))))
 
     async def aclose(self) -> None:
         if self._closed:
@@ -122,7 +104,7 @@ class Fleet:
         self._ready.clear()
         self._announce()
         try:
-            farewells = asyncio.gather(*(worker.ask("close") for worker in self._links), return_exceptions=True)
+            farewells = asyncio.gather(*(worker.run(CLOSE) for worker in self._links), return_exceptions=True)
             await asyncio.wait([farewells], timeout=_CLOSE_SECONDS if self._running else 1)
         finally:
             tasks = [*self._seats.values(), *filter(None, [self._surveyor])]
@@ -152,6 +134,15 @@ class Fleet:
                 deadline = self._empty_since + self._patience
         if self._problem:
             raise ClusterError(self._problem)
+
+    async def _least_loaded(self) -> Link:
+        while not (live := [worker for worker in self._ready if not worker.lost.done()]):
+            await self._wait_for_worker()
+        worker = min(live, key=lambda worker: worker.load)
+        # To the back, so that equally loaded workers take turns.
+        self._ready.remove(worker)
+        self._ready.append(worker)
+        return worker
 
     async def _wait_for_worker(self) -> None:
         if self._closed:
@@ -218,9 +209,9 @@ class Fleet:
                 name = f"{host}-{pid}"
                 if not problem:
                     loading = arrival(actor.load.remote(name, self._setup, self._archives))
-                    worker = Link(name, actor, await asyncio.wait_for(loading, _LOAD_SECONDS))
+                    worker = Link(name, actor, await asyncio.wait_for(loading, _LOAD_SECONDS), self._serve_request)
                     self._links.add(worker)
-                    problem = await worker.ask("prepare")
+                    problem = await worker.run(PREPARE)
             except ClusterError as error:
                 problem = str(error)
             finally:

@@ -1,0 +1,44 @@
+"""Two small additions to asyncio."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def together(work: Sequence[Awaitable[T]]) -> list[T]:
+    """Like `gather`, but an error ends the rest first. Unlike a task group, it raises that error itself."""
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        await _cancel(tasks)
+        raise
+
+
+class SharedTasks:
+    """Does each piece of work once for all who ask, and keeps the results that were used last. No failure is kept."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._tasks: dict[Hashable, asyncio.Future[Any]] = {}
+
+    async def get(self, key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
+        task = self._tasks.pop(key, None)
+        if task is None or (task.done() and (task.cancelled() or task.exception())):
+            task = asyncio.ensure_future(work())
+        self._tasks[key] = task
+        if len(self._tasks) > self._most:
+            del self._tasks[next(iter(self._tasks))]
+        result: T = task.result() if task.done() else await asyncio.shield(task)
+        return result
+
+    async def aclose(self) -> None:
+        await _cancel(list(self._tasks.values()))
+
+
+async def _cancel(tasks: Sequence[asyncio.Future[Any]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
