@@ -5,8 +5,8 @@ from statistics import median
 
 import numpy as np
 
-from optimizer.commands.canary import verdict_for
-from optimizer.stats.sequential import running_interval
+from evaltune.stats.sequential import running_interval
+from evaltune.workflows.canary import verdict_for
 
 RUNS, PAIRS, CHECK_EVERY, CONTROL, MARGIN, ALPHA = 200, 5000, 250, 0.8, 0.02, 0.05
 

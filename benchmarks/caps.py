@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import optimizer
+import evaltune
 from tests.support.command import run_folders
 from tests.support.metered import Meter
 from tests.support.router import agent, write_project
@@ -24,7 +24,7 @@ from tests.support.server import ModelServer
 _PER_CALL = {"max_calls": 1, "max_tokens": 110, "max_usd": 0.00025}
 # Each process is forked from one that has imported these.
 _IMPORTS = [
-    *("tests.support.metered", "optimizer.commands.api", "anthropic.resources", "anthropic._vendor.httpx_aiohttp"),
+    *("tests.support.metered", "evaltune.run.api", "anthropic.resources", "anthropic._vendor.httpx_aiohttp"),
     *("genai_prices.data", "scipy.stats", "jinja2", "httpcore2"),
 ]
 
@@ -41,7 +41,7 @@ class Result(NamedTuple):
 
 
 def _work(path: Path) -> None:
-    optimizer.optimize(path, workers=0, output_dir=path.parent / "out")
+    evaltune.optimize(path, workers=0, output_dir=path.parent / "out")
 
 
 def one_run(seed: int, calls: tuple[int, int] = (150, 700)) -> Result:

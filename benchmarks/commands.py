@@ -52,7 +52,7 @@ def timings(size, server):
         "optimize() from Python",
         sys.executable,
         "-c",
-        "import optimizer as o; o.optimize('agent.yaml', workers=0, output_dir='api')",
+        "import evaltune as o; o.optimize('agent.yaml', workers=0, output_dir='api')",
     )
     timed("eval", EVALTUNE, "eval", "a.yaml", "--workers", 0, "-o", "eval")
     timed("compare", EVALTUNE, "compare", "a.yaml", "b.yaml", "--workers", 0, "-o", "compare")

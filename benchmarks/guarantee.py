@@ -12,7 +12,7 @@ import numpy as np
 from scipy.stats import binomtest
 
 from benchmarks import scripted
-from benchmarks.simulated import evaltune, served
+from benchmarks.simulated import search, served
 from benchmarks.simulated.figures import Seeds, share, table
 from benchmarks.simulated.world import REPORTED, Rules, World
 
@@ -39,7 +39,7 @@ NULL_WORLDS = {
 
 
 def ships(rules, settings, size, seed):
-    outcome = evaltune.optimize(World(rules, size, seed), **{"budget": {"max_calls": 400}} | settings)
+    outcome = search.optimize(World(rules, size, seed), **{"budget": {"max_calls": 400}} | settings)
     return bool(outcome.finding.best.patch), bool(outcome.finding.looks)
 
 
@@ -73,7 +73,7 @@ def false_ships(seeds, runs, sizes, cells):
 
 
 def covers(rules, settings, size, seed):
-    outcome = evaltune.optimize(World(rules, size, seed), budget={"max_calls": 600}, **settings)
+    outcome = search.optimize(World(rules, size, seed), budget={"max_calls": 600}, **settings)
     test = outcome.finding.test
     if not outcome.finding.best.patch:
         return False, False, False
@@ -106,7 +106,7 @@ def proves(gain, size, repeats, seed):
     world.drafts["draft 1"] = replace(
         draft, skills=(*(skill + 2 * gain for skill in draft.skills[:-1]), draft.skills[-1])
     )
-    return evaltune.gate_alone(world, "draft 1", acceptance={"repeats": repeats})
+    return search.gate_alone(world, "draft 1", acceptance={"repeats": repeats})
 
 
 def power(seeds, runs, sizes):

@@ -16,10 +16,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import optimizer
-from optimizer.errors import InputError
-from optimizer.spec.agent_file import AgentFile
-from optimizer.spec.yaml_file import read_yaml
+import evaltune
+from evaltune.errors import InputError
+from evaltune.spec.agent_file import AgentFile
+from evaltune.spec.yaml_file import read_yaml
 from tests.support.judges import verdicts
 from tests.support.server import ModelServer, Request, Say
 from tests.support.tools import Embeddings, offered, results
@@ -73,7 +73,7 @@ def use_stand_ins(folder: Path, url: str) -> None:
 def score(file: AgentFile, server: ModelServer, output: Path) -> str:
     server.requests.clear()
     try:
-        result = optimizer.evaluate(file, workers=0, output_dir=output, fresh=True)
+        result = evaltune.evaluate(file, workers=0, output_dir=output, fresh=True)
     except InputError as error:
         return "  Refused: " + " ".join(str(error).replace(f"{file.source}: ", "").split())
     used = sum(len(results(request)) for request in server.requests)

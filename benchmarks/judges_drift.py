@@ -18,8 +18,8 @@ from typing import Any
 
 from scipy.stats import binomtest
 
-import optimizer
-from optimizer.errors import JudgeRejectedError, RunStoppedError
+import evaltune
+from evaltune.errors import JudgeRejectedError, RunStoppedError
 from tests.support import judges
 from tests.support.server import Fail, ModelServer, Request
 
@@ -76,7 +76,7 @@ def ships(server: ModelServer, world: World, rule: str) -> bool | None:
     with tempfile.TemporaryDirectory() as folder:
         while True:
             try:
-                return bool(optimizer.optimize(agent, workers=0, output_dir=folder).patch)
+                return bool(evaltune.optimize(agent, workers=0, output_dir=folder).patch)
             except JudgeRejectedError:
                 return None
             except RunStoppedError:

@@ -15,7 +15,7 @@ from typing import Any
 
 from scipy.stats import binomtest
 
-import optimizer
+import evaltune
 from tests.support.judges import JUDGE
 from tests.support.server import ModelServer, Request
 
@@ -79,7 +79,7 @@ def main() -> None:
             tripped, naive = [], []
             for sitting in range(2):
                 server.handler = judge = Inventor(f"{arguments.seed}/{number}/{sitting}", planted)
-                verdict = optimizer.panel("How long?", answer, context=fact, judge=model, rubric=["quality"])
+                verdict = evaltune.panel("How long?", answer, context=fact, judge=model, rubric=["quality"])
                 tripped.append(verdict.tripped)
                 naive.append(bool(judge.flagged))
             flips += tripped[0] != tripped[1]

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import optimizer
+import evaltune
 
 CASES, LABELLED_CASES = 24, 6
 
@@ -64,7 +64,7 @@ def main() -> None:
         },
     }
     with tempfile.TemporaryDirectory() as folder:
-        print(optimizer.calibrate(agent, workers=0, output_dir=folder, progress="plain"))
+        print(evaltune.calibrate(agent, workers=0, output_dir=folder, progress="plain"))
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-import optimizer
-from tests.support.command import evaltune, outcome_of, run_folders, start, wait_until
+import evaltune
+from tests.support.command import cli, outcome_of, run_folders, start, wait_until
 from tests.support.router import DEMOS, HEAT, TEXT, agent, router, write_project
 from tests.support.server import ModelServer, Say
 
@@ -41,7 +41,7 @@ def measure(folder: Path, kills: int, workers: int, cases: int = 240, seed: int 
     with ModelServer(_slowly) as server:
         top = {"execution": {"parallel_test_cases": IN_FLIGHT}}
         path = write_project(folder, agent(server.url, top=top, axes=TEXT | HEAT | DEMOS, max_cycles=2), cases)
-        calm = optimizer.optimize(path, workers=0, output_dir=folder / "calm")
+        calm = evaltune.optimize(path, workers=0, output_dir=folder / "calm")
         needed, server.requests = Counter(request.key for request in server.requests), []
         command, killed = ["run", path, "--workers", workers, "-o", folder / "killed"], 0
         for point in sorted(dice.sample(range(needed.total()), kills)):
@@ -51,7 +51,7 @@ def measure(folder: Path, kills: int, workers: int, cases: int = 240, seed: int 
                 time.sleep(dice.random() * (0.05 if server.in_flight else longest_wait))
                 killed += process.poll() is None
                 process.kill()
-        last = evaltune(*command)
+        last = cli(*command)
         assert last.returncode == 0, last.stderr
         repeated = (Counter(request.key for request in server.requests) - needed).total()
     [resumed] = run_folders(folder / "killed")

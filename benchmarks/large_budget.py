@@ -9,7 +9,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-import optimizer
+import evaltune
 from tests.support import judges
 from tests.support.metered import learner
 from tests.support.router import chance, write_project
@@ -58,7 +58,7 @@ def main() -> None:
         earlier: Counter[int] = Counter()
         for cap in (arguments.max_usd, 1.5 * arguments.max_usd):
             server.handler, server.requests = (provider := Provider()), []
-            result = optimizer.optimize(path, workers=0, max_usd=cap, output_dir=Path(folder, "out"))
+            result = evaltune.optimize(path, workers=0, max_usd=cap, output_dir=Path(folder, "out"))
             billed, again = provider.asked.total() * USD_PER_CALL, (provider.asked & earlier).total()
             print(f"Cap ${cap:g}: the server billed ${billed:.2f}; {again} requests were the earlier run's.")
             print(result, flush=True)

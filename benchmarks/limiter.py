@@ -16,7 +16,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from cluster.limiter import Limiter, Limits
+from evaltune.gateway.limiter.limiter import Limiter, Limits
 
 T = TypeVar("T")
 ONE_WAY = 0.01  # seconds between the limiter and the server, batching included

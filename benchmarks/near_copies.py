@@ -16,17 +16,17 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.simulated.figures import table
-from optimizer.spec.cases import parse_cases
-from optimizer.spec.files import MAX_FILE_BYTES
-from optimizer.spec.splits import clustered
+from evaltune.spec.cases import parse_cases
+from evaltune.spec.files import MAX_FILE_BYTES
+from evaltune.spec.splits import clustered
 from tests.support.variants import CHANGES
 
 LOAD = """
 import resource, sys, time
 from pathlib import Path
-import optimizer.commands.project
-from optimizer.spec.agent_file import AgentFile
-from optimizer.spec.suite import Suite
+import evaltune.run.project
+from evaltune.spec.agent_file import AgentFile
+from evaltune.spec.suite import Suite
 file = AgentFile.read(Path("agent.yaml"))
 start = time.process_time()
 cases = Suite.of(file).cases

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.simulated import evaltune, gepa_peer, served
+from benchmarks.simulated import gepa_peer, search, served
 from benchmarks.simulated.figures import Seeds, mean, table
 from benchmarks.simulated.world import REPORTED, World
 from tests.support.server import ModelServer
@@ -23,7 +23,7 @@ SHIPPED, LEAD, CALLS, SEARCH_CALLS, PROPOSER_CALLS = range(5)
 
 
 def ours(rules, size, settings, seed):
-    o = evaltune.optimize(World(rules, size, seed), **settings)
+    o = search.optimize(World(rules, size, seed), **settings)
     return o.shipped, o.lead, o.calls, o.calls - o.test_calls, o.proposer_calls
 
 

@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import replace
 from statistics import median
 
-import optimizer
+import evaltune
 from benchmarks.scripted import agent_in, model_of, serving
 from benchmarks.simulated.world import REPORTED, World
 
@@ -24,9 +24,9 @@ def measure(setting, seed):
     world = World(replace(REPORTED[kind], knobs=knobs), cases, seed)
     agent = agent_in(world, "agent", **search)
     with tempfile.TemporaryDirectory() as folder, serving(model_of({"agent": world}, growth)) as meter:
-        plan = optimizer.plan(agent, pilot=True, workers=0, output_dir=folder)
+        plan = evaltune.plan(agent, pilot=True, workers=0, output_dir=folder)
         calls, usd = meter.calls, meter.usd
-        optimizer.optimize(agent, workers=0, output_dir=folder)
+        evaltune.optimize(agent, workers=0, output_dir=folder)
     billed = {"calls": meter.calls - calls, "usd": meter.usd - usd}
     exceeded = any(plan.at_most[unit] is not None and billed[unit] > plan.at_most[unit] for unit in billed)
     return plan.typical["usd"], billed["usd"], exceeded

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-import optimizer
+import evaltune
 
 CASES, ROUNDS = 160, 3
 AGENT = """
@@ -32,7 +32,7 @@ def calls_per_second(folder: Path, workers: int) -> float:
         if event.name == "call":
             spans.append((event.data["outcome"].started, time.time()))
 
-    optimizer.evaluate(folder / "agent.yaml", workers=workers, output_dir=folder / "results", on_event=note)
+    evaltune.evaluate(folder / "agent.yaml", workers=workers, output_dir=folder / "results", on_event=note)
     return len(spans) / (spans[-1][1] - min(spans)[0])
 
 

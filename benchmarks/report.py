@@ -15,8 +15,8 @@ from pathlib import Path
 
 import orjson
 
-import optimizer
-from optimizer.report.run_folder import EVENTS, PAIRS, RunFolder
+import evaltune
+from evaltune.report.run_folder import EVENTS, PAIRS, RunFolder
 from tests.support import desk, router
 from tests.support.programs import chromium
 from tests.support.server import ModelServer
@@ -27,7 +27,7 @@ _PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(() => don
 
 def measure(label: str, folder: Path) -> None:
     started = time.perf_counter()
-    path = optimizer.build_report(folder)
+    path = evaltune.build_report(folder)
     built, requests, times = time.perf_counter() - started, [], []
     with chromium() as browser:
         for _ in range(_OPENINGS):
@@ -71,7 +71,7 @@ def main() -> None:
         if arguments.screenshot:
             agent["evaluations"]["metrics"] = desk.METRICS[:2]
         path = router.write_project(Path(folder), agent, desk.tickets(arguments.cases))
-        run = optimizer.optimize(path, workers=0, output_dir=Path(folder, "results")).folder
+        run = evaltune.optimize(path, workers=0, output_dir=Path(folder, "results")).folder
         if arguments.screenshot:
             photograph(run, arguments.screenshot)
             return

@@ -11,19 +11,19 @@ from contextlib import closing
 
 from scipy.stats import binomtest
 
-from optimizer.events import Events
-from optimizer.metrics.loss import Loss
-from optimizer.metrics.scored import Pair, Scored
-from optimizer.models.calls import Bill
-from optimizer.rollouts.budget import Budget
-from optimizer.rollouts.ledger import Ledger
-from optimizer.search.allowance import Allowance
-from optimizer.search.context import Context
-from optimizer.search.loop import Search
-from optimizer.search.proposers.listed import ListedProposer
-from optimizer.spec.cases import Case, Turn
-from optimizer.spec.schema.search import SearchSpec
-from optimizer.spec.splits import Splits
+from evaltune.events import Events
+from evaltune.gateway.budget import Budget
+from evaltune.gateway.ledger import Ledger
+from evaltune.metrics.loss import Loss
+from evaltune.metrics.scored import Pair, Scored
+from evaltune.models.calls import Bill
+from evaltune.search.allowance import Allowance
+from evaltune.search.context import Context
+from evaltune.search.loop import Search
+from evaltune.search.proposers.listed import ListedProposer
+from evaltune.spec.cases import Case, Turn
+from evaltune.spec.schema.search import SearchSpec
+from evaltune.spec.splits import Splits
 
 SKILL, CUT, TOLERANCE = 0.8, 0.28, 0.05
 CASES = tuple(Case(str(n), str(n), (Turn(f"<{n}>"),), str(n)) for n in range(2233))

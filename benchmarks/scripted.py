@@ -6,7 +6,7 @@ import re
 from unittest import mock
 
 from benchmarks.simulated.world import KNOB, TEXT, case_number, respond_as_proposer
-from optimizer.models.api import SdkConnection
+from evaltune.models.api import SdkConnection
 from tests.support.server import Request, Say, render
 
 # Nothing is sent, and nothing listens there.
@@ -34,7 +34,7 @@ def serving(handler):
         return connection.condense(body)
 
     # Nobody reads these runs' reports.
-    with mock.patch.object(SdkConnection, "send", send), mock.patch("optimizer.commands.run.write_reports"):
+    with mock.patch.object(SdkConnection, "send", send), mock.patch("evaltune.run.optimize.write_reports"):
         yield meter
 
 

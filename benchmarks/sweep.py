@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, stdev
 
-import optimizer
+import evaltune
 from benchmarks.scripted import agent_in, model_of, serving, true_gain
 from benchmarks.simulated.world import REPORTED, World
 
@@ -38,7 +38,7 @@ def swept(mix, seed, cap, folder):
         (folder / f"{name}.yaml").write_text(json.dumps(file | {"test_cases_file": f"{name}.json"}))
     sweep = {"agents": [str(folder / f"{name}.yaml") for name in worlds], "budget": {"max_calls": cap}}
     with serving(model_of(worlds)) as meter:
-        result = optimizer.sweep(sweep, workers=0, output_dir=folder / "swept")
+        result = evaltune.sweep(sweep, workers=0, output_dir=folder / "swept")
     patches = [
         json.loads((result.folder / run["run_id"] / "summary.json").read_text())["patch"]
         for run in result.summary["runs"]
@@ -50,7 +50,7 @@ def split_evenly(mix, seed, cap, folder):
     worlds = worlds_for(mix, seed)
     with serving(model_of(worlds)) as meter:
         patches = [
-            optimizer.optimize(
+            evaltune.optimize(
                 agent_in(world, name, prompt_chars=40), workers=0, output_dir=folder / name, max_calls=cap // RUNS
             ).patch
             for name, world in worlds.items()

@@ -23,7 +23,7 @@ from scipy import stats
 
 from tests.support import router
 from tests.support.collector import Collector
-from tests.support.command import evaltune
+from tests.support.command import cli
 from tests.support.server import ModelServer
 
 
@@ -37,7 +37,7 @@ def timed(agent: Path, variables: Mapping[str, str]) -> Timing:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
     with tempfile.TemporaryDirectory() as output:
         started, cpu = time.perf_counter(), _children_cpu()
-        done = evaltune("eval", agent, "--workers=0", "-o", output, env=environment | dict(variables))
+        done = cli("eval", agent, "--workers=0", "-o", output, env=environment | dict(variables))
         seconds = time.perf_counter() - started
     assert done.returncode == 0, done.stderr
     return Timing(seconds, _children_cpu() - cpu, sum(line[:1] != " " for line in done.stderr.splitlines()))

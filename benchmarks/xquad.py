@@ -12,8 +12,8 @@ import random
 from pathlib import Path
 from typing import Any
 
-import optimizer
-from optimizer.models.local import DEFAULT_EMBEDDING_MODEL
+import evaltune
+from evaltune.models.local import DEFAULT_EMBEDDING_MODEL
 from tests.support.server import ModelServer, Request, Say
 from tests.support.tools import results
 
@@ -64,7 +64,7 @@ def measure_retrieval(agent: dict[str, Any], out: Path) -> None:
         for top_k in (1, 3, 5):
             before = len(server.requests)
             tools = [agent["tools"][0] | {"top_k": top_k}]
-            found = optimizer.evaluate(agent | {"model": model, "tools": tools}, workers=0, output_dir=out)
+            found = evaltune.evaluate(agent | {"model": model, "tools": tools}, workers=0, output_dir=out)
             print(
                 f"top_k {top_k}: the passages hold the answer for {1 - found.loss:.1%} of {found.cases} "
                 f"questions (95% interval {1 - found.high:.1%} to {1 - found.low:.1%}); "
@@ -83,7 +83,7 @@ def main() -> None:
     out = given.out.resolve()
     agent = build(given.data, out, given.seed)
     measure_retrieval(agent, out / "results")
-    run = optimizer.optimize(agent, workers=0, output_dir=out / "results", max_calls=given.max_calls, progress="plain")
+    run = evaltune.optimize(agent, workers=0, output_dir=out / "results", max_calls=given.max_calls, progress="plain")
     print(run)
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-import optimizer
-from optimizer.spec.agent_file import AgentFile
-from optimizer.spec.case_files import read_cases
-from optimizer.spec.schema.sweep import SweepSpec
-from optimizer.spec.yaml_file import parse_yaml
-from tests.support.command import evaltune, run_folders
+import evaltune
+from evaltune.spec.agent_file import AgentFile
+from evaltune.spec.case_files import read_cases
+from evaltune.spec.schema.sweep import SweepSpec
+from evaltune.spec.yaml_file import parse_yaml
+from tests.support.command import cli, run_folders
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -53,17 +53,17 @@ def test_the_readmes_commands_take_a_new_project_to_a_tuned_agent(server, monkey
         shlex.split(line, comments=True)[1:] for line in blocks("README.md", "sh")[1].splitlines()
     ]
 
-    assert evaltune(*init).returncode == 0
+    assert cli(*init).returncode == 0
     Path("router/.env").write_text("ANTHROPIC_API_KEY=test\n")
     truths = {case.input: case.label for case in read_cases(Path("router/cases.csv"))}
     replies = {"critic": {"gradient": "Define the queues.", "done": False}, "applier": {"new_text": "Better."}}
     labels = sorted(set(truths.values()))
     server.handler = lambda r: replies.get(r.role) or (truths[r.input] if r.system == "Better." else labels[0])
 
-    assert evaltune(*plan).returncode == 0 and not server.requests
-    assert evaltune(*run).stdout.startswith("Improved")
-    assert evaltune(apply[0], *run_folders(), "--yes").returncode == 0
-    assert optimizer.load("router/agent.yaml").instructions == "Better."
+    assert cli(*plan).returncode == 0 and not server.requests
+    assert cli(*run).stdout.startswith("Improved")
+    assert cli(apply[0], *run_folders(), "--yes").returncode == 0
+    assert evaltune.load("router/agent.yaml").instructions == "Better."
 
 
 def test_the_agent_file_example_runs(server, monkeypatch):
@@ -73,7 +73,7 @@ def test_the_agent_file_example_runs(server, monkeypatch):
     Path("cases.csv").write_text("input,ground_truth\n" + "".join(f"{n} about billing,billing\n" for n in range(30)))
     server.handler = lambda request: "billing"
 
-    assert optimizer.optimize("agent.yaml", workers=0).verdict == "unchanged"
+    assert evaltune.optimize("agent.yaml", workers=0).verdict == "unchanged"
 
 
 def test_the_python_examples_run(capsys):
@@ -87,4 +87,4 @@ def test_the_python_examples_run(capsys):
     settings = {"cases": names["cases"], "metrics": ["equality"], "params": {"limit": 10}}
 
     assert capsys.readouterr().out.startswith("Improved") and names["reply"] == "long"
-    assert optimizer.optimize(names["answer"], proposer=names["ask"], **settings).verdict == "improved"
+    assert evaltune.optimize(names["answer"], proposer=names["ask"], **settings).verdict == "improved"

@@ -28,7 +28,7 @@ from dspy.lm15 import Message
 from scoring import accuracy_on_test, chat_turns
 from suite import FIRST_DRAFT, INTENTS, MAX_DEMOS, MAX_TOKENS, MODEL, TEMPERATURE, build, read_cases
 
-from optimizer.models.local import LocalServer, label_grammar, serve
+from evaltune.models.local import LocalServer, label_grammar, serve
 
 # The candidate counts and the 10 trials are those of auto="light", which comes to about 600 calls here.
 # It may use as many demos as evaltune, where its default is 4.

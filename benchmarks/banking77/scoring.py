@@ -6,7 +6,7 @@ from pathlib import Path
 from openai import OpenAI
 from suite import INTENTS, MAX_TOKENS, MODEL, read_cases
 
-from optimizer.models.local import LocalServer, label_grammar
+from evaltune.models.local import LocalServer, label_grammar
 
 Demos = Sequence[Mapping[str, str]]
 

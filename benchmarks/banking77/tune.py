@@ -15,17 +15,17 @@ from pathlib import Path
 from scoring import accuracy_on_test
 from suite import MODEL, TEMPERATURE, build
 
-import optimizer
-from optimizer.models import local
+import evaltune
+from evaltune.models import local
 
 
 def tune(data, out, seed):
     agent = build(data, out / f"suite-{seed}", seed)
     peer = out / f"mipro-{seed}.json"
     cap = ["--max-calls", str(json.loads(peer.read_text())["calls"])] if peer.exists() else []
-    command = [sys.executable, "-m", "optimizer", "run", agent, "-o", out / "runs", "--json", *cap]
+    command = [sys.executable, "-m", "evaltune", "run", agent, "-o", out / "runs", "--json", *cap]
     summary = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    best = optimizer.load(out / "runs" / summary["run_id"] / "best.yaml")
+    best = evaltune.load(out / "runs" / summary["run_id"] / "best.yaml")
     demos = [{"input": demo["input"], "output": demo["output"]} for demo in best.demos]
     with local.serve(MODEL, notify=lambda _: None) as server:
         accuracy = accuracy_on_test(

@@ -4,8 +4,8 @@ import json
 import tempfile
 from pathlib import Path
 
-import optimizer
-from benchmarks.simulated.evaltune import search_block
+import evaltune
+from benchmarks.simulated.search import search_block
 from benchmarks.simulated.world import KNOB, TEXT, case_number, respond_as_proposer
 from tests.support.server import Say
 
@@ -42,5 +42,5 @@ def optimize(world, model, *, execution, workers=0, **settings):
         "evaluations": {"metrics": [{"type": "standard", "metric": "equality"}], "optimizer": search},
     }
     with tempfile.TemporaryDirectory() as output:
-        result = optimizer.optimize(agent, workers=workers, output_dir=Path(output))
+        result = evaltune.optimize(agent, workers=workers, output_dir=Path(output))
     return result.summary, world.gain({paths.get(path, path): value for path, value in result.patch.items()})

@@ -9,7 +9,7 @@ from pathlib import Path
 EVALTUNE = str(Path(sys.executable).with_name("evaltune"))
 
 
-def evaltune(*arguments, **options):
+def cli(*arguments, **options):
     return subprocess.run([EVALTUNE, *map(str, arguments)], capture_output=True, text=True, **options)
 
 

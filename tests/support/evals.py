@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-import optimizer
+import evaltune
 from tests.support.router import agent, topic_of, write_project
 
 
@@ -14,11 +14,11 @@ def project(url, cases=120, *, model=None, execution=None, top=None, **search):
 
 
 def evaluate(url, cases=12, *, on_event=None, **settings):
-    return optimizer.evaluate(project(url, cases, **settings), workers=0, on_event=on_event)
+    return evaltune.evaluate(project(url, cases, **settings), workers=0, on_event=on_event)
 
 
 def optimize(url, cases=120, *, on_event=None, **settings):
-    return optimizer.optimize(project(url, cases, **settings), workers=0, on_event=on_event)
+    return evaltune.optimize(project(url, cases, **settings), workers=0, on_event=on_event)
 
 
 def right(request):

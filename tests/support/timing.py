@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import psutil
 
-from optimizer.rollouts import budget, ledger
-from optimizer.rollouts.connections import Connections
-from optimizer.search import allowance
+from evaltune.gateway import budget, ledger
+from evaltune.gateway.connections import Connections
+from evaltune.search import allowance
 from tests.support.command import wait_until
 from tests.support.router import chance
 

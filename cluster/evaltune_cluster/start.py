@@ -1,0 +1,59 @@
+"""Starts a pool: on Ray, or in the driver's own loop."""
+
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from typing import Any
+
+from evaltune_cluster.errors import ClusterError
+from evaltune_cluster.pool import Folder, MakeWorker, Place, Pool, Serve, Worker
+
+
+async def open_pool(
+    recipe: Callable[[bool], Awaitable[MakeWorker]],
+    serve: Serve,
+    *,
+    workers: int | None,
+    address: str | None,
+    folders: Mapping[str, Folder],
+    patience: float,
+    notify: Callable[[str], None],
+) -> Pool:
+    """Start workers and return once they are prepared.
+
+    `workers=0` needs no Ray. None means one for each CPU, and at most four on a machine.
+    `recipe` is told whether the workers are remote, which shows only once Ray is joined. What it returns may
+    hold secrets: it travels only in a method call.
+    """
+    pool: Any
+    if workers == 0:
+        pool = _InProcess()
+    else:
+        from evaltune_cluster.actor_pool import ActorPool
+
+        pool = ActorPool(workers=workers, address=address, patience=patience, notify=notify)
+    try:
+        await pool.open(recipe, serve, folders)
+    except BaseException:
+        await pool.aclose()
+        raise
+    return pool  # type: ignore[no-any-return]
+
+
+class _InProcess:
+    size, in_process = 1, True
+    _worker: Worker | None = None
+
+    async def open(
+        self, recipe: Callable[[bool], Awaitable[MakeWorker]], serve: Serve, folders: Mapping[str, Folder]
+    ) -> None:
+        roots = {name: folder.root for name, folder in folders.items()}
+        self._worker = (await recipe(False))(Place("driver", roots, False, lambda request: serve(request, None)))
+        if problem := await self._worker.prepare():
+            raise ClusterError(problem)
+
+    async def run(self, job: Any, worker: Hashable = None) -> Any:
+        assert self._worker
+        return await self._worker.run(job)
+
+    async def aclose(self) -> None:
+        if self._worker:
+            await self._worker.aclose()

@@ -1,0 +1,190 @@
+"""The Optuna storage that the driver and its workers share: a journal file, or a database."""
+
+import asyncio
+import contextlib
+import importlib
+import re
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import optuna
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage
+from optuna.storages.journal import BaseJournalBackend, JournalFileBackend
+from optuna.trial import FrozenTrial, TrialState
+
+from evaltune_cluster.errors import ClusterError
+
+T = TypeVar("T")
+Record = dict[str, Any]
+# Appends records to the driver's journal, and gives those from a position on.
+Sync = Callable[[list[Record], int | None], list[Record]]
+
+_CONNECT_SECONDS = 5
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_POSTGRES = "postgresql+psycopg://"
+
+
+class StudyStorage:
+    """Opens on first use. A journal then starts empty, because a resumed run rebuilds its study.
+
+    Only the driver's process touches a journal file. Workers reach it through the driver, so they need no
+    shared disk, and one that is killed can leave neither a lock nor half a line behind.
+    """
+
+    def __init__(
+        self, location: Path | str | Sync, patience: float = 0, notify: Callable[[str], None] | None = None
+    ) -> None:
+        """A database that is down is waited for, up to `patience` seconds."""
+        self.url = location if isinstance(location, str) else None
+        self._location, self._patience, self._notify = location, patience, notify
+        self._opening, self._writing = threading.Lock(), threading.Lock()
+        self._storage: BaseStorage | None = None
+        self._records: list[Record] = []
+
+    def check(self, *, connect: bool = True) -> None:
+        """Without `connect`, only that the extra that it needs is installed."""
+        with self._explained():
+            if connect:
+                self._open()
+            elif _with_driver(self.url or "").startswith(_POSTGRES):
+                importlib.import_module("psycopg")
+
+    async def new_study(self, name: str, objective: str) -> int:
+        """The id of an empty study that minimizes, in place of any other of that name."""
+
+        def create(storage: BaseStorage) -> int:
+            with contextlib.suppress(KeyError):
+                optuna.delete_study(study_name=name, storage=storage)
+            with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+                optuna.create_study(study_name=name, storage=storage).set_metric_names([objective])
+            return storage.get_study_id_from_name(name)
+
+        return await self._use(create)
+
+    async def add_trial(self, study: int, trial: FrozenTrial) -> int:
+        """Its id in the whole storage."""
+        return await self._use(lambda storage: storage.create_new_trial(study, trial))
+
+    async def params(self, trial: int) -> dict[str, Any]:
+        return await self._use(lambda storage: storage.get_trial_params(trial))
+
+    async def update(
+        self,
+        trial: int,
+        attributes: Mapping[str, Any],
+        *,
+        step: tuple[int, float] | None = None,
+        end: tuple[TrialState, float | None] | None = None,
+    ) -> None:
+        """Sets user attributes, then an intermediate value, then the final state and value."""
+
+        def write(storage: BaseStorage) -> None:
+            # A write whose confirmation was lost is made again.
+            with contextlib.suppress(optuna.exceptions.UpdateFinishedTrialError):
+                for key, value in attributes.items():
+                    storage.set_trial_user_attr(trial, key, value)
+                if step:
+                    storage.set_trial_intermediate_value(trial, *step)
+                if end:
+                    storage.set_trial_state_values(trial, end[0], None if end[1] is None else [end[1]])
+
+        await self._use(write)
+
+    def sync_journal(self, records: list[Record], start: int | None) -> list[Record]:
+        with self._writing:
+            if records:
+                JournalFileBackend(str(self._location), lock_obj=threading.Lock()).append_logs(records)  # type: ignore[arg-type]
+                self._records += records
+            return [] if start is None else self._records[start:]
+
+    def close(self) -> None:
+        if isinstance(self._storage, RDBStorage):
+            self._storage.remove_session()
+            self._storage.engine.dispose()
+
+    async def _use(self, work: Callable[[BaseStorage], T]) -> T:
+        def attempt() -> T:
+            with self._explained():
+                return work(self._open())
+
+        deadline, pause = time.monotonic() + self._patience, _FIRST_PAUSE
+        while True:
+            try:
+                return await asyncio.to_thread(attempt)
+            except ClusterError as error:
+                if not self.url or time.monotonic() > deadline:
+                    raise
+                if pause == _FIRST_PAUSE and self._notify:
+                    self._notify(f"{error} Waiting for it, for up to {self._patience:g} s (execution.max_outage).")
+            await asyncio.sleep(min(pause, max(0.0, deadline - time.monotonic())))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _open(self) -> BaseStorage:
+        with self._opening:
+            location = self._location
+            if self._storage is None and isinstance(location, str):
+                self._storage = _open_database(_with_driver(location))
+            elif self._storage is None:
+                if isinstance(location, Path):
+                    location.parent.mkdir(parents=True, exist_ok=True)
+                    location.write_bytes(b"")
+                self._storage = JournalStorage(_Journal(location if callable(location) else self.sync_journal))
+            return self._storage
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except ClusterError:
+            raise
+        except Exception as error:
+            # `from None`: the original may quote the URL.
+            raise ClusterError(self._explain(error)) from None
+
+    def _explain(self, error: BaseException) -> str:
+        while error.__cause__:
+            error = error.__cause__
+        cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        if self.url is None:
+            return f"Cannot write the study journal {self._location}: {cause}."
+        scheme, _, rest = self.url.partition("://")
+        login, _, server = rest.partition("?")[0].rpartition("@")
+        for password in (login.partition(":")[2], *re.findall(r"password=([^&]*)", rest)):
+            cause = cause.replace(password, "***") if password else cause
+        if isinstance(error, ImportError):
+            cause = f"{error.name} is not installed. For PostgreSQL, install evaltune with its 'postgres' extra"
+        return f"Cannot use the study storage {scheme}://{server}: {cause}."
+
+
+class _Journal(BaseJournalBackend):
+    def __init__(self, sync: Sync) -> None:
+        self._sync = sync
+
+    def read_logs(self, log_number_from: int) -> list[Record]:
+        return self._sync([], log_number_from)
+
+    def append_logs(self, logs: list[Record]) -> None:
+        self._sync(logs, None)
+
+
+def _with_driver(url: str) -> str:
+    if re.search(r"[@/?].*@", url.partition("://")[2]) and not url.startswith("sqlite"):
+        # It is unclear where the password ends, and a part of it would be looked up and quoted as the host.
+        raise ClusterError("Cannot use the study storage. Write @, / and ? in its password as %40, %2F and %3F.")
+    return re.sub(r"^postgres(ql)?://", _POSTGRES, url)
+
+
+def _open_database(url: str) -> RDBStorage:
+    # A connection can idle through a long textual phase, and the server may have dropped it.
+    engine: dict[str, Any] = {"pool_pre_ping": True}
+    if url.startswith("postgresql") and "connect_timeout=" not in url:
+        engine["connect_args"] = {"connect_timeout": _CONNECT_SECONDS}
+    try:
+        return RDBStorage(url, engine_kwargs=engine)
+    except Exception:
+        # Runs that meet an empty database at once race to create its tables; the loser finds them there.
+        return RDBStorage(url, engine_kwargs=engine)

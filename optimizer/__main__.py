@@ -1,3 +1,0 @@
-from optimizer.cli import main
-
-main()

@@ -1,5 +1,0 @@
-"""Runs the user's Python functions: targets, graders and tools."""
-
-from optimizer.agents.user_code.service import python_function
-
-__all__ = ["python_function"]

@@ -1,0 +1,3 @@
+from evaltune.cli import main
+
+main()

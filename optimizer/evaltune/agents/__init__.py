@@ -1,0 +1,1 @@
+"""Answer a case: the built-in agent with its tools, or the user's own."""

@@ -1,0 +1,39 @@
+"""What an agent gives back for a case, and the seam that every kind of agent fills."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from evaltune.models.calls import Caller, Failure
+from evaltune.spec.cases import Case
+
+
+@dataclass(frozen=True, slots=True)
+class ToolUse:
+    name: str
+    args: Mapping[str, Any]
+    result: str = ""
+    seconds: float = 0.0
+    error: str | None = None
+    # The block that names the MCP server, if the tool is one of a server's.
+    server: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """The reply to one turn."""
+
+    text: str = ""
+    tools: tuple[ToolUse, ...] = ()
+    # All that was retrieved in the conversation so far.
+    retrieved: tuple[str, ...] = ()
+    # The candidate's own failure. Every metric scores it 0.
+    failure: Failure | None = None
+    # For a target that replied: the paths of the settings that it read.
+    read: Sequence[list[str]] | None = None
+
+
+class Agent(Protocol):
+    async def answer(self, case: Case, caller: Caller) -> tuple[Answer, ...]:
+        """One answer for each turn: a pure function of the case and of the replies to its calls."""
+        ...

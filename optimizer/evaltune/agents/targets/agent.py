@@ -1,0 +1,57 @@
+"""Answers a case with the user's own agent, a call for each turn."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from evaltune.agents.answer import Answer, ToolUse
+from evaltune.agents.response_format import ResponseFormat
+from evaltune.agents.targets.build import build_target
+from evaltune.agents.targets.non_answers import own_fields, parsed_truth
+from evaltune.agents.targets.replies import read_reply
+from evaltune.agents.targets.settings import settings_of
+from evaltune.models.calls import Call, Caller, Failure
+from evaltune.models.catalog import Catalog
+from evaltune.spec.cases import Case, Turn
+from evaltune.spec.identity import digest
+from evaltune.spec.schema.agent import AgentSpec
+
+
+class TargetAgent:
+    def __init__(self, spec: AgentSpec, catalog: Catalog) -> None:
+        self.service = build_target(spec, catalog)
+        self._settings = settings_of(spec)
+        self._settings_id = digest(self._settings)
+        schema = spec.response_format
+        self._format = ResponseFormat(schema, catalog.file.source) if isinstance(schema, dict) else None
+        self._own_fields = own_fields(spec, schema)
+
+    async def answer(self, case: Case, caller: Caller) -> tuple[Answer, ...]:
+        history: list[dict[str, str]] = []
+        answers: list[Answer] = []
+        for turn in case.turns:
+            last = answers[-1] if answers else Answer()
+            if last.failure:
+                answers.append(Answer(failure=last.failure))
+                continue
+            payload = {"input": turn.input, **self._settings, "history": history, "turns": len(case.turns)}
+            reply = await caller.call(Call(self.service, payload, "agent", settings=self._settings_id))
+            answer = Answer(failure=reply.failure) if reply.failure else self._read(reply.value, turn, last)
+            answers.append(answer)
+            said = [{"role": "user", "content": turn.input}, {"role": "assistant", "content": answer.text}]
+            history = history + said
+        return tuple(answers)
+
+    def _read(self, stored: Mapping[str, Any], turn: Turn, last: Answer) -> Answer:
+        try:
+            if problem := stored.get("unreadable"):
+                raise ValueError(problem)
+            value = read_reply(stored["reply"], self._own_fields, parsed_truth(turn))
+        except ValueError as error:
+            return Answer(failure=Failure("unparseable", f"its reply cannot be read: {error}"), read=stored["read"])
+        text, failure = value["text"], None
+        if not text.strip():
+            failure = Failure("empty", "no answer: the target returned nothing")
+        elif self._format:
+            text, failure = self._format.read(text)
+        tools = tuple(ToolUse(**tool) for tool in value["tools"])
+        return Answer(text, tools, (*last.retrieved, *value["retrieved"]), failure, stored["read"])

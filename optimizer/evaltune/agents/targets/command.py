@@ -1,0 +1,123 @@
+"""A target or deploy hook that is a program: JSON on its stdin, and the answer on its stdout."""
+
+import asyncio
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from evaltune.agents.targets.replies import parse, read_limited
+from evaltune.errors import InputError
+from evaltune.models.calls import CallError, Connection, Fault, Service, Site, UserCode
+from evaltune.spec.agent_file import AgentFile
+from evaltune.spec.identity import digest
+from evaltune.user_code.folder_watch import SCRIPTS, FolderWatch, Watched
+from evaltune.user_code.hosts import how_it_ended, kill_group
+
+_STDERR_BYTES_KEPT = 600
+_REAPER = (sys.executable, "-I", "-S", Path(__file__).with_name("reaper.py"))
+
+
+@dataclass(frozen=True)
+class Command(Service):
+    argv: tuple[str, ...] = field(repr=False)
+    # A hash of `argv` without its keys.
+    masked: str
+    root: str
+    where: str
+
+    needs_files = True
+
+    @classmethod
+    def of(cls, argv: Sequence[str], timeout: float, file: AgentFile, where: str) -> "Command":
+        root = file.root
+        for script in argv[1:2]:
+            if Path(script).suffix in SCRIPTS and script[0] != "-" and not os.path.exists(root / script):
+                raise InputError(f"{where}: there is no file {root / script}. Paths start at the agent's folder.")
+        return cls(timeout, tuple(argv), digest(file.without_secrets(list(argv))), str(root), where)
+
+    @property
+    def name(self) -> str:
+        # Other arguments can hold a key.
+        scripts = [word for word in self.argv[1:] if Path(word).suffix in SCRIPTS]
+        return " ".join([Path(self.argv[0]).name, *scripts[:1]])
+
+    @property
+    def identity(self) -> Any:
+        return self.masked
+
+    @property
+    def user_code(self) -> UserCode:
+        return UserCode(self.root)
+
+    async def open(self, site: Site) -> Connection:
+        folder, program = site.folders[self.root], self.argv[0]
+        if not shutil.which(folder / program if os.sep in program else program, path=site.environment.get("PATH")):
+            raise InputError(
+                f"{self.where}: '{program}' is not a program that can be run. One in the project needs "
+                "`./` before its name, and permission to execute."
+            )
+        reaper = await asyncio.create_subprocess_exec(*_REAPER, stdin=asyncio.subprocess.PIPE, start_new_session=True)
+        launcher = _Launcher(self.argv, folder, {"PYTHONDONTWRITEBYTECODE": "1", **site.environment}, reaper)
+        return Watched(launcher, FolderWatch(folder, self.argv, site))
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    argv: Sequence[str]
+    folder: Path
+    environment: Mapping[str, str]
+    reaper: asyncio.subprocess.Process
+
+    async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
+        pipe = asyncio.subprocess.PIPE
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *self.argv,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                cwd=self.folder,
+                env=self.environment,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise CallError(Fault.FATAL, f"it cannot be started: {error.strerror}.") from None
+        assert process.stdin and process.stdout and process.stderr and self.reaper.stdin
+        # Before it gets its input, so that one that the reaper never hears of has nothing to work on.
+        self.reaper.stdin.write(b"%d\n" % process.pid)
+        complaints = asyncio.create_task(_tail(process.stderr))
+        try:
+            process.stdin.write(orjson.dumps(payload) + b"\n")
+            process.stdin.close()
+            output = await read_limited(process.stdout)
+            status = await process.wait()
+        except BaseException:
+            kill_group(process)
+            complaints.cancel()
+            raise
+        finally:
+            self.reaper.stdin.write(b"%d\n" % -process.pid)
+        if status:
+            fault = Fault.UNAVAILABLE if status == os.EX_TEMPFAIL else Fault.CRASH
+            raise CallError(fault, f"it {how_it_ended(status)}: {await complaints}".removesuffix(": "))
+        return {"reply": parse(output.decode("utf-8-sig", errors="replace").rstrip("\r\n"))}
+
+    async def aclose(self) -> None:
+        assert self.reaper.stdin
+        self.reaper.stdin.close()
+        await self.reaper.wait()
+
+
+async def _tail(stream: asyncio.StreamReader) -> str:
+    kept = b""
+    while chunk := await stream.read(2**16):
+        kept = (kept + chunk)[-_STDERR_BYTES_KEPT:]
+    # The first word may be half of a key, which would not be recognized and removed.
+    words = kept.decode(errors="replace").split()
+    return " ".join(words[len(kept) == _STDERR_BYTES_KEPT :])

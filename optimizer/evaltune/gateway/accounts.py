@@ -1,0 +1,162 @@
+"""Books every amount twice: in the budget, which decides, and in the ledger, which survives."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from evaltune.gateway.budget import NOTHING, Budget, Spend
+from evaltune.gateway.connections import Outcome
+from evaltune.gateway.ledger import Ledger
+from evaltune.gateway.overruns import Overruns, exceeds
+from evaltune.gateway.pending import PendingCall
+from evaltune.models.calls import FREE, Bill, Failure, Fault, Reply, Service
+
+# No answer arrived, and the provider may have billed the call all the same.
+_MAYBE_BILLED = (Fault.TIMEOUT, Fault.CUT, Fault.CRASH, Fault.ERROR_REPLY, Fault.INTERRUPTED)
+# After an overrun, the share of what is left that calls in flight may hold. Near a cap, they go one at a time.
+_MOST_IN_FLIGHT = 0.25
+_IN_FLIGHT, _WARNING = "in_flight", "warning/"
+
+
+class Reservation(NamedTuple):
+    charge: int
+    bill: Bill
+    # Made by an earlier process, so the budget counts it as paid already.
+    inherited: bool = False
+    # The worst case that the service gave, which `bill` exceeds after an overrun.
+    stated: Bill | None = None
+
+
+class Attempt(NamedTuple):
+    outcome: Outcome
+    bill: Bill
+
+    @property
+    def reply(self) -> Reply | None:
+        """None if the call should be tried again."""
+        value, fault, message = self.outcome[:3]
+        if fault not in (None, Fault.REJECTED):
+            return None
+        return Reply(value, Failure(fault.value, message) if fault else None, self.bill, self.outcome.seconds)
+
+
+class Accounts:
+    def __init__(self, ledger: Ledger, budget: Budget) -> None:
+        self.ledger, self.budget = ledger, budget
+        # Calls that were in flight when the last process ended.
+        self.lost_before: int = ledger.recall(_IN_FLIGHT) or 0
+        self._overruns = Overruns(ledger)
+        # Each call in flight, by its charge: its service and its stated worst case.
+        self._in_flight: dict[int, tuple[Service, Bill]] = {}
+        self._abandoned = 0
+        self._settled, self._queue = asyncio.Event(), asyncio.Lock()
+        self._new_warnings: dict[str, str] = {}
+
+    async def reserve(self, pending: PendingCall, stated: Bill, *, at_risk: bool = False) -> Reservation:
+        """It is on disk after the ledger's next commit. Raises `CapReachedError`."""
+        service = pending.call.service
+        while True:
+            if self._overruns and at_risk:
+                await self._wait_for_room(service, stated)
+            worst = self._overruns.worst_case(service, stated)
+            await self.budget.reserve(Spend.of(worst), at_risk=at_risk)
+            # A dearer bill may have come in while it waited.
+            if worst == self._overruns.worst_case(service, stated) and not (at_risk and self._is_full(service, stated)):
+                break
+            self.budget.settle(Spend.of(worst), NOTHING)
+        charge = self.ledger.charge("open", pending.purpose, worst)
+        if at_risk:
+            self._in_flight[charge] = service, stated
+            self._note_in_flight()
+        return Reservation(charge, worst, stated=stated)
+
+    def settle(self, reservation: Reservation, service: Service, outcome: Outcome | None) -> Bill:
+        """What the call counts as. With no outcome it was lost in flight, and keeps its reservation."""
+        bill = reservation.bill
+        if outcome and (outcome.value or outcome.fault not in _MAYBE_BILLED):
+            # A rejection costs no money, but it is a call: a candidate that only gets 400s must run out.
+            refused = Bill(calls=1) if outcome.fault == Fault.REJECTED else FREE
+            bill = refused if outcome.fault and not outcome.value else service.bill(outcome.value)
+            self.ledger.settle(reservation.charge, bill)
+            stated = reservation.stated or reservation.bill
+            self.warn(f"overrun/{service.name}", self._overruns.note(service, stated, bill, self.budget.caps))
+        self._count(reservation, bill, lost=outcome is None)
+        if self._overruns:
+            self._warn_of_passed_caps()
+        return bill
+
+    def warn(self, topic: str, message: str | None) -> None:
+        """Keeps the latest message on a topic for the result."""
+        if message and self.ledger.recall(_WARNING + topic) != message:
+            self.ledger.remember(_WARNING + topic, message)
+            self._new_warnings[topic] = message
+
+    def take_warnings(self) -> list[str]:
+        """Those that are new. While calls are in flight, the amount by which a cap was passed is not final."""
+        topics = [topic for topic in self._new_warnings if not (topic.startswith("max_") and self._in_flight)]
+        return [self._new_warnings.pop(topic) for topic in topics]
+
+    def release(self, reservation: Reservation) -> None:
+        """For a call that was never sent."""
+        self.ledger.settle(reservation.charge, FREE)
+        self._count(reservation, FREE)
+
+    def reuse(self, pending: PendingCall, sources: Sequence[Path] | None) -> Reply | None:
+        """Another run's answer, at today's prices, which the user may have changed."""
+        assert pending.key
+        if (earlier := self.ledger.earlier_reply(pending.key, sources)) is None:
+            return None
+        service = pending.call.service
+        reply = Reply(earlier.value, None, service.bill(earlier.value), earlier.seconds)
+        self.ledger.store(pending.key, reply)
+        if service.billed:
+            self.ledger.charge("reused", pending.purpose, reply.bill)
+            self.budget.count_reused(Spend.of(reply.bill))
+        return reply
+
+    def itemize(self, pending: PendingCall, outcome: Outcome) -> None:
+        """Notes the part of an answered call's price that went to reading tool results."""
+        for tool, part in pending.call.service.tool_results(pending.call.payload, outcome.value).items():
+            self.ledger.charge("tool_result", pending.purpose._replace(service=tool), part)
+
+    async def _wait_for_room(self, service: Service, stated: Bill) -> None:
+        async with self._queue:
+            while self._is_full(service, stated):
+                self._settled.clear()
+                await self._settled.wait()
+
+    def _is_full(self, service: Service, stated: Bill) -> bool:
+        """Calls in flight count at what is known now, which can be far more than they reserved."""
+        if not (self._overruns and self._in_flight):
+            return False
+        bills = [self._overruns.worst_case(*call) for call in (*self._in_flight.values(), (service, stated))]
+        room = self.budget.left.times(_MOST_IN_FLIGHT)
+        return sum(bill.usd for bill in bills) > room.usd or sum(bill.tokens for bill in bills) > room.tokens
+
+    def _warn_of_passed_caps(self) -> None:
+        paid, caps = self.budget.paid, self.budget.caps
+        cause = "Calls that were already sent cost more than was reserved for them."
+        if exceeds(paid.usd, caps.usd):
+            self.warn("max_usd", f"max_usd was passed: ${paid.usd:,.4f} was spent of ${caps.usd:,.4f}. {cause}")
+        if paid.tokens > caps.tokens:
+            used = f"{paid.tokens:,.0f} tokens were used of {caps.tokens:,.0f}"
+            self.warn("max_tokens", f"max_tokens was passed: {used}. {cause}")
+
+    def _count(self, reservation: Reservation, bill: Bill, *, lost: bool = False) -> None:
+        if self._in_flight.pop(reservation.charge, None):
+            self._abandoned += lost
+            self._note_in_flight()
+            self._settled.set()
+        if reservation.inherited:
+            self.budget.charge(Spend.of(bill).plus(Spend.of(reservation.bill), -1))
+        else:
+            self.budget.settle(Spend.of(reservation.bill), Spend.of(bill))
+
+    def _note_in_flight(self) -> None:
+        self.ledger.remember(_IN_FLIGHT, len(self._in_flight) + self._abandoned)
+
+
+def billing_warnings(ledger: Ledger) -> list[str]:
+    """What a result must say beside its cost, such as that a cap was passed."""
+    return list(ledger.recall_all(_WARNING).values())

@@ -1,0 +1,163 @@
+"""The caps, and what has been spent against them."""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from evaltune.models.calls import Bill
+
+
+class Spend(NamedTuple):
+    """An amount in each unit that can be capped."""
+
+    calls: float = 0
+    tokens: float = 0
+    usd: float = 0.0
+    minutes: float = 0.0
+
+    @classmethod
+    def of(cls, bill: Bill) -> "Spend":
+        return cls(bill.calls, bill.tokens, bill.usd)
+
+    def plus(self, other: "Spend", times: float = 1) -> "Spend":
+        return Spend(
+            self.calls + times * other.calls,
+            self.tokens + times * other.tokens,
+            self.usd + times * other.usd,
+            self.minutes + times * other.minutes,
+        )
+
+    def times(self, factor: float) -> "Spend":
+        return NOTHING.plus(self, factor)
+
+    def at_least(self, other: "Spend") -> "Spend":
+        return Spend(*map(max, self, other))
+
+    def holds(self, unit: "Spend") -> float:
+        """How many of `unit` fit into this amount."""
+        return max(0.0, min((have / need for have, need in zip(self, unit, strict=True) if need), default=math.inf))
+
+
+NOTHING = Spend()
+# Sums of prices carry rounding errors, which must not cost the last call that fits exactly.
+_SLACK = 1e-12
+# The share of a cap that calls in flight may hold. One cut connection or kill can lose them all.
+_MOST_AT_RISK = 0.5
+
+
+class CapReachedError(Exception):
+    def __init__(self, cap: str) -> None:
+        super().__init__(cap)
+        self.cap = cap
+
+
+class Budget:
+    def __init__(
+        self, caps: Mapping[str, float], paid: Spend = NOTHING, reused: Spend = NOTHING, carried: Spend = NOTHING
+    ) -> None:
+        """`carried` is what earlier runs have spent under the same cap."""
+        self.caps = Spend(*(caps.get(f"max_{unit}", math.inf) for unit in Spend._fields))
+        # What the search must leave for its gate and test.
+        self.set_aside = NOTHING
+        # What even they must leave, for a last look at the judges.
+        self.held = NOTHING
+        self._paid, self._reused, self._reserved = paid, reused, NOTHING
+        self.carried = carried
+        self._in_flight = 0
+        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._started = time.monotonic()
+
+    @property
+    def capped(self) -> bool:
+        return any(map(math.isfinite, self.caps))
+
+    @property
+    def paid(self) -> Spend:
+        """Over all of the run's processes. A call that was lost in flight counts at its worst case."""
+        return self._paid.plus(Spend(minutes=(time.monotonic() - self._started) / 60))
+
+    @property
+    def whole(self) -> Spend:
+        """What the whole run has to plan with. While it mostly replays earlier runs, their spending is its own."""
+        return self.caps if self._reused.calls >= self._paid.calls else self.caps.plus(self._not_reused, -1)
+
+    @property
+    def left(self) -> Spend:
+        """What there is to plan with. Reused answers count, so that a replay stops where the first time did."""
+        return self.whole.plus(self.paid, -1).plus(self._reused, -1).plus(self.held, -1)
+
+    @property
+    def minutes_left(self) -> float:
+        """Until nothing may be sent any more."""
+        return self.left.minutes
+
+    def affords(self, amount: Spend) -> bool:
+        return not _first_short(self._spendable, amount)
+
+    def require(self, amount: Spend) -> None:
+        """Raises unless `amount` can be spent without touching what is set aside."""
+        if cap := _first_short(self.left.plus(self.set_aside, -1), amount):
+            raise CapReachedError(cap)
+
+    async def reserve(self, worst: Spend, *, at_risk: bool = False) -> None:
+        """Waits while the calls in flight may yet leave room: they mostly cost less than their worst case.
+
+        `at_risk` is for a call whose answer is lost with its connection, which a batch's is not.
+        """
+        try:
+            while self.capped and not self._has_room(worst, at_risk=at_risk):
+                if not self._in_flight:
+                    # A single call may borrow from what is set aside, but never from beyond the cap.
+                    cap = _first_short(self._spendable, Spend(calls=worst.calls))
+                    if cap := cap or _first_short(self.caps.plus(self.paid, -1).plus(self.carried, -1), worst):
+                        raise CapReachedError(cap)
+                    break
+                self._waiting.append(asyncio.get_running_loop().create_future())
+                await self._waiting[-1]
+            self._reserved = self._reserved.plus(worst)
+            self._in_flight += 1
+        finally:
+            self._wake_next()
+
+    def settle(self, worst: Spend, actual: Spend) -> None:
+        self._in_flight -= 1
+        self._reserved = self._reserved.plus(worst, -1) if self._in_flight else NOTHING
+        self.charge(actual)
+        self._wake_next()
+
+    def charge(self, actual: Spend) -> None:
+        self._paid = self._paid.plus(actual)
+
+    def count_reused(self, price: Spend) -> None:
+        self._reused = self._reused.plus(price)
+
+    @property
+    def _not_reused(self) -> Spend:
+        return self.carried.plus(self._reused, -1).at_least(NOTHING)
+
+    @property
+    def _spendable(self) -> Spend:
+        taken = self.paid.plus(self._reused.at_least(self.carried)).plus(self.held).plus(self.set_aside)
+        return self.caps.plus(taken, -1)
+
+    def _has_room(self, worst: Spend, *, at_risk: bool) -> bool:
+        wanted = self._reserved.plus(worst)
+        if at_risk and self._in_flight and _first_short(self.caps.times(_MOST_AT_RISK), wanted):
+            return False
+        return self.affords(wanted)
+
+    def _wake_next(self) -> None:
+        while self._waiting:
+            if not (waiter := self._waiting.popleft()).done():
+                waiter.set_result(None)
+                return
+
+
+def _first_short(available: Spend, needed: Spend) -> str | None:
+    for unit, have, need in zip(Spend._fields, available, needed, strict=True):
+        if need > have + _SLACK:
+            return f"max_{unit}"
+    return None

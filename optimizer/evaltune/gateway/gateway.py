@@ -1,0 +1,211 @@
+"""The one door for calls: it answers from the ledger if it can, and sees each other call to its end."""
+
+import asyncio
+import math
+from collections.abc import Hashable, Mapping
+from functools import partial
+from typing import Any
+
+from evaltune.errors import RunStoppedError
+from evaltune.events import Events
+from evaltune.gateway.accounts import Accounts
+from evaltune.gateway.batches import Batches
+from evaltune.gateway.budget import Budget, CapReachedError
+from evaltune.gateway.code_log import CodeLog
+from evaltune.gateway.deployment import DeploymentLock
+from evaltune.gateway.fleet import Fleet
+from evaltune.gateway.ledger import Ledger
+from evaltune.gateway.pending import PendingCall, Scope
+from evaltune.gateway.retries import Retries
+from evaltune.gateway.sender import Sender
+from evaltune.models.calls import Call, MeteredCaller, Reply
+from evaltune.spec.identity import digest
+
+__all__ = ["Gateway", "GatewayCaller", "Scope"]
+
+# How long an interrupted run waits for calls that are not billed. A billed one is awaited until its own time-out.
+_GRACE_SECONDS = 10.0
+# How often the time that has passed is put on disk, which is the most that a kill can lose of it.
+_TICK_SECONDS = 1.0
+# The share of the time set aside for the gate that the search's last calls may take to finish.
+_OVERTIME = 0.25
+
+
+class Gateway:
+    def __init__(
+        self, fleet: Fleet, ledger: Ledger, budget: Budget, events: Events, dependencies: CodeLog | None = None
+    ) -> None:
+        """With no `dependencies`, only the models' answers are taken from earlier runs."""
+        self.fleet, self.ledger, self.budget, self.events = fleet, ledger, budget, events
+        self.dependencies = dependencies
+        if dependencies:
+            fleet.report_to(dependencies)
+        self._accounts = Accounts(ledger, budget)
+        self._sender = sender = Sender(fleet, self._accounts, events)
+        self._retries = Retries(sender, self._accounts, events, fleet.execution.max_outage)
+        self._batches = Batches(fleet, self._accounts, sender, events)
+        self.deployments = DeploymentLock(fleet, ledger)
+        self._pending: dict[str | None, PendingCall] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._stopped: RunStoppedError | None = None
+
+    def key(self, call: Call, scope: Scope) -> str:
+        service = call.service
+        origin = None if service.portable else self.fleet.place(service)
+        salt = None if service.deterministic or call.shared else scope.salt
+        return digest(service.identity, origin, service.identifying(call.payload), call.variant, salt)
+
+    def submit(
+        self, key: str, call: Call, scope: Scope, worker: Hashable = None
+    ) -> "asyncio.Future[tuple[Reply, str]]":
+        """The reply, with its key. The world's failures are retried and never returned."""
+        waiter: asyncio.Future[tuple[Reply, str]] = asyncio.get_running_loop().create_future()
+        if not (pending := self._pending.get(key)):
+            pending = PendingCall(key, call, Scope(scope.phase) if call.shared else scope, worker)
+            if reply := self.ledger.reply(key) or self._reuse(pending):
+                if not reply.failure:
+                    self._retries.worked(call)
+                    call.service.answered(reply.value)
+                waiter.set_result((reply, key))
+                return waiter
+            self._start(pending)
+        pending.waiters.append(waiter)
+        waiter.add_done_callback(partial(self._left, pending))
+        return waiter
+
+    def stored_scores(self, key: str, scope: Scope) -> bytes | None:
+        """A rollout's scores, from this run or an earlier one, if every answer behind them still holds."""
+        if not (found := self.ledger.scores(key)):
+            sources = self.dependencies.unchanged if self.dependencies else ()
+            if not (found := self.ledger.earlier_scores(key, sources)):
+                return None
+        scores, calls = found
+        for call_key, name, role in calls:
+            if not (service := self.fleet.named.get(name)):
+                return None
+            if not (call_key in self.ledger or self._reuse(PendingCall(call_key, Call(service, {}, role), scope))):
+                return None
+            if not service.portable and (reply := self.ledger.reply(call_key)) and not reply.failure:
+                service.answered(reply.value)
+        if key not in self.ledger:
+            self.ledger.store_scores(key, scores, calls)
+        return scores
+
+    def store_scores(self, key: str, scores: bytes, calls: Mapping[str, Call]) -> None:
+        names = self.fleet.names
+        self.ledger.store_scores(key, scores, [(key, names[call.service], call.role) for key, call in calls.items()])
+
+    async def settled(self) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def aclose(self) -> None:
+        self._stop(RunStoppedError("The run has ended."))
+        try:
+            await self._sender.drain()
+            if under_way := self._tasks | self._batches.submissions:
+                await asyncio.wait(under_way, timeout=_GRACE_SECONDS)
+        finally:
+            if self._timer:
+                self._timer.cancel()
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, *self._batches.abandon(), return_exceptions=True)
+            await self.deployments.restore()
+
+    def _reuse(self, pending: PendingCall) -> Reply | None:
+        service = pending.call.service
+        if service.portable:
+            return self._accounts.reuse(pending, None)
+        return self._accounts.reuse(pending, self.dependencies.sources(service) if self.dependencies else ())
+
+    def _start(self, pending: PendingCall) -> None:
+        if self._stopped:
+            raise self._stopped
+        if self._timer is None:
+            self._tick()
+        self._pending[pending.key] = pending
+        pending.task = task = asyncio.create_task(self._run(pending))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _run(self, pending: PendingCall) -> None:
+        try:
+            if (reply := await self._obtain(pending)) and not reply.failure:
+                pending.call.service.answered(reply.value)
+            self._end(pending, reply)
+        except RunStoppedError as stopped:
+            self._stop(stopped)
+        except Exception as error:
+            self._end(pending, error)
+        finally:
+            self._end(pending, None)
+
+    async def _obtain(self, pending: PendingCall) -> Reply | None:
+        await self.fleet.ready()
+        call = pending.call
+        if reply := await self._batches.answer(pending):
+            if not reply.failure:
+                self._retries.worked(call)
+            return reply
+        if deployment := call.service.deployment(call.payload):
+            async with self.deployments.holding(deployment):
+                return await self._retries.answer(pending)
+        return await self._retries.answer(pending)
+
+    def _end(self, pending: PendingCall, result: Reply | Exception | None) -> None:
+        if self._pending.get(pending.key) is pending:
+            del self._pending[pending.key]
+        for waiter in pending.waiters:
+            if waiter.done():
+                continue
+            if isinstance(result, Reply):
+                waiter.set_result((result, pending.key or ""))
+            elif result:
+                waiter.set_exception(result)
+            else:
+                waiter.cancel()
+
+    def _left(self, pending: PendingCall, waiter: "asyncio.Future[Any]") -> None:
+        # An answer on its way is recorded even if nobody waits for it any more.
+        if waiter.cancelled() and not (pending.wanted or pending.sending):
+            self._abandon(pending)
+
+    def _abandon(self, pending: PendingCall, error: Exception | None = None) -> None:
+        assert pending.task
+        self._end(pending, error)
+        pending.task.cancel()
+
+    def _stop(self, reason: RunStoppedError) -> None:
+        """Starts no more calls, and lets those in flight finish."""
+        self._stopped = self._stopped or reason
+        for pending in list(self._pending.values()):
+            (self._end if pending.sending else self._abandon)(pending, self._stopped)
+
+    def _tick(self) -> None:
+        """Holds `max_minutes` against calls that hang, wait for a turn, or wait to be tried again."""
+        seconds_left = math.inf
+        if math.isfinite(self.budget.caps.minutes):
+            seconds_left = 60 * (self.budget.minutes_left - (1 - _OVERTIME) * self.budget.set_aside.minutes)
+        if seconds_left <= 0:
+            for pending in list(self._pending.values()):
+                self._abandon(pending, CapReachedError("max_minutes"))
+            self._batches.abandon()
+        self.ledger.save_soon()
+        pause = min(_TICK_SECONDS, max(seconds_left, _TICK_SECONDS / 10))
+        self._timer = asyncio.get_running_loop().call_later(pause, self._tick)
+
+
+class GatewayCaller(MeteredCaller):
+    """The `Caller` of work that runs on the driver, such as a proposal."""
+
+    def __init__(self, gateway: Gateway, scope: Scope) -> None:
+        super().__init__()
+        self._gateway, self._scope = gateway, scope
+
+    def key(self, call: Call) -> str:
+        return self._gateway.key(call, self._scope)
+
+    async def _reply(self, call: Call) -> Reply:
+        return (await self._gateway.submit(self.key(call), call, self._scope))[0]

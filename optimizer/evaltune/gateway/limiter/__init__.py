@@ -1,0 +1,1 @@
+"""Decides when a call may be sent."""

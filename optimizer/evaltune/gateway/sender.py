@@ -1,0 +1,198 @@
+"""One attempt at a call: wait for a turn, reserve, send, record."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Literal
+
+from evaltune.errors import RunStoppedError, counted
+from evaltune.events import Events
+from evaltune.gateway.accounts import Accounts, Attempt
+from evaltune.gateway.budget import Spend
+from evaltune.gateway.connections import Outcome
+from evaltune.gateway.crashes import EXCEPTIONS
+from evaltune.gateway.fleet import Fleet
+from evaltune.gateway.losses import HeldBackError
+from evaltune.gateway.pending import PendingCall
+from evaltune.models.calls import FREE, CallError, Fault
+from evaltune_cluster.jobs import STOP_WAIT, stop_wait_seconds
+
+# Calls do not wait longer than this for the first of their kind, which may hang.
+_LONGEST_HEAD_START = 10.0
+# A worst case counts a token for each byte. Rate limits are planned with the usual size.
+_BYTES_PER_TOKEN = 4
+# Beyond a call's time-out, for its answer to be written and the run to close.
+_SECONDS_TO_CLOSE = 30
+
+
+class Sender:
+    def __init__(self, fleet: Fleet, accounts: Accounts, events: Events) -> None:
+        self._fleet, self._accounts, self._events = fleet, accounts, events
+        self._ledger = accounts.ledger
+        self._firsts = _Firsts()
+        # Services that have answered, and the billed calls that are with a worker.
+        self._answered: set[str] = set()
+        self._sending: set[PendingCall] = set()
+        self._returned = asyncio.Event()
+
+    async def attempt(self, pending: PendingCall, hold_back: Callable[[], bool]) -> Attempt:
+        """Its reply, if it has one, is on disk when this returns. `hold_back` is asked once all waits are over."""
+        if lost := self._accounts.lost_before:
+            self._accounts.lost_before = 0
+            self._events.notice(
+                f"{counted(lost, 'call was', 'calls were')} in flight when this run last stopped. They count at "
+                f"their worst-case price, and those that are still needed are sent again.{self._job_advice()}",
+                warning=True,
+            )
+        if not pending.call.service.billed:
+            async with self._fleet.free_slots:
+                attempt = Attempt(await self._send(pending), FREE)
+        else:
+            attempt = await self._send_in_turn(pending, hold_back)
+        # Nothing was awaited since the slot became free, so no later call can be on disk before this answer.
+        if pending.key and (reply := attempt.reply):
+            self._ledger.store(pending.key, reply)
+        self.announce(pending, attempt)
+        if attempt.outcome.fault == Fault.FATAL:
+            raise RunStoppedError(f"{pending.call.service.name}: {attempt.outcome.message}")
+        await self._ledger.committed()
+        return attempt
+
+    def announce(self, pending: PendingCall, attempt: Attempt) -> None:
+        call, (outcome, bill) = pending.call, attempt
+        if not outcome.fault:
+            self._accounts.itemize(pending, outcome)
+            self._accounts.warn(f"estimate/{call.service.name}", call.service.billing_warning(outcome.value))
+        for warning in self._accounts.take_warnings():
+            self._events.notice(warning, warning=True)
+        self._events.emit("call", call=call, scope=pending.scope, outcome=outcome, bill=bill, workers=self._fleet.size)
+
+    async def drain(self) -> None:
+        """Waits for the answers that are being paid for. Each call ends by its own time-out."""
+        if self._sending:
+            self._events.notice(
+                f"Waiting for {counted(len(self._sending), 'call')} in flight, so that their answers are kept. "
+                f"Ctrl-C leaves at once, and a resume then pays for them again.{self._job_advice()}",
+                warning=True,
+            )
+        while self._sending:
+            self._returned.clear()
+            await self._returned.wait()
+
+    def _job_advice(self) -> str:
+        timeouts = [file.spec.target.timeout or 0 for c in self._fleet.catalogs if (file := c.file).spec.target]
+        longest, seconds = max([self._fleet.execution.llm_timeout, *timeouts]), stop_wait_seconds()
+        if seconds is None or seconds >= longest:
+            return ""
+        return (
+            f" `ray job stop` kills this job after {seconds} s. To keep slower calls, submit it with "
+            f"{STOP_WAIT}={longest + _SECONDS_TO_CLOSE:.0f} under env_vars in its runtime environment."
+        )
+
+    async def _send_in_turn(self, pending: PendingCall, hold_back: Callable[[], bool]) -> Attempt:
+        """One call goes ahead: to fill a prompt cache, to show that the worst case holds, or to try new settings."""
+        call, caps = pending.call, self._accounts.budget.caps
+        name, metered = call.service.name, math.isfinite(caps.usd) or math.isfinite(caps.tokens)
+        kind: Hashable = call.service.cached_prefix(call.payload)
+        unproven = metered and (call.settings is not None or name not in self._answered)
+        if kind is None and (unproven or (call.settings and name in self._answered)):
+            kind = name, call.settings
+        if kind is None or not await self._firsts.leads(kind, patient=unproven):
+            return await self._send_billed(pending, hold_back)
+        outcome = None
+        try:
+            attempt = await self._send_billed(pending, hold_back)
+            outcome = attempt.outcome
+            return attempt
+        finally:
+            # Settings that only fail in some other way, such as by hanging, gain nothing from going one by one.
+            enough = (None,) if metered or not call.settings else (None, *(set(Fault) - set(EXCEPTIONS)))
+            self._firsts.returned(kind, answered=outcome is not None and outcome.fault in enough)
+
+    async def _send_billed(self, pending: PendingCall, hold_back: Callable[[], bool]) -> Attempt:
+        service, accounts = pending.call.service, self._accounts
+        worst = service.worst_case(pending.call.payload)
+        while (leaner := pending.call.leaner) and not accounts.budget.affords(Spend.of(worst)):
+            # The key stays, so a resume or a run with a higher cap finds this answer.
+            pending.call = replace(pending.call, payload=leaner[0], leaner=leaner[1:])
+            worst = service.worst_case(leaner[0])
+        permit = await self._fleet.limiter.acquire(service.name, worst.tokens // _BYTES_PER_TOKEN)
+        outcome, bill = None, FREE
+        try:
+            reservation = await accounts.reserve(pending, worst, at_risk=True)
+            try:
+                await self._ledger.committed()
+                if hold_back():
+                    raise HeldBackError
+            except BaseException:
+                accounts.release(reservation)
+                raise
+            try:
+                self._sending.add(pending)
+                outcome = _checked(pending, await self._send(pending))
+            finally:
+                self._sending.discard(pending)
+                self._returned.set()
+                bill = accounts.settle(reservation, service, outcome)
+        finally:
+            retry_after = outcome.retry_after if outcome else None
+            permit.release(_verdict(outcome), tokens=bill.tokens, retry_after=retry_after)
+        if not outcome.fault:
+            self._answered.add(service.name)
+        return Attempt(outcome, bill)
+
+    async def _send(self, pending: PendingCall) -> Outcome:
+        pending.sending = True
+        try:
+            return await self._fleet.send(pending.call, pending.mishaps, pending.worker)
+        finally:
+            pending.sending, pending.returned_at = False, time.monotonic()
+
+
+class _Firsts:
+    """Lets calls of a kind through one at a time, until one is answered."""
+
+    def __init__(self) -> None:
+        self._open: set[Hashable] = set()
+        self._ahead: dict[Hashable, asyncio.Event] = {}
+
+    async def leads(self, kind: Hashable, *, patient: bool) -> bool:
+        """If so, the others wait for `returned`. If it is slow they all follow, or only one if they are `patient`."""
+        while kind not in self._open:
+            if not (ahead := self._ahead.get(kind)):
+                self._ahead[kind] = ahead = asyncio.Event()
+                asyncio.get_running_loop().call_later(_LONGEST_HEAD_START, self._overdue, kind, ahead, patient)
+                return True
+            await ahead.wait()
+        return False
+
+    def returned(self, kind: Hashable, answered: bool) -> None:
+        if answered:
+            self._open.add(kind)
+        if ahead := self._ahead.pop(kind, None):
+            ahead.set()
+
+    def _overdue(self, kind: Hashable, ahead: asyncio.Event, patient: bool) -> None:
+        if not ahead.is_set():
+            self.returned(kind, answered=not patient)
+
+
+def _checked(pending: PendingCall, outcome: Outcome) -> Outcome:
+    """A reply that is no answer becomes a fault. It keeps its value only if that shows what it cost."""
+    try:
+        if not outcome.fault:
+            pending.call.service.check(pending.call.payload, outcome.value, pending.scope.case)
+    except CallError as error:
+        value = outcome.value if outcome.value.get("tokens") or outcome.value.get("usd") is not None else {}
+        return outcome._replace(value=value, fault=error.fault, message=error.message)
+    return outcome
+
+
+def _verdict(outcome: Outcome | None) -> Literal["ok", "throttled", "failed", "unused"]:
+    if outcome is None:
+        return "unused"
+    if outcome.fault == Fault.THROTTLED:
+        return "throttled"
+    return "ok" if outcome.fault in (None, Fault.REJECTED, Fault.CRASH, Fault.INTERRUPTED) else "failed"

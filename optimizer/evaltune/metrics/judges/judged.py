@@ -1,0 +1,138 @@
+"""What all judged metrics share: how a pair is graded so that its difference can be trusted."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from evaltune.metrics.judges.exhibits import DATA_RULE, REFERENCE_RULE, SIDES, Exhibit, lay_out
+from evaltune.metrics.judges.judge import Judge, NoVerdictError, Question, ask
+from evaltune.metrics.judges.rubrics import Flaw
+from evaltune.metrics.metric import Attempt, Grade, Metric, Order
+from evaltune.models.calls import Caller, Failure
+from evaltune.models.schemas import record
+
+# What a judge says of one answer in one call.
+V = TypeVar("V")
+T = TypeVar("T")
+
+_NOTHING_RETRIEVED = Failure("nothing_retrieved", "the agent retrieved nothing, and the metric needs passages")
+_UNSOURCED = Grade(0.0, _NOTHING_RETRIEVED.message, failure=_NOTHING_RETRIEVED)
+_STEPS: dict[Order, tuple[int, ...]] = {"forward": (1,), "backward": (-1,), "both": (1, -1)}
+_PAIR_RULE = (
+    "There are two replies to grade, called first and second. Blocks named so belong to that one alone, and "
+    "the others to both. Their order is random and means nothing. Hold both to the same standard, and give "
+    "equal scores unless one is really better."
+)
+
+
+class JudgedMetric(Metric, Generic[V]):
+    judged = True
+    calls_per_grade = 1
+    # The kinds of broken answer that its judge must catch.
+    flaws: tuple[Flaw, ...]
+    pass_or_fail = False
+
+    def __init__(self, judge: Judge, task: str, shape: str, schema: Mapping[str, Any], tokens: int) -> None:
+        """`shape` and `schema` describe the verdict on one answer, and `tokens` bounds it."""
+        self.judge, self.task = judge, task
+        self._shape, self._schema, self._tokens = shape, schema, tokens
+
+    def exhibit(self, attempt: Attempt) -> Exhibit | None:
+        """What the judge is shown. None if that must include passages and there are none."""
+        raise NotImplementedError
+
+    def read(self, verdict: Mapping[str, Any]) -> V:
+        """Raises `ValueError` for a verdict of another shape."""
+        raise NotImplementedError
+
+    async def assess(self, hear: Callable[[str], Awaitable[list[list[V]]]]) -> list[Grade]:
+        """A grade for each answer, or `NoVerdictError`.
+
+        `hear` asks the judge, with a preface. For each answer it gives one verdict for each order.
+        """
+        raise NotImplementedError
+
+    async def grade(self, attempt: Attempt, caller: Caller, salt: str = "") -> Grade:
+        """A `salt` gives a prompt that differs in nothing that should matter."""
+        exhibit = self.exhibit(attempt)
+        if exhibit is None:
+            return _UNSOURCED
+        return (await self._grade([exhibit], (1,), attempt.turn.input, caller, salt))[0]
+
+    async def grade_pair(self, first: Attempt, second: Attempt, caller: Caller, order: Order) -> tuple[Grade, Grade]:
+        one, other = self.exhibit(first), self.exhibit(second)
+        if one == other:
+            grade = await self.grade(first, caller)
+            return grade, grade
+        if one is None or other is None:
+            return await super().grade_pair(first, second, caller, order)
+        grades = await self._grade([one, other], _STEPS[order], first.turn.input, caller)
+        return grades[0], grades[1]
+
+    async def grades_pairs(self, attempt: Attempt, caller: Caller) -> bool:
+        """Whether the judge gives a verdict on this answer beside itself."""
+        grades = await self._grade([self.exhibit(attempt) or {}] * 2, (1,), attempt.turn.input, caller)
+        return grades[0].score is not None
+
+    async def _grade(
+        self, exhibits: list[Exhibit], steps: Sequence[int], case: str, caller: Caller, salt: str = ""
+    ) -> list[Grade]:
+        async def hear(preface: str) -> list[list[V]]:
+            # One order without the other would carry the judge's bias, so either one's failure is the pair's.
+            heard = await all_heard(
+                [ask(self.judge, self._question(exhibits[::step], preface, case, salt), caller) for step in steps]
+            )
+            in_order = [verdicts[::step] for verdicts, step in zip(heard, steps, strict=True)]
+            return [list(verdicts) for verdicts in zip(*in_order, strict=True)]
+
+        try:
+            return await self.assess(hear)
+        except NoVerdictError as error:
+            return [Grade(None, str(error))] * len(exhibits)
+
+    def _question(self, exhibits: list[Exhibit], preface: str, case: str, salt: str) -> Question[list[V]]:
+        paired = len(exhibits) > 1
+        shape = f'{{"first": {self._shape}, "second": {self._shape}}}' if paired else self._shape
+        system = [
+            "You grade the work of an AI agent. Neither length nor confidence earns anything by itself.",
+            self.task,
+            DATA_RULE,
+            *[_PAIR_RULE] * paired,
+            f"Give your reason before you score, in at most two sentences that name what to improve. "
+            f"Reply with one JSON object and nothing else:\n{shape}",
+        ]
+        material = [preface, lay_out(exhibits, salt), REFERENCE_RULE * ("rival" in exhibits[0])]
+
+        def read(reply: Mapping[str, Any]) -> list[V]:
+            verdicts = [reply.get(side) for side in SIDES] if paired else [reply]
+            if not all(isinstance(verdict, dict) for verdict in verdicts):
+                raise ValueError("the reply lacks `first` or `second`")
+            return [self.read(verdict or {}) for verdict in verdicts]
+
+        return Question(
+            "\n\n".join(system),
+            "\n\n".join(filter(None, material)),
+            record(**dict.fromkeys(SIDES, self._schema)) if paired else self._schema,
+            self._tokens * len(exhibits),
+            case,
+            read,
+        )
+
+
+async def settle(work: Sequence[Awaitable[T]]) -> list[T | NoVerdictError]:
+    """Waits for all, so that a grade's bill does not depend on which call came back first."""
+    results: list[T | NoVerdictError] = []
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException) and not isinstance(result, NoVerdictError):
+            raise result
+        results.append(result)
+    return results
+
+
+async def all_heard(work: Sequence[Awaitable[T]]) -> list[T]:
+    heard: list[T] = []
+    for result in await settle(work):
+        if isinstance(result, NoVerdictError):
+            raise result
+        heard.append(result)
+    return heard

@@ -1,0 +1,70 @@
+"""report.html: one file that needs no network, and can reach none."""
+
+import base64
+import hashlib
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+
+import jinja2
+
+from evaltune.errors import counted
+from evaltune.report import wording
+from evaltune.report.diffs import word_diff
+from evaltune.report.escapes import escaped
+from evaltune.report.html import charts
+from evaltune.report.knobs import knobs
+from evaltune.report.outcomes import Confusion, case_gain
+from evaltune.report.record import Record
+
+_HERE = Path(__file__).parent
+
+
+def render_html(record: Record) -> str:
+    style, script = ((_HERE / name).read_text(encoding="utf-8") for name in ("report.css", "report.js"))
+    return (
+        _environment()
+        .get_template("report.html.j2")
+        .render(
+            record=record,
+            summary=record.summary,
+            knobs=knobs(record),
+            fixed=record.fixed,
+            broken=record.broken,
+            confusion=Confusion.of(record.pairs),
+            style=style,
+            script=script,
+            policy=f"default-src 'none'; style-src {_allowed(style)}; script-src {_allowed(script)}; "
+            "img-src data:; base-uri 'none'; form-action 'none'",
+        )
+    )
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    """Kept, because compiling the templates takes longer than filling them."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE),
+        autoescape=True,
+        finalize=lambda value: escaped(value) if type(value) is str else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "points": lambda share: wording.points(share).replace("-", "−"),
+        "dollars": wording.dollars,
+        "clipped": wording.clipped,
+        "shown": wording.shown_value,
+        "count": "{:,}".format,
+        "counted": counted,
+        "score": lambda value: "–" if value is None else f"{value:.3f}",
+        "share": lambda value: "–" if value is None else f"{value:.0%}",
+        "moment": lambda time: f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M} UTC",
+    }
+    environment.globals |= {"charts": charts, "wording": wording, "word_diff": word_diff, "case_gain": case_gain}
+    return environment
+
+
+def _allowed(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

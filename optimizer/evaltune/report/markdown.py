@@ -1,0 +1,152 @@
+"""report.md: the essentials, for a pull request. Whatever users and models wrote stays text."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from evaltune.errors import counted
+from evaltune.report.diffs import line_diff
+from evaltune.report.escapes import escaped
+from evaltune.report.record import Record, Row
+from evaltune.report.wording import (
+    COST_GROUPS,
+    LEAD_HOMES,
+    clipped,
+    dollars,
+    points,
+    printable,
+    shown_value,
+    stop_sentence,
+)
+
+# GitHub takes 65,536 characters in a pull request.
+_LONGEST_DIFFS, _LONGEST_NAME, _MOST_ROWS = 40_000, 80, 10
+
+
+def render_markdown(record: Record) -> str:
+    blocks = [
+        f"# {_text(record.manifest['agent'])}",
+        f"**{_text(record.headline)}** {_text(record.cost)}",
+        "\n".join(
+            f"- {_text(line)}" for line in [*(f"Changed {line}" for line in record.change_lines), *record.remarks]
+        ),
+        *(
+            f"{_text(text)}: {_code(code, len(code))}" if code else f"{_text(text)}."
+            for text, code in record.next_steps
+        ),
+        *_change(record),
+        *_metrics(record),
+        *_cases(record),
+        *_judges(record),
+        *_cost(record),
+        _closing(record),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _change(record: Record) -> Iterator[str]:
+    if changes := record.changes(record.lead):
+        yield f"## The change\n\n{LEAD_HOMES[record.verdict]}"
+    for change in changes:
+        before, after = escaped(shown_value(change.before)), escaped(shown_value(change.after))
+        if "\n" not in before + after and max(len(before), len(after)) <= _LONGEST_NAME / 2:
+            yield f"{_code(change.path)}: {_code(before)} → {_code(after)}"
+        else:
+            diff = clipped(line_diff(before, after), _LONGEST_DIFFS // len(changes))
+            fence = _backticks(diff, 3)
+            yield f"{_code(change.path)}:\n\n{fence}diff\n{diff}\n{fence}"
+
+
+def _metrics(record: Record) -> Iterator[str]:
+    if not (summary := record.summary) or not record.lead:
+        return
+    yield "## Before and after"
+    losses = [
+        [split, f"{loss['original']:.3f}", f"{loss['lead']:.3f}", _gain(record, split, loss)]
+        for split, loss in summary["losses"].items()
+        if loss and None not in loss.values()
+    ]
+    yield _table(["Loss on", "Original", "Lead", "Gain"], losses)
+    for split, changes in list(record.metric_changes.items())[:1]:
+        rows = [
+            [
+                _cell(name),
+                f"{change['original']:.3f}",
+                f"{change['lead']:.3f}",
+                points(change["gain"]),
+                "" if change["low"] is None else f"{points(change['low'])} to {points(change['high'])}",
+            ]
+            for name, change in changes.items()
+        ]
+        yield _table([f"Metric on {split}", "Original", "Lead", "Change", "95% interval"], rows)
+    if guards := (summary["validation"] or {}).get("guards"):
+        red = [f"{_code(g['name'])} ({g['before']:.4g} to {g['after']:.4g})" for g in guards if g["red"]]
+        yield f"Red guards: {', '.join(red)}." if red else "No guard is red."
+
+
+def _gain(record: Record, split: str, loss: Row) -> str:
+    # The race rotates its cases, so only the raw rule has a pair on train.
+    return points(loss["original"] - loss["lead"]) if split in record.metric_changes else "different cases"
+
+
+def _cases(record: Record) -> Iterator[str]:
+    if record.pairs:
+        fixed, broken = record.fixed, record.broken
+        names = ", ".join(_code(pair["name"]) for pair in broken[:_MOST_ROWS])
+        yield (
+            f"Of {counted(len(record.pairs), 'case')} that both answered, {counted(len(fixed), 'is', 'are')} fixed and "
+            f"{len(broken):,} broken{': ' * bool(broken)}{names}{', …' if len(broken) > _MOST_ROWS else '.'}"
+        )
+
+
+def _judges(record: Record) -> Iterator[str]:
+    if record.judges:
+        yield "## Judges\n\n" + "\n".join(
+            f"- {_code(name)}: {'passed' if health['passed'] else 'failed'} calibration. "
+            + _text(" ".join(health["problems"]))
+            for name, health in record.judges.items()
+        )
+
+
+def _cost(record: Record) -> Iterator[str]:
+    rows = [
+        [f"{title}: {_cell(name)}", f"{bill['calls']:,}", dollars(bill["usd"]), dollars(bill["list_usd"])]
+        for key, title in COST_GROUPS.items()
+        for name, bill in sorted(record.spending["cost_by"].get(key, {}).items(), key=lambda item: -item[1]["usd"])[
+            :_MOST_ROWS
+        ]
+    ]
+    if rows:
+        yield "## Cost\n\n" + _table(["", "Calls", "As billed", "Without the cache"], rows)
+
+
+def _closing(record: Record) -> str:
+    stop = f" {_text(stop_sentence(record.summary['stop_reason']))}" if record.summary else ""
+    run = f"Run {_code(record.folder.run_id)}, {counted(len(record.trials), 'trial')}."
+    return f"{run}{stop} `report.html` has the trials and the cases."
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, [":--", *["--:"] * (len(head) - 1)], *rows])
+
+
+def _text(text: str) -> str:
+    plain = re.sub(
+        r"[\\`*\[\]<>|~&!#]|(?<![^\W_])_|_(?![^\W_])|\$(?![\d.,]+[\s,.]|[\d.,]+$)", r"\\\g<0>", printable(text)
+    )
+    # No escape keeps GitHub from making a mention, a reference or a link of these. A word joiner does.
+    return re.sub(r"@|#|:(?=//)|www(?=\.)", "\\g<0>\u2060", plain, flags=re.IGNORECASE)
+
+
+def _code(text: str, most: int = _LONGEST_NAME) -> str:
+    line = clipped(printable(text), most)
+    fence, padding = _backticks(line, 1), " " * ("`" in line or not line)
+    return f"{fence}{padding}{line}{padding}{fence}"
+
+
+def _cell(text: str) -> str:
+    # A table is split at its bars before code spans are read.
+    return _code(text).replace("|", "¦")
+
+
+def _backticks(text: str, fewest: int) -> str:
+    return "`" * max([fewest, *(len(run) + 1 for run in re.findall("`+", text))])

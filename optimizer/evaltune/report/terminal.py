@@ -1,0 +1,131 @@
+"""Progress: JSON lines for programs, and plain lines for people, with a live panel beneath on a terminal."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+import orjson
+
+from evaltune.errors import counted
+from evaltune.events import DETAIL_EVENTS, Event, Listener
+from evaltune.report.status import Status
+from evaltune.report.wording import OUTCOMES, clipped, points, printable, shown_value
+
+JSON_STYLES = ("json", "json-stderr")
+_SECONDS_BETWEEN_PLAIN_STATUS = 15
+_LONGEST_SUMMARY, _LONGEST_ERROR = 90, 240
+
+
+@contextmanager
+def progress(style: str | None) -> Iterator[list[Listener]]:
+    """The listener for a value of `--progress`, if it has one."""
+    if style in JSON_STYLES:
+        yield [_json_lines(sys.stdout if style == "json" else sys.stderr)]
+    elif style == "auto" and sys.stderr.isatty():
+        with _live(Status()) as listener:
+            yield [listener]
+    else:
+        yield [_plain(Status())] if style else []
+
+
+def _json_lines(stream: TextIO) -> Listener:
+    def write(event: Event) -> None:
+        # A finished run has nothing to say but its result, and says it each time.
+        if event.name not in DETAIL_EVENTS and (not event.replayed or event.name == "run_completed"):
+            # Written in ASCII: some readers end a line at U+2028, and some pipes are not UTF-8.
+            print(json.dumps(orjson.loads(orjson.dumps(event.as_json()))), file=stream, flush=True)
+
+    return write
+
+
+@contextmanager
+def _live(status: Status) -> Iterator[Listener]:
+    from rich.console import Console, Group
+    from rich.live import Live
+    from rich.text import Text
+
+    console = Console(stderr=True)
+
+    def show(event: Event) -> None:
+        status.update(event)
+        if line := describe(event):
+            one_row = event.name == "trial" and not event.data["error"]
+            console.print(Text(line, _style(event)), no_wrap=one_row, overflow="ellipsis" if one_row else "fold")
+
+    with Live(
+        console=console,
+        get_renderable=lambda: Group(*status.panel()),
+        refresh_per_second=5,
+        transient=True,
+        redirect_stdout=False,
+    ):
+        yield show
+
+
+def describe(event: Event) -> str | None:
+    data = event.data
+    match None if event.replayed else event.name:
+        case "notice":
+            line = "Warning: " * data["warning"] + data["message"]
+        case "run_started":
+            line = f"{'Resuming' if data['resumed'] else 'Starting'} run {data['run_id']} of {data['agent']}"
+        case "calibrated" if "min_delta" in data:
+            line = f"Judges passed calibration; min_delta is {data['min_delta']:.3f}"
+        case "calibrated":
+            judges = data["judges"] or {}
+            line = "Judges: " + ", ".join(f"{n} {'passed' if j['passed'] else 'failed'}" for n, j in judges.items())
+        case "baseline":
+            line = f"Baseline: loss {data['loss']:.3f} on {counted(data['cases'], 'case')}"
+        case "phase_started":
+            line = f"Cycle {data['cycle'] + 1}, {data['phase']} phase"
+        case "trial":
+            line = _trial_line(data)
+        case "gate":
+            # No interval: it is two-sided, so it can include 0 beside a pass.
+            result = f"{points(data['gain'])} points on {counted(data['cases'], 'case')}, "
+            result += f"one-sided p = {data['p_value']:.2g} against a level of {data['alpha']:.3g}"
+            line = f"Gate {'passed' if data['passed'] else 'not passed'}: {result}"
+            line += "".join(f"; red guard: {guard['name']}" for guard in data["guards"] if guard["red"])
+        case _:
+            return None
+    return printable(line).rstrip()
+
+
+def _trial_line(trial: Mapping[str, Any]) -> str:
+    values = (f"{path.removeprefix('model.')} {shown_value(value)}" for path, value in trial["params"].items())
+    change = (trial["phase"] != "numeric" and trial["edit_summary"]) or ", ".join(values)
+    error = clipped(trial["error"] or "", _LONGEST_ERROR)
+    if trial["gain"] is None:
+        result = error or clipped(change, _LONGEST_SUMMARY)
+    else:
+        result = f"{points(trial['gain']):>6} on {counted(trial['cases'], 'case'):>9}  {change}"
+        result = clipped(result, _LONGEST_SUMMARY) + f"  Error: {error}" * bool(error)
+    return f"  {trial['trial_id']:>3}  {OUTCOMES[trial['outcome']]:<12} {result}"
+
+
+def _style(event: Event) -> str:
+    data = event.data
+    if data.get("warning") or data.get("passed") is False:
+        return "yellow"
+    if data.get("accepted") is True or data.get("passed"):
+        return "green"
+    return {"phase_started": "bold", "trial": "dim"}.get(event.name, "")
+
+
+def _plain(status: Status) -> Listener:
+    shown = time.monotonic()
+
+    def show(event: Event) -> None:
+        nonlocal shown
+        status.update(event)
+        line = None if event.name in DETAIL_EVENTS else describe(event)
+        if line is None and time.monotonic() - shown > _SECONDS_BETWEEN_PLAIN_STATUS:
+            line = f"  {status}"
+        if line:
+            shown = time.monotonic()
+            print(line, file=sys.stderr, flush=True)
+
+    return show

@@ -1,0 +1,1 @@
+"""An agent and its scoring, on an actor or in the driver."""

@@ -1,0 +1,134 @@
+"""`compare`: a paired verdict on two agents, with no search."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from evaltune.agents.apart import KeptApart
+from evaltune.errors import InputError, counted
+from evaltune.gateway.gateway import Scope
+from evaltune.metrics.judges.choice import require_independent
+from evaltune.report.escapes import escaped
+from evaltune.report.side_effects import fallen_groups, paired_per_case
+from evaltune.report.wording import (
+    case_cost_sentences,
+    cost_sentence,
+    gain_with_interval,
+    harm_sentences,
+    red_guards,
+)
+from evaltune.run.checks.estimate import require_budget
+from evaltune.run.full_pass import FullPassRunner, spread_first
+from evaltune.run.options import Options
+from evaltune.run.paid import Paid, paid_by
+from evaltune.run.project import Project
+from evaltune.run.session import one_off
+from evaltune.run.tuned_on import TunedOn, tuned_on, tuned_where
+from evaltune.search.evidence import Evidence, written_min_delta
+from evaltune.spec.agent_file import AgentFile
+from evaltune.spec.candidate import ORIGINAL, Candidate
+from evaltune.spec.cases import Case
+from evaltune.spec.identity import digest
+
+_SECOND = Candidate({"agent": "B"})
+# With fewer, agreeing on every case is too easy to mean much.
+_FEWEST_TO_AGREE = 20
+
+
+@dataclass(frozen=True)
+class Comparison(Paid):
+    verdict: Literal["better", "worse", "same", "unproven"]
+    # A's loss minus B's.
+    gain: float
+    low: float
+    high: float
+    guards: list[dict[str, Any]]
+    cases: int
+    a: dict[str, Any]
+    b: dict[str, Any]
+    # The labels and tags on which B clearly scores lower.
+    fell: list[dict[str, Any]]
+    # The price, tokens and latency of one answer of `a` and of `b`, and `latency_changed`.
+    per_case: dict[str, Any]
+    # How many cases were left out because A or B was tuned on them, and in which runs.
+    left_out: int
+    tuned_in: list[str]
+
+    def __str__(self) -> str:
+        gain = gain_with_interval(vars(self))
+        lines = [f"Verdict: {self.verdict}. B's gain over A is {gain} on {counted(self.cases, 'case')}."]
+        if self.left_out:
+            cases = counted(self.left_out, "case was", "cases were")
+            lines.append(f"{cases} left out, because A or B was tuned on them ({tuned_where(self.tuned_in)}).")
+        if self.verdict == "better" and self.low <= 0:
+            lines.append("The test is one-sided. The interval is two-sided and more cautious, so it can include 0.")
+        lines += [
+            f"  {name}: {value:.3f} to {self.b['metrics'][name]:.3f}"
+            for name, value in self.a["metrics"].items()
+            if name in self.b["metrics"]
+        ]
+        lines += harm_sentences(red_guards(vars(self)), self.fell)
+        sides = {"original": self.per_case["a"], "lead": self.per_case["b"]}
+        lines += case_cost_sentences(self.per_case | sides, "B", "A")
+        return escaped("\n".join([*lines, cost_sentence(vars(self))]))
+
+
+async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
+    """A's file gives the metrics, the statistics, the caps and the cases, less those that either was tuned on."""
+    first, second = (
+        Project(a),
+        Project(b.with_settings({("evaluations", "optimizer", "budget"): _budget_for_b(a, b)})),
+    )
+    require_independent(first.scorecard.metrics, second.file)
+    agents = {ORIGINAL: first.agent_for(ORIGINAL), _SECOND: KeptApart(second.agent_for(ORIGINAL))}
+    salt = digest(first.agent_parts(), second.agent_parts())
+    scoring = digest(first.scoring, second.agent_parts(), second.search.budget.model_dump(include={"prices"}))
+    seen = tuned_on([first, second], first.suite.cases, options.output)
+    cases, spec = _held_out(first, seen), first.search
+    await require_budget(first, cases, 2 * len({case.group for case in cases}), "a pass of both agents")
+    async with one_off("compare", [first, second], options) as gateway:
+        runner = FullPassRunner(agents.__getitem__, first.scorecard, gateway, spec.acceptance.repeats, scoring)
+        pairs = await runner.duel(ORIGINAL, _SECOND, spread_first(cases), Scope("compare", salt=salt))
+        paid = paid_by(gateway, first, second)
+    evidence = Evidence(pairs, first.scorecard.loss, spec)
+    shown = evidence.as_json()
+    figures = {key: shown[key] for key in ("gain", "low", "high", "guards", "cases")}
+    costs = paired_per_case(pairs)
+    return Comparison(
+        **paid,
+        verdict=_verdict(evidence),
+        **figures,
+        a=shown["original"],
+        b=shown["lead"],
+        fell=fallen_groups(pairs, evidence.loss),
+        per_case={"a": costs["original"], "b": costs["lead"], "latency_changed": costs["latency_changed"]},
+        left_out=len(first.suite.cases) - len(cases),
+        tuned_in=seen.runs,
+    )
+
+
+def _held_out(project: Project, seen: TunedOn) -> list[Case]:
+    if cases := [case for case in project.suite.cases if case.group not in seen.clusters]:
+        return cases
+    raise InputError(
+        f"{project.file.source}: no case is left to compare on, because A or B was tuned on all of them "
+        f"({tuned_where(seen.runs)}). Give A new cases, or tune with cases held out for test, which "
+        "`acceptance.rule: raw` does not do."
+    )
+
+
+def _budget_for_b(a: AgentFile, b: AgentFile) -> dict[str, Any]:
+    """A's caps, so that B too must have a price under a dollar cap, and the prices of both."""
+    first, second = (file.spec.evaluations.optimizer.budget.model_dump() for file in (a, b))
+    return first | {"prices": first["prices"] | second["prices"]}
+
+
+def _verdict(evidence: Evidence) -> Literal["better", "worse", "same", "unproven"]:
+    spec, contrast = evidence.spec, evidence.contrast
+    margin = spec.tolerance or written_min_delta(spec)
+    lost = contrast.gain < -margin and contrast.reversed.p_better <= spec.acceptance.alpha
+    if lost or any(guard.red for guard in evidence.guards):
+        return "worse"
+    if evidence.proves(spec.acceptance.alpha, margin):
+        return "better"
+    agree = contrast.clusters >= _FEWEST_TO_AGREE and not contrast.differences.any()
+    return "same" if agree or max(map(abs, contrast.interval)) <= margin else "unproven"

@@ -1,0 +1,1 @@
+"""Measures the judges before and during a run."""

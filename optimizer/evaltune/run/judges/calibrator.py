@@ -1,0 +1,262 @@
+"""Puts a project's judges to the test, on the original agent's answers to train cases."""
+
+import math
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from statistics import fmean
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+from evaltune.agents.answer import Answer
+from evaltune.errors import InputError, suggest
+from evaltune.gateway.budget import NOTHING, CapReachedError, Spend
+from evaltune.gateway.gateway import Gateway, GatewayCaller, Scope
+from evaltune.metrics.judges.breakage import exemplary, plain_fact
+from evaltune.metrics.judges.calibration import Findings
+from evaltune.metrics.judges.judge import ModelJudge
+from evaltune.metrics.judges.judged import JudgedMetric
+from evaltune.metrics.judges.labels import read_labels
+from evaltune.metrics.judges.probes import GRADES_PER_PROBE, Probe
+from evaltune.metrics.metric import Attempt
+from evaltune.metrics.scorecard import Entry
+from evaltune.metrics.scored import total
+from evaltune.models.calls import Bill
+from evaltune.rollouts.runner import Runner
+from evaltune.run.project import Project
+from evaltune.spec.candidate import ORIGINAL, Candidate
+from evaltune.spec.cases import Case
+from evaltune.spec.identity import digest
+from evaltune.spec.splits import distinct
+from evaltune.tasks import together
+
+PHASE = "calibration"
+_SITTING = "calibration/sitting"
+# The fewest and the usual number of probes. A panel's grade is already the consensus of many calls.
+_PROBES, _PANEL_PROBES = (6, 12), (3, 4)
+_MOST_ANCHORS = 12
+# Good answers that the judge is asked to write, and that the listed candidates are asked for.
+_EXEMPLARS = 3
+# The share of a tight budget's spare calls that buys probes beyond the fewest.
+_SPARE_SHARE = 0.25
+
+
+class Spot(NamedTuple):
+    """A turn that a judged metric scores."""
+
+    case: Case
+    turn: int
+    entry: Entry
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A judged metric, with all that it can be examined on."""
+
+    key: str
+    metric: JudgedMetric[Any]
+    spots: Sequence[Spot]
+    labelled: Sequence[tuple[Attempt, float]]
+    size: int
+
+    @property
+    def usual_size(self) -> int:
+        return min(_sizes(self.metric)[1], max(len(self.spots), _sizes(self.metric)[0]))
+
+    @property
+    def anchors(self) -> int:
+        """How many of its answers are graded again to measure drift."""
+        return min(_MOST_ANCHORS, math.ceil(self.size / 2))
+
+    @property
+    def calls(self) -> int:
+        """Without retries, and without a second look."""
+        grades = GRADES_PER_PROBE * self.size + self.size % 2 + len(self.labelled)
+        return grades * self.metric.calls_per_grade
+
+
+def subjects(project: Project, train: Sequence[Case], *, deciding: bool) -> list[Subject]:
+    """Each at its smallest size. Raises `InputError` for labels that cannot be used."""
+    scorecard, written = project.scorecard, project.spec.evaluations.calibration.cases
+    judged = {key: m for key, m in scorecard.metrics.items() if isinstance(m, JudgedMetric)}
+    sources = _label_sources(project, list(judged))
+    found = []
+    for key, metric in judged.items():
+        if deciding and key not in scorecard.loss.weights:
+            continue
+        last_turns = (
+            [Spot(case, turn, entry) for turn, entry in scorecard.plan(case) if entry.key == key][-1:]
+            for case in distinct(train)
+        )
+        wanted = 2 * (written or _sizes(metric)[1])
+        if spots := list(islice((spot for last in last_turns for spot in last), wanted)):
+            labelled = _labelled(project, spots[0].entry, sources[key], train) if key in sources else []
+            found.append(Subject(key, metric, spots, labelled, written or _sizes(metric)[0]))
+    return found
+
+
+def enlarged(smallest: Sequence[Subject], project: Project, spare_calls: float = math.inf) -> list[Subject]:
+    """Up to the usual size, as far as the budget allows. A size that the user wrote stays."""
+    if project.spec.evaluations.calibration.cases or not smallest:
+        return list(smallest)
+    price = GRADES_PER_PROBE * sum(subject.metric.calls_per_grade for subject in smallest)
+    more = max(0.0, _SPARE_SHARE * spare_calls / price)
+    return [replace(subject, size=int(min(subject.usual_size, subject.size + more))) for subject in smallest]
+
+
+class JudgeCalibrator:
+    def __init__(self, project: Project, runner: Runner, gateway: Gateway, *, before_search: bool = False) -> None:
+        self._project, self._runner, self._gateway = project, runner, gateway
+        self._passed = f"calibration/passed/{digest(project.parts())}"
+        # Grades belong to their sitting, because the judge behind a name may change. A run whose cap was
+        # raised takes up the sitting that it passed, and so pays for none of them again.
+        passed = gateway.ledger.recall_earlier(self._passed) if before_search else []
+        self.sitting = gateway.ledger.decide(_SITTING, lambda: passed[0] if passed else uuid4().hex)
+        self._agent_bills: list[Bill] = []
+        self._judge_callers: list[GatewayCaller] = []
+
+    @property
+    def answer_price(self) -> Spend:
+        return Spend.of(total(self._agent_bills)).times(1 / len(self._agent_bills))
+
+    @property
+    def judge_call_price(self) -> Spend:
+        spent = Spend.of(total(caller.bill for caller in self._judge_callers))
+        return spent.times(1 / spent.calls) if spent.calls else NOTHING
+
+    def adjourn(self, *, passed: bool) -> None:
+        """After a failure, the next calibrator on this ledger asks everything anew."""
+        if passed:
+            self._gateway.ledger.remember(self._passed, self.sitting)
+        else:
+            self._gateway.ledger.remember(_SITTING, uuid4().hex)
+
+    async def examine(self, subject: Subject) -> Findings:
+        limits = self._project.spec.evaluations.calibration
+        probes = await self._probe(subject, 0)
+        grades = await together(
+            [subject.metric.grade(attempt, self.caller(attempt, "label")) for attempt, _ in subject.labelled]
+        )
+        scored = zip(subject.labelled, grades, strict=True)
+        labelled = [(own, grade.score) for (_, own), grade in scored if grade.score is not None]
+        findings = Findings(probes, labelled, limits)
+        if findings.near_miss:
+            with suppress(CapReachedError):
+                findings = replace(findings, probes=[*probes, *await self._probe(subject, subject.size)])
+        if not findings.faults and (findings.flat or not any(probe.separated for probe in findings.probes)):
+            async for probe, sample in self._exemplars(subject, probes):
+                if sample and not sample.answer.failure:
+                    await probe.try_exemplar(sample, self.caller)
+                    if not findings.flat:
+                        break
+        return findings
+
+    async def drift(self, anchors: Sequence[Probe], check: str) -> float | None:
+        """How much higher the anchors score now than they did in calibration."""
+        # Each check has prompts of its own. A gateway that caches replies would hide any drift behind the old ones.
+        grades = await together(
+            [p.metric.grade(p.attempt, self.caller(p.attempt, (p.number, "drift")), check) for p in anchors]
+        )
+        pairs = zip(anchors, grades, strict=True)
+        moves = [now.score - fmean(then.retest) for then, now in pairs if then.retest and now.score is not None]
+        return fmean(moves) if moves else None
+
+    def caller(self, attempt: Attempt, name: object) -> GatewayCaller:
+        caller = GatewayCaller(self._gateway, Scope(PHASE, case=attempt.case, salt=(self.sitting, name)))
+        self._judge_callers.append(caller)
+        return caller
+
+    async def _probe(self, subject: Subject, start: int) -> list[Probe]:
+        # A suite with few cases has them probed more than once.
+        spots = list(islice(cycle(subject.spots), start, start + subject.size))
+        answers = await together([self._answer(spot.case) for spot in spots])
+        self._refuse_a_rejected_agent(answers)
+        probes = [
+            Probe(_judged(spot.entry), spot.entry.attempt(spot.case, spot.turn, answered), number)
+            for number, (spot, answered) in enumerate(zip(spots, answers, strict=True), start)
+        ]
+        await together([probe.run(self.caller) for probe in probes])
+        missed = [probe for probe in probes if probe.caught is False and probe.metric.flaws == ("ruined",)]
+        limits = self._project.spec.evaluations.calibration
+        if missed and (Findings(probes, [], limits).caught or 0) < limits.min_caught:
+            await missed[0].tailor(self.caller)
+            if missed[0].caught:
+                await together([probe.tailor(self.caller) for probe in missed[1:]])
+        return probes
+
+    async def _exemplars(
+        self, subject: Subject, probes: Sequence[Probe]
+    ) -> AsyncIterator[tuple[Probe, Attempt | None]]:
+        """Answers that should be good, from all who can give one. They tell a bad agent from a blind judge."""
+        project, first = self._project, probes[0]
+        for probe in probes[:_EXEMPLARS]:
+            caller = self.caller(probe.attempt, probe.number)
+            if not (sample := await exemplary(probe.metric.judge, probe.metric, probe.attempt, caller)):
+                break
+            yield probe, sample
+        yield first, plain_fact(first.metric, first.attempt)
+        if (model := project.spec.model) and not project.spec.target:
+            # Some judges can only grade. The agent lends its model, but not a limit that suits only its own answers.
+            unbounded = model.model_validate(model.model_dump(exclude_unset=True, exclude={"max_tokens"}))
+            writer = ModelJudge(project.catalog.model(unbounded), may_judge_itself=True)
+            yield first, await exemplary(writer, first.metric, first.attempt, self.caller(first.attempt, "writer"))
+        # Measuring a judge is no reason to deploy anything.
+        if not (project.spec.target and project.spec.target.deploy):
+            for probe, spot, listed in zip(
+                probes[:_EXEMPLARS], subject.spots, cycle(project.search.candidates), strict=False
+            ):
+                answered = await self._answer(spot.case, Candidate(listed.patch))
+                yield probe, spot.entry.attempt(spot.case, spot.turn, answered)
+
+    async def _answer(self, case: Case, candidate: Candidate = ORIGINAL) -> tuple[Answer, ...]:
+        answered = await self._runner.answer(candidate, case, PHASE)
+        self._agent_bills.append(answered.bill)
+        return answered.answers
+
+    def _refuse_a_rejected_agent(self, answers: Sequence[tuple[Answer, ...]]) -> None:
+        failures = [answered[0].failure for answered in answers]
+        if failures[0] and all(failure and failure.kind == "rejected" for failure in failures):
+            # Asked again next time, when the cause may be gone.
+            self._gateway.ledger.forget_failures()
+            key = "target" if self._project.spec.target else "model"
+            raise InputError(f"Every request of the original agent was rejected. Check `{key}`. {failures[0].message}")
+
+
+def _sizes(metric: JudgedMetric[Any]) -> tuple[int, int]:
+    return _PROBES if metric.calls_per_grade == 1 else _PANEL_PROBES
+
+
+def _judged(entry: Entry) -> JudgedMetric[Any]:
+    if not isinstance(entry.metric, JudgedMetric):
+        raise InputError(f"'{entry.key}' names both a judged metric and one of another kind. Rename one.")
+    return entry.metric
+
+
+def _label_sources(project: Project, keys: list[str]) -> dict[str, Any]:
+    labels = project.spec.evaluations.calibration.labels
+    where = f"{project.file.source}: evaluations.calibration.labels"
+    if labels is None or not keys:
+        return {}
+    if not isinstance(labels, dict):
+        if len(keys) > 1:
+            raise InputError(f"{where}: say which metric these score, as in `labels: {{{keys[0]}: FILE}}`.")
+        return {keys[0]: labels}
+    if unknown := labels.keys() - set(keys):
+        raise InputError(f"{where}: no judged metric is called '{min(unknown)}'. {suggest(min(unknown), keys)}")
+    return labels
+
+
+def _labelled(project: Project, entry: Entry, source: Any, train: Sequence[Case]) -> list[tuple[Attempt, float]]:
+    found = []
+    for case, text, score in read_labels(source, project.file, project.suite.cases, train):
+        attempt = entry.attempt(case, 0, (Answer(text, retrieved=case.turns[0].retrieval_context),))
+        usable = entry.metric.applies(attempt.turn) and _judged(entry).exhibit(attempt)
+        if (failure := attempt.answer.failure) or not usable:
+            cause = failure.message if failure else "it lacks a `ground_truth` or `retrieval_context`"
+            raise InputError(
+                f"{project.file.source}: evaluations.calibration.labels: '{entry.key}' cannot score the "
+                f"label for {case.input[:60]!r}: {cause}. Complete it, or remove it."
+            )
+        found.append((attempt, score))
+    return found

@@ -1,0 +1,146 @@
+"""The proposers that a project's axes call for, in the order of their phases."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from uuid import uuid4
+
+from evaltune.agents.response_format import ResponseFormat
+from evaltune.errors import InputError
+from evaltune.gateway.gateway import Gateway, GatewayCaller, Scope
+from evaltune.models.calls import Call, Reply
+from evaltune.models.catalog import Model
+from evaltune.models.chat import Completion, Prompt
+from evaltune.run.project import Project
+from evaltune.search.context import Context
+from evaltune.search.proposal import Proposer
+from evaltune.search.proposers.demos import DemosProposer
+from evaltune.search.proposers.listed import CustomProposer, ListedProposer
+from evaltune.search.proposers.numeric import NumericProposer
+from evaltune.search.proposers.rewriter import Variant
+from evaltune.search.proposers.textual import BRIEFING_CHARS, TextualProposer
+from evaltune.spec.space import tunable_value
+from evaltune.spec.variables import expand_text
+from evaltune_cluster.errors import ClusterError
+
+if TYPE_CHECKING:
+    from evaltune_cluster.studies import StudyStorage
+
+_JOURNAL = "optuna.journal"
+_CHARS_PER_TOKEN = 2.5
+# Thinking counts against max_tokens. It gets less room when a cap could not reserve the most.
+_THINKING_TOKENS = (8000, 4000, 2000, 1000)
+# Small models have short contexts and write slowly.
+_SMALL_BRIEFING_CHARS, _SMALL_ANSWER_TOKENS = 4000, 300
+_PROPOSER_TEMPERATURE = 0.7
+
+
+def proposer_model(project: Project) -> Model | None:
+    """The Critic's and the Applier's. The agent lends its model, but not limits that suit only its own answers."""
+    search = project.search
+    if not search.axes.textual:
+        return None
+    if not (spec := search.proposer or project.spec.model):
+        raise InputError(
+            f"{project.file.source}: a textual axis needs a model to rewrite it. Add under evaluations.optimizer:\n"
+            "  proposer: {provider: anthropic, name: claude-sonnet-5-6}"
+        )
+    own = spec.model_fields_set if search.proposer else set()
+    defaults = {"temperature": _PROPOSER_TEMPERATURE, "top_p": None, "effort": None}
+    return project.catalog.model(spec.model_copy(update={k: v for k, v in defaults.items() if k not in own}))
+
+
+def sized_for(project: Project, model: Model, chars: int) -> Model:
+    """The proposer, with room for a reply of `chars` characters. A `max_tokens` that the user wrote stays."""
+    spec, written = model.spec, project.search.proposer
+    if written and "max_tokens" in written.model_fields_set:
+        return model
+    thinking = _THINKING_TOKENS if not spec.takes_sampling or spec.effort else (0,)
+    most, *leaner = (int(chars / _CHARS_PER_TOKEN) + room for room in thinking)
+    if spec.provider == "local":
+        most, leaner = min(most, _SMALL_ANSWER_TOKENS), []
+    return Model(spec.model_copy(update={"max_tokens": most}), model.api, tuple(leaner))
+
+
+def study_database(project: Project, notify: Callable[[str], None] | None = None) -> "StudyStorage | None":
+    """The database for the Optuna studies, if the user has named one. Without `notify`, it is not contacted."""
+    file = project.file
+    written = file.spec.execution.storage or file.environment.get("EVALTUNE_STORAGE", "")
+    if not (url := expand_text(written, file.environment, f"{file.source}: execution.storage")):
+        return None
+    if "://" not in url:
+        raise InputError(f"{file.source}: execution.storage must be a URL, such as postgresql://HOST/DATABASE.")
+    from evaltune_cluster.studies import StudyStorage
+
+    storage = StudyStorage(url, file.spec.execution.max_outage, notify)
+    try:
+        storage.check(connect=notify is not None)
+    except ClusterError as error:
+        raise InputError(f"{file.source}: execution.storage or EVALTUNE_STORAGE: {error}") from None
+    return storage
+
+
+class _ProposerCaller:
+    """Notes the ledger key of each call, by its variant."""
+
+    def __init__(self, caller: GatewayCaller) -> None:
+        self._caller = caller
+        self.keys: dict[Variant, str] = {}
+
+    async def call(self, call: Call) -> Reply:
+        self.keys[call.variant] = self._caller.key(call)
+        return await self._caller.call(call)
+
+
+class Proposers:
+    def __init__(self, project: Project, folder: Path, gateway: Gateway, resources: ExitStack) -> None:
+        self._project, self._folder, self._gateway, self._resources = (project, folder, gateway, resources)
+        self._model = proposer_model(project)
+        self._caller = _ProposerCaller(GatewayCaller(gateway, Scope("textual", salt=project.search.seed)))
+        # Now, so that a database that cannot be used is found before anything is spent.
+        self.storage = self._open_storage() if project.search.axes.numeric else None
+
+    def build(self, context: Context, original: dict[str, Any], custom: Any) -> list[Proposer]:
+        """`original` is the context's, and grows by the paths that a custom proposer moves."""
+        project, spec = self._project, context.spec
+
+        def admit(patch: Mapping[str, Any]) -> None:
+            original.update({path: tunable_value(project.file, path) for path in patch})
+            project.file.resolve(patch)
+
+        found: list[Proposer] = [ListedProposer(spec.candidates)] if spec.candidates else []
+        if self.storage:
+            # Two runs of one id can share a database, from different output folders.
+            unique = context.ledger.decide("study", lambda: uuid4().hex[:8])
+            name = f"{project.spec.name}/{self._folder.name}/{unique}"
+            found.append(NumericProposer(spec, self.storage, context.ledger, name))
+        if self._model:
+            chars = _SMALL_BRIEFING_CHARS if self._model.spec.provider == "local" else BRIEFING_CHARS
+            found.append(TextualProposer(context, self._complete, chars, self._caller.keys))
+        if spec.axes.demos:
+            show_truth = project.scorecard.truth_is_an_answer
+            train, most = context.splits.train, spec.axes.demos.max
+            if show_truth and isinstance(schema := project.spec.response_format, dict):
+                # A ground truth may hold only the fields that are scored.
+                labels = (case.label for case in train if case.label)
+                show_truth = ResponseFormat(schema, project.file.source).admits(labels)
+            found.append(DemosProposer(train, most, context.loss, spec.seed, show_truth=show_truth))
+        return [*found, CustomProposer(custom, context.ledger, admit)] if custom else found
+
+    def _open_storage(self) -> "StudyStorage":
+        import optuna
+
+        from evaltune_cluster.studies import StudyStorage
+
+        self._resources.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        warn = partial(self._gateway.events.notice, warning=True)
+        storage = study_database(self._project, warn) or StudyStorage((self._folder / _JOURNAL).absolute())
+        self._resources.callback(storage.close)
+        return storage
+
+    async def _complete(self, prompt: Prompt, chars: int, variant: Variant) -> Completion:
+        assert self._model
+        return await sized_for(self._project, self._model, chars).complete(self._caller, prompt, "proposer", variant)

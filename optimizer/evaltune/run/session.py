@@ -1,0 +1,164 @@
+"""Opens what paid calls need, and closes it in the right order however a command ends."""
+
+import errno
+import sqlite3
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
+from dataclasses import dataclass
+
+from evaltune.errors import EvaltuneError, InputError, RunStoppedError
+from evaltune.events import Events
+from evaltune.gateway.budget import Budget, CapReachedError
+from evaltune.gateway.fleet import Fleet
+from evaltune.gateway.gateway import Gateway
+from evaltune.gateway.ledger import LEDGER, Ledger, is_damage
+from evaltune.report import journal
+from evaltune.report.run_folder import EVALS, FINISHED, RunFolder, earlier_ledgers, numbered, swept_ledgers
+from evaltune.rollouts.worker import Worker
+from evaltune.run.caps import Allotment, History, Request, is_finished
+from evaltune.run.listeners import listeners
+from evaltune.run.options import Options
+from evaltune.run.project import Project
+from evaltune.spec.identity import digest
+from evaltune.user_code.dependencies import DEPENDENCIES, Dependencies, changed_since
+from evaltune.user_code.fingerprints import Code, codes_of
+from evaltune_cluster.errors import ClusterError
+
+_PREVIOUS = "previous."
+
+
+class PausedError(Exception):
+    """A run has used up what its sweep has granted so far. Unlike a cap, this leads to no verdict."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What a sweep lends to one of its runs."""
+
+    sweep: str
+    folder: RunFolder
+    fleet: Fleet
+    gateway: Callable[[Events], Gateway]
+
+
+@asynccontextmanager
+async def open_fleet(projects: Sequence[Project], options: Options, events: Events) -> AsyncIterator[Fleet]:
+    catalogs = [project.catalog for project in projects]
+    fleet = Fleet(catalogs, Worker, workers=options.workers, address=options.address, notify=events.notice)
+    try:
+        yield fleet
+    finally:
+        await fleet.aclose()
+
+
+def new_gateway(
+    fleet: Fleet,
+    allotment: Allotment,
+    options: Options,
+    events: Events,
+    codes: Mapping[object, Code],
+    *,
+    reuse_code: bool = True,
+    reuse_unseen: bool = True,
+) -> Gateway:
+    """The two options allow earlier answers of the user's code, and of servers that cannot be watched."""
+    folder, output = allotment.folder.path, options.output
+    allotment.save()
+    earlier = earlier_ledgers(output, folder)
+    sources = [*earlier, *swept_ledgers(output, folder)] if reuse_code else []
+    dependencies = Dependencies(folder / LEDGER, codes, sources, reuse_unseen=reuse_unseen)
+    ledger = Ledger(folder / LEDGER, earlier, fresh=options.fresh)
+    return Gateway(fleet, ledger, Budget(allotment.caps, *ledger.spent(), allotment.carried), events, dependencies)
+
+
+@asynccontextmanager
+async def using(gateway: Gateway) -> AsyncIterator[Gateway]:
+    with closing(gateway.ledger):
+        budget = gateway.budget
+        gateway.events.spent = lambda: {"calls": int(budget.paid.calls), "usd": budget.paid.usd}
+        async with aclosing(gateway):
+            yield gateway
+
+
+def unchanged(folder: RunFolder, codes: Mapping[object, Code]) -> bool:
+    """Whether all that the user's code used there is still the same."""
+    return not changed_since(folder.path / LEDGER, codes.values())
+
+
+@contextmanager
+def reporting_errors(events: Events) -> Iterator[None]:
+    """Gives failures of the disk and the cluster a message, and puts every failure in the event stream."""
+    try:
+        try:
+            yield
+        except ClusterError as error:
+            raise RunStoppedError(str(error)) from None
+        except (sqlite3.OperationalError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise RunStoppedError(f"Cannot write the run's files: {error}. Is the disk full?") from None
+        except sqlite3.DatabaseError as error:
+            if not is_damage(error):
+                raise
+            raise InputError(f"A {LEDGER} in the output folder is damaged ({error}). Restore or remove it.") from None
+    except PausedError:
+        events.emit("run_paused")
+        raise
+    except BaseException as error:
+        interrupted = not isinstance(error, Exception)
+        kind = "interrupted" if interrupted else type(error).__name__
+        with suppress(OSError):
+            message = str(error) if isinstance(error, EvaltuneError) else kind
+            events.emit("error", message=message, fatal=True, kind=kind)
+        raise
+
+
+@asynccontextmanager
+async def one_off(job: str, projects: Sequence[Project], options: Options) -> AsyncIterator[Gateway]:
+    """For commands that are not runs. One that was stopped resumes, and one that finished starts again.
+
+    The caps of the first project hold. The models' answers are always reused. The user's code is asked again
+    if the very same command has finished before, and so is a URL after any change.
+    """
+    first = projects[0]
+    name = digest(job, first.parts(), [project.agent_parts() for project in projects[1:]])[:12]
+    codes = codes_of([project.catalog for project in projects])
+    history = History(Request.of(job, first.file, options), options.output)
+    taken, following = numbered(options.output / EVALS, name, LEDGER)
+    folder = next((folder for folder in taken if is_finished(folder) or unchanged(folder, codes)), following)
+    resumes = folder != following and not (options.fresh or is_finished(folder))
+    allotment = history.resume(folder) if resumes else history.start(folder, fresh=options.fresh, keep_caps=False)
+    for project in projects:
+        project.under(allotment.caps)
+    with folder.locked(), listeners(first.file, options) as heard, reporting_errors(events := Events(heard)):
+        if not resumes:
+            _set_aside(folder)
+        again = (folder.path / f"{_PREVIOUS}{LEDGER}").exists()
+        async with (
+            open_fleet(projects, options, events) as fleet,
+            using(
+                new_gateway(fleet, allotment, options, events, codes, reuse_code=not again, reuse_unseen=False)
+            ) as gateway,
+        ):
+            names = {"job": job, "run_id": f"{job}-{folder.run_id}", "agent": first.spec.name}
+            events.emit("job_started", **names, caps=allotment.caps, **journal.history(gateway.ledger))
+            allotment.explain(events)
+            try:
+                yield gateway
+                journal.announce_settled(events, gateway.ledger)
+            except CapReachedError as reached:
+                raise RunStoppedError(
+                    f"{reached.cap} was reached before the end. {allotment.advice(reached.cap)}"
+                ) from None
+        (folder.path / FINISHED).touch()
+        events.emit("job_completed", **names)
+
+
+def _set_aside(folder: RunFolder) -> None:
+    """What an earlier command left here stays for its answers."""
+    if (folder.path / LEDGER).exists():
+        Ledger(folder.path / LEDGER).close()
+        (folder.path / DEPENDENCIES).touch()
+        for name in (DEPENDENCIES, LEDGER):
+            (folder.path / name).replace(folder.path / f"{_PREVIOUS}{name}")
+    (folder.path / FINISHED).unlink(missing_ok=True)

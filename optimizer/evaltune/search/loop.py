@@ -1,0 +1,217 @@
+"""The search: cycles of phases that move the lead, then the gate, then the test."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from evaltune.gateway.budget import CapReachedError
+from evaltune.metrics.scored import Scored
+from evaltune.rollouts.failures import may_be_mended, require_scores, total_failure
+from evaltune.search.contest import Contest
+from evaltune.search.context import Context
+from evaltune.search.evidence import Evidence
+from evaltune.search.full_pass import FullPass
+from evaltune.search.gate import Gate, Look
+from evaltune.search.leaks import Leaks
+from evaltune.search.limits import cycles, has_stalled, phase_limits
+from evaltune.search.proposal import Lead, Proposal, Proposer, Trial
+from evaltune.search.race import Race
+from evaltune.search.savings import SavingsRace
+from evaltune.search.unscored import UnscoredTrials
+from evaltune.spec.candidate import ORIGINAL, Candidate
+
+_FAILED_SEARCHES = "failed_searches"
+
+
+@dataclass(frozen=True)
+class Finding:
+    stop_reason: str
+    lead: Lead
+    # What ships: the original, unless a lead passed the gate.
+    best: Candidate
+    original_train_loss: float | None
+    looks: Sequence[Look]
+    # The look at `best`, or else the last one at the lead.
+    look: Look | None
+    test: Evidence | None
+    # Names of the train cases that stand in the lead's text.
+    pasted: Sequence[str]
+    trials: int
+    accepted: int
+    cycles: int
+    original_scores: Sequence[Scored] = ()
+
+
+class Search:
+    def __init__(self, context: Context, proposers: Sequence[Proposer]) -> None:
+        self._context, self._proposers = context, proposers
+        self._raw = context.spec.acceptance.rule == "raw"
+        race = Race if context.spec.goal == "quality" else SavingsRace
+        self._contest: Contest = FullPass(context) if self._raw else race(context)
+        self._gate = Gate(context)
+        self._emit = context.events.emit
+        self._unscored = UnscoredTrials(context)
+        # A search that scored nothing is not replayed. It stays in the logs, and the numbers go on from there.
+        earlier: list[int] = context.ledger.recall(_FAILED_SEARCHES) or [0, 0, 0]
+        self._trials, self._waves, self._cycles = earlier
+        self._trial_ids, self._accepted = itertools.count(self._trials + 1), 0
+        self._paid_off: dict[str, bool] = {}
+        self._idle_phases = 0
+
+    async def run(self) -> Finding:
+        contest, gate = self._contest, self._gate
+        try:
+            await self._baseline()
+            stop_reason = await self._cycle_until_stopped()
+        except CapReachedError as reached:
+            stop_reason = contest.cap = reached.cap
+        self._require_a_scored_trial()
+        self._context.allowance.end_search()
+        if self._raw:
+            return self._finding(stop_reason, contest.lead.candidate, None, None)
+        if stop_reason not in ("target_loss", "plateau"):
+            collapsed = contest.finish() if isinstance(contest, Race) else ()
+            await gate.last_look(contest.lead, contest.original_scores, collapsed)
+        looks_at_lead = [look for look in gate.looks if look.lead.candidate == contest.lead.candidate]
+        look = gate.best or next(reversed(looks_at_lead), None)
+        shown = (look.lead if look else contest.lead).candidate
+        test = await gate.test(shown) if shown.patch else None
+        return self._finding(stop_reason, shown if gate.best else ORIGINAL, look, test)
+
+    def _require_a_scored_trial(self) -> None:
+        context, lead = self._context, self._contest.lead
+        if error := self._unscored.error(lead, self._contest.cap):
+            self._unscored.forget(lead)
+            context.ledger.remember(_FAILED_SEARCHES, (self._trials, self._waves, self._cycles))
+            raise error
+        for cause in self._unscored.causes():
+            context.events.notice(cause, warning=True)
+
+    async def _cycle_until_stopped(self) -> str:
+        losses, allowance = [], self._context.allowance
+        first, most = self._cycles, self._context.spec.max_cycles
+        for cycle in (first + number for number in cycles(self._context.spec, allowance)):
+            self._cycles, before, room = cycle + 1, self._accepted, allowance.room
+            self._emit("cycle_started", cycle=cycle, of=most and first + most)
+            stop_reason = None
+            for proposer in self._proposers:
+                if stop_reason := await self._phase(proposer, cycle):
+                    break
+            accepted = self._accepted - before
+            losses.append(loss := self._contest.lead.loss)
+            # Where a search under a lower cap gave up, longer races get their turn.
+            same_pace = allowance.room <= room or self._raw
+            if not stop_reason and same_pace and (not accepted or has_stalled(self._context.spec, losses)):
+                stop_reason = "no_progress" if accepted else "no_move"
+            self._emit("cycle_completed", cycle=cycle, accepted=accepted, best_loss=loss, stop_reason=stop_reason)
+            if stop_reason:
+                return stop_reason
+            await self._context.after_cycle(cycle)
+        return "max_cycles"
+
+    async def _phase(self, proposer: Proposer, cycle: int) -> str | None:
+        """The reason to stop the whole search, if one comes up."""
+        context, contest, phase = self._context, self._contest, proposer.phase
+        limits = phase_limits(context.spec, phase, context.allowance.room, self._paid_off.get(phase))
+        where = {"cycle": cycle, "phase": phase}
+        self._emit("phase_started", **where)
+        await proposer.begin(contest.lead, cycle, limits.max_trials)
+        count = accepted = unmoved = 0
+        try:
+            while not contest.cap and (most := min(limits.wave, limits.max_trials - count, limits.patience - unmoved)):
+                if not (trials := await self._wave(proposer, most, where)):
+                    break
+                for trial in trials:
+                    count, accepted = count + 1, accepted + (trial.outcome == "lead")
+                    unmoved = 0 if trial.outcome == "lead" else unmoved + 1
+                if self._unscored.count(phase) >= limits.unscored:
+                    break
+        except CapReachedError as reached:
+            contest.cap = reached.cap
+        self._paid_off[phase] = accepted > 0
+        self._emit("phase_completed", **where, trials=count, accepted=accepted)
+        return contest.cap or await self._check_stop_rules(accepted)
+
+    async def _wave(self, proposer: Proposer, most: int, where: dict[str, Any]) -> list[Trial]:
+        self._waves += 1
+        contest, wave = self._contest, self._waves
+        await contest.refresh(proposer.phase)
+        self._emit("propose_started", **where, wave=wave)
+        proposals = {next(self._trial_ids): proposal for proposal in await proposer.ask(contest.lead, most)}
+        self._emit("proposed", **where, wave=wave, proposals=len(proposals))
+        for trial_id, proposal in proposals.items():
+            self._emit("trial_started", trial_id=trial_id, **where, **_proposal_fields(proposal))
+        raced = contest.lead
+        trials = await contest.run(proposals, proposer.phase)
+        self._unscored.note(proposer.phase, trials, raced)
+        for trial in trials:
+            await proposer.tell(trial)
+            self._trials, self._accepted = self._trials + 1, self._accepted + (trial.outcome == "lead")
+            losses = {"baseline_loss": raced.loss, "best_loss": contest.lead.loss}
+            self._emit("trial", trial_id=trial.id, **where, **_trial_fields(trial), **losses)
+        return trials
+
+    async def _baseline(self) -> None:
+        context = self._context
+        self._emit("baseline_started")
+        await self._contest.baseline()
+        lead = self._contest.lead
+        if failure := total_failure(lead.scores):
+            if not may_be_mended(failure):
+                require_scores(lead.scores, context.ledger, "the original agent")
+            context.events.notice(f"The original agent failed on every case: {failure.message}", warning=True)
+        context.allowance.plan(lead.scores)
+        self._emit("baseline", loss=lead.loss, cases=len(lead.scores), metrics=context.loss.metrics(lead.scores))
+
+    async def _check_stop_rules(self, accepted: int) -> str | None:
+        spec, lead = self._context.spec, self._contest.lead
+        if not spec.looks_after_phases:
+            return None
+        if not self._raw:
+            try:
+                return await self._gate.after_phase(lead, self._contest.original_scores)
+            except CapReachedError as reached:
+                return reached.cap
+        self._idle_phases = 0 if accepted else self._idle_phases + 1
+        if spec.target_loss is not None and lead.loss <= spec.target_loss:
+            return "target_loss"
+        return "plateau" if self._idle_phases == spec.plateau else None
+
+    def _finding(self, stop_reason: str, best: Candidate, look: Look | None, test: Evidence | None) -> Finding:
+        original = self._contest.original_scores
+        train_loss = self._context.loss.of(original) if original else None
+        lead = look.lead if look else self._contest.lead
+        counts = self._trials, self._accepted, self._cycles
+        train = self._context.splits.train
+        pasted = [case.name for case in Leaks(train).pasted(lead.candidate.patch, train)]
+        looks = self._gate.looks
+        return Finding(stop_reason, lead, best, train_loss, looks, look, test, pasted, *counts, original)
+
+
+def _proposal_fields(proposal: Proposal) -> dict[str, Any]:
+    return {
+        "params": dict(proposal.changes),
+        "textual_axis": proposal.axis,
+        "gradient": proposal.gradient,
+        "edit_summary": proposal.summary,
+    }
+
+
+def _trial_fields(trial: Trial) -> dict[str, Any]:
+    return {
+        "outcome": trial.outcome,
+        "accepted": trial.outcome == "lead",
+        "loss": trial.loss,
+        "gain": trial.gain,
+        "gain_error": trial.error,
+        "standing": trial.standing,
+        "cases": len(trial.scores),
+        "failed": sum(scored.failed > 0 for scored in trial.scores),
+        "calls": trial.bill.calls,
+        "usd": trial.bill.usd,
+        "patch": dict(trial.candidate.patch),
+        **_proposal_fields(trial.proposal),
+        "pasted_cases": list(trial.pasted),
+        "error": trial.problem,
+    }

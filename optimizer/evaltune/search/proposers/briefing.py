@@ -1,0 +1,111 @@
+"""What the Critic is told about an attempt. Its size is bounded whatever the cases hold."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain, zip_longest
+
+import orjson
+
+from evaltune.metrics.loss import Loss
+from evaltune.metrics.scored import NO_LABEL, Scored
+from evaltune.search.ceilings import mean_latency_ms, mean_usd
+
+_MOST_CASES = 20
+_SHORTEST_CASE_CHARS = 1200
+_MOST_CONFUSIONS = 12
+_LONGEST_LABEL = 60
+
+
+def failing(scores: Sequence[Scored], loss: Loss) -> list[Scored]:
+    """Worst first, and among equals the newest, so that each step brings other cases."""
+    rated = [(quality, scored) for scored in reversed(scores) if (quality := loss.quality(scored)) is not None]
+    return [scored for quality, scored in sorted(rated, key=lambda item: item[0]) if quality < 1 - 1e-9]
+
+
+def describe_quality(scores: Sequence[Scored], loss: Loss, chars: int) -> str:
+    metrics = loss.metrics(scores)
+    deciding = {
+        key: value for key, value in metrics.items() if key.split(".")[0] in loss.weights or key in loss.weights
+    }
+    lines = [f"Mean scores from 0 to 1 on {len(scores)} cases:"]
+    lines += [f"- {key}: {value:.2f}" for key, value in deciding.items()]
+    if deciding:
+        lines.append(f"The weakest is {min(deciding, key=deciding.__getitem__)}.")
+    failed = failing(scores, loss)
+    sections = ["\n".join(lines), _confusions(scores), _cases(failed, chars)]
+    return "\n\n".join(filter(None, sections))
+
+
+def describe_expense(scores: Sequence[Scored]) -> str:
+    count = len(scores)
+    buckets = zip(*(scored.agent_bill.usage for scored in scores), strict=True)
+    fresh, written, read, output = (sum(bucket) / count for bucket in buckets)
+    lines = [
+        f"One case costs ${mean_usd(scores):.6f} and takes {mean_latency_ms(scores):.0f} ms on average.",
+        f"Tokens a case: {fresh:.0f} fresh input, {written:.0f} cache write, {read:.0f} cache read, {output:.0f} out.",
+    ]
+    results: dict[str, list[int]] = defaultdict(list)
+    for use in (use for scored in scores for answer in scored.answers for use in answer.tools):
+        results[use.name].append(len(use.result))
+    lines += [
+        f"Tool {name}: {len(sizes) / count:.1f} calls and about {sum(sizes) / count / 4:.0f} result tokens a case."
+        for name, sizes in sorted(results.items())
+    ]
+    return "\n".join(lines)
+
+
+def clipped(text: str, chars: int) -> str:
+    if len(text) <= chars:
+        return text
+    return f"{text[: chars * 2 // 3]} [… {len(text) - chars} characters left out …] {text[-(chars // 3) :]}"
+
+
+def _confusions(scores: Sequence[Scored]) -> str:
+    pairs = [pair for scored in scores for pair in next(iter(scored.labels.values()), ())]
+    expected = {label for label, _ in pairs}
+    # Answers that are nearly all different are not labels.
+    if not pairs or len(expected) > 0.8 * len(pairs) > 8 or max(map(len, expected)) > _LONGEST_LABEL:
+        return ""
+    wrong = Counter((label, clipped(given, _LONGEST_LABEL)) for label, given in pairs if label != given)
+    lines = [f"- expected {a!r}, answered {b!r}: {count}" for (a, b), count in wrong.most_common(_MOST_CONFUSIONS)]
+    if strays := sorted({given for _, given in wrong} - expected - {NO_LABEL}):
+        lines.append(f"Answered, but never expected in these cases: {', '.join(map(repr, strays[:_MOST_CONFUSIONS]))}")
+    return "\n".join(["Confusion counts:", *lines]) if lines else ""
+
+
+def _cases(failed: Sequence[Scored], chars: int) -> str:
+    if not failed:
+        return ""
+    by_label: dict[str | None, list[Scored]] = defaultdict(list)
+    for scored in failed[: 3 * _MOST_CASES]:
+        by_label[scored.case.label].append(scored)
+    # Labels take turns, so that one kind of mistake cannot fill the sample.
+    varied = [scored for scored in chain(*zip_longest(*by_label.values())) if scored]
+    shown: list[str] = []
+    for scored in varied[:_MOST_CASES]:
+        fields = list(_fields(scored))
+        each = max(_SHORTEST_CASE_CHARS, chars // min(len(varied), _MOST_CASES)) // max(2, len(fields) // 2)
+        text = clipped("\n".join(f"{name}: {clipped(value, each)}" for name, value in fields), chars // 2)
+        if sum(map(len, shown)) + len(text) > chars:
+            break
+        shown.append(text)
+    cases = [f"<case>\n{text}\n</case>" for text in shown]
+    return "\n".join([f"{len(shown)} of the {len(failed)} cases that lost points:", *cases])
+
+
+def _fields(scored: Scored) -> Iterator[tuple[str, str]]:
+    for turn, answer in zip(scored.case.turns, scored.answers, strict=True):
+        yield "input", turn.input
+        for use in answer.tools:
+            yield f"called {use.name}", f"{orjson.dumps(use.args).decode()} -> {use.error or use.result}"
+        yield "answer", answer.text
+        if turn.ground_truth is not None:
+            yield "expected", turn.ground_truth
+        if turn.expected_tools:
+            yield "expected tools", ", ".join(tool.name for tool in turn.expected_tools)
+    if scored.failure:
+        yield "failed", scored.failure.message
+    yield "scores", ", ".join(f"{key} {value:.2f}" for key, value in scored.metrics.items())
+    for key, reason in scored.reasons.items():
+        if not scored.failure or reason != scored.failure.message:
+            yield f"{key} says", reason

@@ -1,0 +1,96 @@
+"""The demos phase: few-shot examples, chosen from train cases."""
+
+import random
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import chain, zip_longest
+
+from evaltune.errors import counted
+from evaltune.metrics.loss import Loss
+from evaltune.search.proposal import Lead, Proposal, Trial
+from evaltune.spec.candidate import DEMOS
+from evaltune.spec.cases import Case
+from evaltune.spec.identity import derive_seed, digest
+from evaltune.spec.splits import count_clusters, distinct
+from evaltune.spec.variables import escape
+
+# A demo is paid for again with every call.
+_LONGEST_DEMO_CHARS = 8000
+_GOOD_ENOUGH_TO_SHOW = 0.9
+_DRAWS_FOR_A_NEW_SET = 8
+
+Demo = dict[str, str]
+
+
+class DemosProposer:
+    phase = "demos"
+
+    def __init__(self, train: Sequence[Case], most: int, loss: Loss, seed: int, *, show_truth: bool) -> None:
+        """`show_truth` says that a ground truth is a model answer, and not a pattern or a note to a judge."""
+        self._train = [case for case in distinct(train) if len(case.turns) == 1]
+        # Demos cannot measure their own candidate, so enough clusters must be left to race on.
+        self._most = min(most, count_clusters(self._train) // 3)
+        self._loss, self._seed, self._show_truth = loss, seed, show_truth
+        self._draws = 0
+        self._tried: set[str] = set()
+
+    async def begin(self, lead: Lead, cycle: int, trials: int) -> None:
+        self._tried.add(digest(dict(lead.values)))
+
+    async def ask(self, lead: Lead, most: int) -> list[Proposal]:
+        # One at a time: each set builds on what the last one left wrong.
+        for _ in range(_DRAWS_FOR_A_NEW_SET):
+            demos, summary = self._draw(lead)
+            if demos and (agent := digest({**lead.values, DEMOS: demos})) not in self._tried:
+                self._tried.add(agent)
+                return [Proposal({DEMOS: demos}, f"{counted(len(demos), 'demo')}: {summary}")]
+        return []
+
+    async def tell(self, trial: Trial) -> None:
+        pass
+
+    def _draw(self, lead: Lead) -> tuple[list[Demo], str]:
+        self._draws += 1
+        chance = random.Random(derive_seed(self._seed, "demos", self._draws))
+        usable = self._usable(lead)
+        pool = chance.sample(list(usable), len(usable))
+        current: list[Demo] = list(lead.values[DEMOS])
+        if current and self._draws % 2 == 0:
+            # Half of the set stays, and cases that the lead gets wrong fill the rest.
+            wrong = {scored.case.id for scored in lead.scores if (self._loss.quality(scored) or 0) < 0.5}
+            kept = chance.sample(current, min(len(current) // 2, self._most // 2))
+            ordered = kept + [usable[key] for key in sorted(pool, key=lambda key: key not in wrong)]
+            summary = "half of the lead's, and cases that it got wrong"
+        else:
+            raced = {scored.case.id for scored in lead.scores}
+            # Cases that the lead has answered are worth more as cases to race on.
+            ordered = [usable[key] for key in sorted(pool, key=lambda key: key in raced)]
+            summary = "a new draw, spread over the labels"
+        demos = _balanced(ordered, self._most)
+        chance.shuffle(demos)
+        return demos, summary
+
+    def _usable(self, lead: Lead) -> dict[str, Demo]:
+        """Expected answers where they can be shown, and else the lead's own best ones."""
+        outputs = {
+            scored.case.id: scored.answers[0].text
+            for scored in lead.scores
+            if (self._loss.quality(scored) or 0) >= _GOOD_ENOUGH_TO_SHOW
+        }
+        usable = {}
+        for case in self._train:
+            output = (case.label if self._show_truth else None) or outputs.get(case.id)
+            if output and len(case.input + output) <= _LONGEST_DEMO_CHARS:
+                # A patch is written as the agent file is.
+                usable[case.id] = {"input": escape(case.input), "output": escape(output)}
+        return usable
+
+
+def _balanced(ordered: Sequence[Mapping[str, str]], most: int) -> list[Demo]:
+    by_output: dict[str, list[Demo]] = defaultdict(list)
+    inputs: set[str] = set()
+    for demo in ordered:
+        if demo["input"] not in inputs:
+            inputs.add(demo["input"])
+            by_output[demo["output"]].append(dict(demo))
+    return [demo for demo in chain(*zip_longest(*by_output.values())) if demo][:most]

@@ -1,0 +1,57 @@
+"""Intervals for means of bounded scores, which stay honest when a small sample shows no spread."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from evaltune.stats.sign_flip import Values
+
+_CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    # The mean and its standard error with the made-up extremes counted in.
+    centre: float
+    error: float
+    freedom: int
+
+    def interval(self, lowest: float, highest: float) -> tuple[float, float]:
+        from scipy.special import stdtrit
+
+        reach = float(stdtrit(self.freedom, (1 + _CONFIDENCE) / 2)) * self.error
+        low, high = min(self.mean, self.centre - reach), max(self.mean, self.centre + reach)
+        return max(lowest, low), min(highest, high)
+
+    def p_above(self, bound: float) -> float:
+        """The p-value of "the true mean is above `bound`"."""
+        from scipy.special import stdtr
+
+        return float(stdtr(self.freedom, (bound - min(self.mean, self.centre)) / self.error))
+
+
+def estimate_gain(sums: Values, sizes: Values) -> Estimate:
+    """From each cluster's summed differences. Bonett and Price's interval, carried over to graded scores.
+
+    One made-up win and one made-up loss stand for the rare large differences that a sample can miss.
+    """
+    largest = float(np.abs(sums / sizes).max(initial=0))
+    extreme = min(1.0, max(0.5, 2 * largest)) if largest > 1e-9 else 1.0
+    return _estimate(sums, sizes, [-extreme, extreme])
+
+
+def estimate_loss(sums: Values, sizes: Values) -> Estimate:
+    """From each cluster's summed losses. Agresti and Coull's interval: two made-up cases at each end."""
+    return _estimate(sums, sizes, [0.0, 0.0, 1.0, 1.0])
+
+
+def _estimate(sums: Values, sizes: Values, made_up: list[float]) -> Estimate:
+    typical = float(sizes.mean()) if len(sizes) else 1.0
+    all_sums = np.append(sums, np.multiply(made_up, typical))
+    all_sizes = np.append(sizes, [typical] * len(made_up))
+    centre = float(all_sums.sum() / all_sizes.sum())
+    error = math.sqrt(((all_sums - centre * all_sizes) ** 2).sum()) / float(all_sizes.sum())
+    mean = float(sums.sum() / sizes.sum()) if len(sizes) else 0.0
+    return Estimate(mean, centre, error, len(all_sums) - 1)

@@ -1,0 +1,113 @@
+"""Hashes of the files, folders, variables and values that the user's code depends on. None covers a key."""
+
+import hashlib
+import io
+import os
+import sys
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+from dotenv import dotenv_values
+
+from evaltune.models.catalog import Catalog
+from evaltune.spec.agent_file import AgentFile
+from evaltune.spec.credentials import is_credential, without_credentials
+from evaltune.spec.identity import digest
+from evaltune.user_code.standalone.audit import FILE, FOLDER, INSTALLED, VARIABLE
+from evaltune.user_code.values import Reachable
+
+VALUE, ABSENT = "value", "absent"
+_PROCESS = uuid4().hex
+# A larger file is data, and is not searched for keys.
+_LARGEST_TEXT = 2**20
+
+
+class Item(NamedTuple):
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        if self.kind == VALUE:
+            return f"`{self.name}`" if self.name else "a function"
+        return f"the {self.kind} {self.name}" if self.kind in (VARIABLE, FOLDER) else self.name
+
+
+class Code:
+    """One piece of the user's code, as it stands now."""
+
+    def __init__(self, name: str, file: AgentFile, function: Any = None) -> None:
+        self.name, self.file, self.function = name, file, function
+        self._files: dict[Path, str] = {}
+
+    @cached_property
+    def values(self) -> Reachable | None:
+        """From before it first ran."""
+        return self.values_now()
+
+    def values_now(self) -> Reachable | None:
+        keys = {value for name, value in self.file.environment.items() if is_credential(name, value)}
+        if self.function is None:
+            return None
+        return Reachable(self.function, lambda text: "" if text in keys else without_credentials(text))
+
+    def path(self, item: Item) -> Path:
+        if item.kind == INSTALLED:
+            return next((path for folder in sys.path if (path := Path(folder, item.name)).is_file()), Path(item.name))
+        return Path(os.path.normpath(self.file.root / item.name))
+
+    def fingerprints(self, item: Item, outputs: Collection[str]) -> set[str]:
+        """It is unchanged if any of these was recorded. `outputs` are the files that the code writes."""
+        if item.kind != VALUE:
+            return {self.fingerprint(item, outputs)}
+        if not self.values or item.name not in self.values.hashes:
+            return {ABSENT}
+        return {self.values.hashes[item.name], same_object(self.values.values[item.name])}
+
+    def fingerprint(self, item: Item, outputs: Collection[str] = ()) -> str:
+        if item.kind == VARIABLE:
+            return _variable(item.name, self.file.environment.get(item.name))
+        path = self.path(item)
+        if item.kind == FOLDER:
+            names = sorted(entry.name for entry in path.glob("[!.]*") if entry.is_file() and entry.suffix != ".bak")
+            return digest([ascii(name) for name in names if os.path.normpath(f"{item.name}/{name}") not in outputs])
+        assert item.kind in (FILE, INSTALLED)
+        if path not in self._files:
+            self._files[path] = _file(path)
+        return self._files[path]
+
+
+def codes_of(catalogs: Sequence[Catalog]) -> dict[object, Code]:
+    """By service."""
+    found: dict[object, Code] = {}
+    for number, catalog in enumerate(catalogs):
+        named: dict[str, Code] = {}
+        for service in catalog.services:
+            if code := service.user_code:
+                name = digest(number, service.identity)
+                found.setdefault(service, named.setdefault(name, Code(name, catalog.file, code.function)))
+    return found
+
+
+def same_object(value: Any) -> str:
+    """Stands for whatever this log, cache or counter comes to hold in this process."""
+    return digest(_PROCESS, None if isinstance(value, int | float | str | None) else id(value))
+
+
+def _variable(name: str, value: str | None) -> str:
+    return ABSENT if value is None or is_credential(name, value) else digest(ascii(without_credentials(value)))
+
+
+def _file(path: Path) -> str:
+    if path.name.startswith(".env") or path.suffix == ".env":
+        text = path.read_text(errors="replace") if path.is_file() else ""
+        settings = {name: _variable(name, value) for name, value in dotenv_values(stream=io.StringIO(text)).items()}
+        return digest({name: value for name, value in settings.items() if value != ABSENT})
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return ABSENT
+    with path.open("rb") as file:
+        if path.stat().st_size > _LARGEST_TEXT:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.sha256(without_credentials(file.read().decode("latin-1")).encode("latin-1")).hexdigest()

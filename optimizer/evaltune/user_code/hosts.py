@@ -1,0 +1,158 @@
+"""Where the user's function runs: a child process, or threads of this one."""
+
+import asyncio
+import itertools
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from evaltune.user_code.standalone import audit
+from evaltune.user_code.standalone.engine import Engine
+
+_SCRIPT = Path(__file__).with_name("standalone") / "start.py"
+_MAX_REPLY_BYTES = 2**28
+_SECONDS_TO_EXIT = 2.0
+
+# Grows by what the code was seen to use.
+Seen = list[tuple[str, str]]
+
+
+class Host:
+    """Each request gets `{"value": ...}`, `{"raised": ...}`, or `{"died": how}`."""
+
+    def __init__(self, seen: Seen) -> None:
+        self._seen = seen
+        self.calls = 0
+        # It takes no more calls.
+        self.retired = False
+
+    async def start(self) -> dict[str, Any]:
+        return {}
+
+    async def request(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        """An empty request is a ping."""
+        raise NotImplementedError
+
+    async def aclose(self) -> None:
+        self.retired = True
+
+
+class Child(Host):
+    def __init__(self, module: str, folder: Path, environment: Mapping[str, str], seen: Seen) -> None:
+        super().__init__(seen)
+        self._module, self._folder, self._environment = module, folder, environment
+        self._numbers = itertools.count(1)
+        self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
+        self._process: asyncio.subprocess.Process | None = None
+        self._reading: asyncio.Task[None] | None = None
+        self._death: dict[str, Any] = {}
+
+    async def start(self) -> dict[str, Any]:
+        self._process = await asyncio.create_subprocess_exec(
+            # -B writes no __pycache__, and -P keeps the script's folder off the path.
+            *(sys.executable, "-B", "-P", _SCRIPT, self._module),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            cwd=self._folder,
+            env=self._environment,
+            limit=_MAX_REPLY_BYTES,
+            # Out of reach of the terminal's Ctrl-C, so that answers on their way still arrive.
+            start_new_session=True,
+        )
+        self._reading = asyncio.create_task(self._read(self._process))
+        return await self._reply_to(0)
+
+    async def request(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        assert self._process and self._process.stdin
+        if self._death:
+            return self._death
+        number = next(self._numbers)
+        self._process.stdin.write(orjson.dumps({**request, "number": number}) + b"\n")
+        return await self._reply_to(number)
+
+    async def aclose(self) -> None:
+        self.retired = True
+        if self._process and self._process.stdin and self._reading:
+            self._process.stdin.close()
+            try:
+                await asyncio.wait([self._reading], timeout=_SECONDS_TO_EXIT)
+            finally:
+                if not self._reading.done():
+                    kill_group(self._process)
+            await self._reading
+
+    async def _reply_to(self, number: int) -> dict[str, Any]:
+        self._waiting[number] = asyncio.get_running_loop().create_future()
+        try:
+            return await self._waiting[number]
+        finally:
+            del self._waiting[number]
+
+    async def _read(self, process: asyncio.subprocess.Process) -> None:
+        assert process.stdout
+        # A reply that is too long, or torn by a crash.
+        with suppress(ValueError):
+            async for line in process.stdout:
+                number, result, seen = orjson.loads(line)
+                self._seen += map(tuple, seen)
+                if (waiter := self._waiting.get(number)) and not waiter.done():
+                    waiter.set_result(result)
+        self.retired = True
+        kill_group(process)
+        await process.stdout.read()
+        self._death = {"died": how_it_ended(await process.wait())}
+        for waiter in self._waiting.values():
+            if not waiter.done():
+                waiter.set_result(self._death)
+
+
+class Threads(Host):
+    # Engines outlive a run, because an async client stays bound to the loop that first used it.
+    _spare: list[Engine] = []  # noqa: RUF012
+
+    def __init__(self, root: str, seen: Seen) -> None:
+        super().__init__(seen)
+        self._audit = audit.Audit(root)
+        self._engine = self._spare.pop() if self._spare else Engine()
+
+    async def request(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        loop = asyncio.get_running_loop()
+        results: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+
+        def done(result: dict[str, Any]) -> None:
+            # A call that hung can end after its run.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(results.put_nowait, result)
+
+        if request:
+            payload = orjson.loads(orjson.dumps(request["payload"]))
+            token = audit.current.set(self._audit)
+            self._engine.submit(request["function"], request["kind"], payload, done)
+            audit.current.reset(token)
+        else:
+            self._engine.ping(done)
+        try:
+            return await results.get()
+        finally:
+            self._seen += self._audit.take()
+
+    async def aclose(self) -> None:
+        if not self.retired:
+            self._spare.append(self._engine)
+        self.retired = True
+
+
+def kill_group(process: asyncio.subprocess.Process) -> None:
+    """Ends a process that leads its own session, and all that it started."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def how_it_ended(status: int) -> str:
+    return f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"

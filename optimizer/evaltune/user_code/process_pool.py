@@ -1,0 +1,109 @@
+"""Gives each call a host, so that one that crashes or hangs is blamed and its neighbours are not.
+
+Calls share one host. If it dies or freezes, nobody can tell which call did it, so all of them are
+interrupted, not failed, and each gets a host of its own the next time.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from evaltune.models.calls import CallError, Fault
+from evaltune.user_code.hosts import Host
+
+_SECONDS_TO_IMPORT = 300.0
+_SECONDS_TO_ANSWER_A_PING = 1.0
+
+
+class ProcessPool:
+    def __init__(self, new_host: Callable[[], Host], max_isolated: int) -> None:
+        self._new_host = new_host
+        self._shared: Host | None = None
+        self._starting = asyncio.Lock()
+        self._isolated = asyncio.Semaphore(max_isolated)
+        self._idle: list[Host] = []
+        self._hosts: set[Host] = set()
+        self._closing: set[asyncio.Task[None]] = set()
+        # What has crashed or hung, or was there when something did.
+        self._suspects: set[str] = set()
+
+    async def run(self, request: Mapping[str, Any], subject: str, timeout: float, *, alone: bool) -> dict[str, Any]:
+        """`timeout` starts when the call does, and not while it waits for a host."""
+        alone = alone or subject in self._suspects
+        async with self._single() if alone else self._sharing() as host:
+            started = time.perf_counter()
+            result = await _ask(host, {**request, "alone": alone}, timeout)
+            if result is not None and "died" not in result:
+                self._suspects.discard(subject)
+                return result | {"seconds": time.perf_counter() - started}
+            self._suspects.add(subject)
+            # Only a host that has ended is rid of a call that hangs.
+            host.retired = True
+            if result is not None:
+                fault = Fault.CRASH if alone else Fault.INTERRUPTED
+                raise CallError(fault, f"its process {result['died']}")
+            frozen = not alone and await _ask(host, {}, _SECONDS_TO_ANSWER_A_PING) is None
+            raise CallError(Fault.INTERRUPTED if frozen else Fault.TIMEOUT, f"no answer within {timeout:g} s")
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(host.aclose() for host in self._hosts), *self._closing)
+
+    @asynccontextmanager
+    async def _sharing(self) -> AsyncIterator[Host]:
+        async with self._starting:
+            if self._shared is None or self._shared.retired:
+                self._shared = await self._start()
+            host = self._shared
+        host.calls += 1
+        try:
+            yield host
+        finally:
+            host.calls -= 1
+            if host.retired and not host.calls:
+                self._close(host)
+
+    @asynccontextmanager
+    async def _single(self) -> AsyncIterator[Host]:
+        async with self._isolated:
+            self._idle = [host for host in self._idle if not host.retired]
+            host = self._idle.pop() if self._idle else await self._start()
+            try:
+                yield host
+            except BaseException:
+                host.retired = True
+                self._close(host)
+                raise
+            self._idle.append(host)
+
+    async def _start(self) -> Host:
+        self._hosts.add(host := self._new_host())
+        try:
+            async with asyncio.timeout(_SECONDS_TO_IMPORT):
+                result = await host.start()
+        except TimeoutError:
+            result = {"died": f"took more than {_SECONDS_TO_IMPORT:g} s"}
+        if result:
+            self._close(host)
+            cause = message_of(result["raised"]) if "raised" in result else f"its process {result['died']}"
+            if cause.startswith("ModuleNotFoundError"):
+                cause += ". Your code runs in evaltune's Python environment, so install both in the same one"
+            raise CallError(Fault.FATAL, f"importing it failed: {cause}")
+        return host
+
+    def _close(self, host: Host) -> None:
+        self._hosts.discard(host)
+        self._closing.add(task := asyncio.create_task(host.aclose()))
+        task.add_done_callback(self._closing.discard)
+
+
+def message_of(raised: Mapping[str, Any]) -> str:
+    return str(raised["message"]) + (f" ({raised['place']})" if raised["place"] else "")
+
+
+async def _ask(host: Host, request: Mapping[str, Any], timeout: float) -> dict[str, Any] | None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            return await host.request(request)
+    return None

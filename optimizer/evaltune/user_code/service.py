@@ -1,0 +1,228 @@
+"""The user's Python function as a service."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+from weakref import WeakKeyDictionary
+
+from evaltune.errors import InputError, suggest
+from evaltune.models.calls import CallError, Connection, Fault, Service, Site, UserCode
+from evaltune.models.catalog import Catalog
+from evaltune.models.http_faults import status_error
+from evaltune.spec.identity import digest
+from evaltune.user_code.hosts import Child, Seen, Threads
+from evaltune.user_code.process_pool import ProcessPool, message_of
+from evaltune.user_code.turns import Turns
+
+Kind = Literal["tool", "grader", "target", "deploy", "judge"]
+
+_SUSPECTS_AT_ONCE = 8
+_NEVER_CONNECTED = frozenset(
+    {"ConnectionRefusedError", "gaierror", "ConnectError", "ConnectTimeout", "ClientConnectorError"}
+)
+_BROKE = frozenset({"ConnectionError", "APIConnectionError", "TransportError", "ClientConnectionError"})
+# After these, a tool's broken connection is taken to be its answer.
+_TOOL_RETRIES = 2
+
+
+@dataclass(frozen=True)
+class PythonFunction(Service):
+    kind: Kind
+    # As the user wrote it, or a function object's name.
+    label: str
+    root: str
+    source: str
+    # Counted from the start of the function. `timeout` is endless, as it would count the wait for a process.
+    seconds: float
+    # If set, it runs one call to a process, in up to this many.
+    processes: int | None = None
+    function: Any = field(default=None, compare=False, repr=False)
+    # These tell apart function objects of one name: in the ledger, and in a fleet.
+    serial: int = 0
+    address: int = field(default=0, repr=False)
+    # Whether calls with different settings must not overlap.
+    takes_turns: bool = False
+
+    @property
+    def needs_files(self) -> bool:  # type: ignore[override]
+        return self.function is None
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    @property
+    def identity(self) -> Any:
+        return [self.kind, self.label, self.serial]
+
+    @property
+    def user_code(self) -> UserCode:
+        return UserCode(self.root, self.function)
+
+    async def open(self, site: Site) -> Connection:
+        connection = _Calls(self, site)
+        try:
+            await connection.check()
+        except BaseException:
+            await connection.aclose()
+            raise
+        return connection
+
+
+def python_function(reference: Any, catalog: Catalog, *, kind: Kind, timeout: float | None = None) -> PythonFunction:
+    """The service for `file.py:function`, `pkg.module:function` or a function object. Runs no user code.
+
+    A tool's `{"arguments": {...}}` gives `{"result": str, "error": str | None}`, and `{"describe": True}`
+    gives `{"parameters": schema}`.
+    """
+    service = find_function(reference, catalog, kind, timeout)
+    catalog.services.add(service)
+    return service
+
+
+def find_function(
+    reference: Any, catalog: Catalog, kind: Kind, timeout: float | None, processes: int | None = None
+) -> PythonFunction:
+    file, function = catalog.file, None if isinstance(reference, str) else reference
+    named = getattr(function, "func", function)
+    label = reference if function is None else getattr(named, "__name__", type(named).__name__)
+    if function is None and (problem := _missing_module(label.rpartition(":")[0], file.root)):
+        raise InputError(f"{file.source}: {kind} {label}: {problem}")
+    namesakes = catalog.functions[kind, label]
+    if function not in namesakes:
+        namesakes.append(function)
+    serial = namesakes.index(function)
+    turns = kind == "target" and not (file.spec.target and file.spec.target.overlap_candidates)
+    where, seconds = (str(file.root), file.source), timeout or catalog.timeout
+    return PythonFunction(
+        math.inf, kind, label, *where, seconds, processes, function, serial, id(namesakes[serial]), turns
+    )
+
+
+def _missing_module(module: str, root: Path) -> str | None:
+    """Found without importing anything."""
+    if module.endswith(".py"):
+        found = (root / module).is_file()
+        return None if found else f"there is no file {root / module}. Paths start at the agent file's folder."
+    first, *rest = parts = module.split(".")
+    if not all(part.isidentifier() for part in parts):
+        return "write it as `file.py:function` or `package.module:function`."
+    PathFinder.invalidate_caches()
+    spec = PathFinder.find_spec(first, [str(root)]) or find_spec(first)
+    for part in rest:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    return None if spec else f"there is no {root.joinpath(*parts)}.py, and no such module is installed."
+
+
+@dataclass
+class _Module:
+    """On one worker, the functions of one module share its process and so its state."""
+
+    processes: ProcessPool
+    seen: Seen
+    turns: Turns
+    users: int = 0
+
+
+class _Calls:
+    _modules: ClassVar[dict[Any, _Module]] = {}
+    # Function objects all run in this process.
+    _turns_here: ClassVar[WeakKeyDictionary[asyncio.AbstractEventLoop, Turns]] = WeakKeyDictionary()
+
+    def __init__(self, service: PythonFunction, site: Site) -> None:
+        self._service, self._site, self._reported = service, site, 0
+        module, _, name = service.label.rpartition(":")
+        self._function = service.function or name
+        self._key = (id(site.environment), service.root, service if service.function else module, service.processes)
+        if self._key not in self._modules:
+            max_isolated, seen = service.processes or _SUSPECTS_AT_ONCE, Seen()
+            if service.function:
+                processes = ProcessPool(partial(Threads, service.root, seen), 1 if service.processes else max_isolated)
+                turns = self._turns_here.setdefault(asyncio.get_running_loop(), Turns())
+            else:
+                folder = site.folders[service.root]
+                processes, turns = (
+                    ProcessPool(partial(Child, module, folder, site.environment, seen), max_isolated),
+                    Turns(),
+                )
+            self._modules[self._key] = _Module(processes, seen, turns)
+        self._module = self._modules[self._key]
+        self._module.users += 1
+
+    async def check(self) -> None:
+        service = self._service
+        try:
+            result = await self._run({"check": True}, alone=False)
+        except CallError as error:
+            problem = error.message
+        else:
+            if "missing" in result:
+                names = [name for name in result["missing"] if not name.startswith("_")]
+                problem = f"there is no such function. {suggest(self._function, names) if names else 'Add it'}"
+            else:
+                problem = message_of(result["raised"]) if "raised" in result else result["value"]["problem"]
+        if problem:
+            end = "" if problem.endswith((".", "?")) else "."
+            raise InputError(f"{service.source}: {service.kind} {service.label}: {problem}{end}")
+
+    async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
+        kind = self._service.kind
+        # Its first failure may have been on another worker. Threads of one process cannot be kept apart.
+        result = await self._run(payload, alone=attempt > 0 and not self._service.function)
+        if "value" in result:
+            return dict(result["value"], **({"seconds": result["seconds"]} if kind == "target" else {}))
+        raised = result["raised"]
+        error = _fault_of(raised)
+        passing = error.fault not in (Fault.CRASH, Fault.REJECTED)
+        if kind == "tool" and not (passing and attempt < _TOOL_RETRIES):
+            return {"result": "", "error": raised["message"]}
+        if kind == "grader" and not passing:
+            return {"error": message_of(raised), "bug": raised["bug"]}
+        raise error
+
+    async def aclose(self) -> None:
+        self._module.users -= 1
+        if not self._module.users:
+            await self._modules.pop(self._key).processes.aclose()
+
+    async def _run(self, payload: Mapping[str, Any], *, alone: bool) -> dict[str, Any]:
+        service = self._service
+        request = {"function": self._function, "kind": service.kind, "payload": payload}
+        # An input that brought a process down for one candidate is likely to do so for the next.
+        subject = digest(service.label, payload.get("input") or payload.get("turn_input") or payload)
+        seconds = math.inf if "check" in payload else service.seconds
+        alone = alone or bool(service.processes)
+        try:
+            async with self._turn(payload, alone=alone):
+                return await self._module.processes.run(request, subject, seconds, alone=alone)
+        finally:
+            self._site.seen.extend(self._module.seen[self._reported :])
+            self._reported = len(self._module.seen)
+
+    def _turn(self, payload: Mapping[str, Any], *, alone: bool) -> AbstractAsyncContextManager[None]:
+        service = self._service
+        if not service.takes_turns or (alone and not service.function):
+            return nullcontext()
+        settings = {key: value for key, value in payload.items() if key not in ("input", "history")}
+        return self._module.turns.take(digest(service.address, settings))
+
+
+def _fault_of(raised: Mapping[str, Any]) -> CallError:
+    """A crash, unless the exception plainly comes from the network or from a provider."""
+    message, http = message_of(raised), raised["http"]
+    # A 403 or 404 can be about one record that the case names, and must not stop the run.
+    if http and http["status"] not in (403, 404, 405, 409):
+        if http["status"] == 401:
+            return CallError(Fault.FATAL, f"a key that this code uses was refused: {message}")
+        from_model_sdk = "APIStatusError" in raised["classes"]
+        return status_error(http["status"], message, http["headers"], metered=from_model_sdk)
+    if _NEVER_CONNECTED.intersection(raised["classes"]):
+        return CallError(Fault.UNAVAILABLE, message)
+    return CallError(Fault.CUT if _BROKE.intersection(raised["classes"]) else Fault.CRASH, message)

@@ -1,0 +1,200 @@
+"""Notes which files, folders and environment variables the user's code uses, through Python's audit events."""
+
+import os
+import sys
+import sysconfig
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache
+from importlib.util import source_from_cache
+from types import FrameType
+from typing import Any
+
+# What was seen, beside its path or name. A library's variable counts only if `.env` sets it.
+FILE, FOLDER, WRITTEN, INSTALLED = "file", "folder", "written", "installed"
+VARIABLE, LIBRARY_VARIABLE = "variable", "library variable"
+
+_LIBRARIES = (
+    *(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib")),
+    # This package, which may be installed in place.
+    os.path.join(os.path.abspath(os.path.join(__file__, *[os.pardir] * 3)), ""),
+)
+_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/run/", "/var/run/", "/lib/")
+_WRITING = os.O_WRONLY | os.O_APPEND | os.O_TRUNC | os.O_EXCL
+
+# In a child process one audit sees every thread. Beside other code, it sees only the calls that set it.
+current: ContextVar["Audit | None"] = ContextVar("audit", default=None)
+_whole_process: list["Audit"] = []
+
+
+class Audit:
+    def __init__(self, root: str, *, whole_process: bool = False) -> None:
+        self._root = os.path.join(root, "")
+        self._temporary = os.path.join(tempfile.gettempdir(), "")
+        self._seen: set[tuple[str, str]] = set()
+        self._new: list[tuple[str, str]] = []
+        # Opened in a way that may or may not write, such as a database. With how each looked at first.
+        self._doubtful: dict[str, object] = {}
+        self._lock = threading.RLock()
+        # Where the whole environment was last copied, which is no use of any one variable.
+        self._copied_at: tuple[int, int] | None = None
+        _install()
+        if whole_process:
+            _whole_process.append(self)
+
+    def take(self) -> list[tuple[str, str]]:
+        """What is new since the last time."""
+        with self._lock:
+            for path in [path for path, look in self._doubtful.items() if _look(path) != look]:
+                del self._doubtful[path]
+                self._note_path(WRITTEN, path)
+            new, self._new = self._new, []
+        return new
+
+    def note_package(self, name: str) -> None:
+        """An installed package is a library, unless the user's function lives in it."""
+        package = name.partition(".")[0]
+        for key, module in list(sys.modules.items()):
+            path = getattr(module, "__dict__", {}).get("__file__")
+            if key.partition(".")[0] == package and path and is_library(path):
+                self._note(INSTALLED, package + path.rpartition(os.sep + package)[2])
+
+    def on_open(self, path: Any, mode: str | None, flags: int) -> None:
+        if flags & os.O_RDWR and not flags & _WRITING:
+            self.on_doubtful(path)
+        else:
+            self._note_path(WRITTEN if flags & _WRITING else FILE, path)
+
+    def on_doubtful(self, path: Any) -> None:
+        if path := self._note_path(FILE, path):
+            self._doubtful[path] = _look(path)
+
+    def on_database(self, path: Any) -> None:
+        self.on_doubtful(os.fsdecode(path).removeprefix("file:").partition("?")[0])
+
+    def on_program(self, program: Any, arguments: Any, folder: Any, _: Any) -> None:
+        words = arguments if isinstance(arguments, list | tuple) else [arguments]
+        for word in (part for whole in words for part in (whole, *os.fsdecode(whole).split()[:32])):
+            if os.path.isfile(path := os.path.join(os.fsdecode(folder or ""), os.fsdecode(word))):
+                self.on_doubtful(path)
+
+    def on_rename(self, source: Any, destination: Any, *_: Any) -> None:
+        self._note_path(WRITTEN, source)
+        self._note_path(WRITTEN, destination)
+
+    def on_remove(self, path: Any, *_: Any) -> None:
+        self._note_path(WRITTEN, path)
+
+    def on_listing(self, path: Any) -> None:
+        # The import system lists every folder on the path.
+        if not any("importlib" in frame.f_code.co_filename for frame in _callers(4)):
+            self._note_path(FOLDER, path or os.curdir)
+
+    def on_variable(self, name: str, frame: FrameType) -> None:
+        while frame.f_code.co_name in ("get", "getenv", "__contains__") and frame.f_back:
+            if not is_library(frame.f_code.co_filename):
+                break
+            frame = frame.f_back
+        own = not is_library(frame.f_code.co_filename) and self._copied_at != (id(frame), frame.f_lineno)
+        self._note(VARIABLE if own else LIBRARY_VARIABLE, name)
+
+    def on_environment(self) -> None:
+        frame = next((frame for frame in _callers(5) if not is_library(frame.f_code.co_filename)), None)
+        self._copied_at = frame and (id(frame), frame.f_lineno)
+
+    def _note_path(self, kind: str, given: Any) -> str | None:
+        """The absolute path, if it is new and the user's."""
+        if isinstance(given, int):
+            return None
+        path = source_of(os.path.abspath(os.fsdecode(given)))
+        if is_library(path):
+            return None
+        if os.path.join(path, "").startswith(self._root):
+            name = os.path.relpath(path, self._root)
+        elif path.startswith(_SYSTEM) or f"{os.sep}." in path[len(os.path.commonpath([path, self._root])) :]:
+            return None
+        elif kind == WRITTEN and os.path.join(os.path.dirname(path), "") == self._temporary:
+            self._seen.add((FILE, os.path.relpath(path, self._root)))
+            return None
+        else:
+            name = os.path.relpath(path, self._root)
+        # Python's own cache of a module says nothing about the module.
+        if kind == WRITTEN and "__pycache__" in os.fsdecode(given):
+            return None
+        return path if self._note(kind, name) else None
+
+    def _note(self, kind: str, name: str) -> bool:
+        with self._lock:
+            if new := (kind, name) not in self._seen:
+                self._seen.add((kind, name))
+                self._new.append((kind, name.encode(errors="replace").decode()))
+        return new
+
+
+_HANDLERS: dict[str, Any] = {
+    "open": Audit.on_open,
+    "sqlite3.connect": Audit.on_database,
+    "subprocess.Popen": Audit.on_program,
+    "os.rename": Audit.on_rename,
+    "os.remove": Audit.on_remove,
+    "os.listdir": Audit.on_listing,
+    "os.scandir": Audit.on_listing,
+}
+
+
+def is_library(path: str | None) -> bool:
+    return path is None or path.startswith((*_LIBRARIES, "<frozen")) or "-packages" + os.sep in path
+
+
+def source_of(path: str) -> str:
+    """Python opens a module's cached bytecode in place of its source."""
+    if path.endswith(".pyc"):
+        with suppress(ValueError):
+            return source_from_cache(path)
+    return path
+
+
+def _active() -> Audit | None:
+    return _whole_process[0] if _whole_process else current.get()
+
+
+@cache
+def _install() -> None:
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if (handler := _HANDLERS.get(event)) and (audit := _active()):
+            # An argument that is wrong is for the call itself to refuse.
+            with suppress(TypeError, ValueError, OSError):
+                handler(audit, *arguments)
+
+    # Reading a variable raises no audit event.
+    class Environment(type(os.environ)):  # type: ignore[misc]
+        def __getitem__(self, name: str) -> Any:
+            if isinstance(name, str) and (audit := _active()):
+                audit.on_variable(name, sys._getframe(1))
+            return super().__getitem__(name)
+
+        def __iter__(self) -> Any:
+            if audit := _active():
+                audit.on_environment()
+            return super().__iter__()
+
+    sys.addaudithook(hook)
+    os.environ.__class__ = Environment
+
+
+def _callers(most: int) -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and most:
+        if frame.f_code.co_filename != __file__:
+            most -= 1
+            yield frame
+        frame = frame.f_back
+
+
+def _look(path: str) -> object:
+    """Changes with any write, also one to a database's log."""
+    found = [os.stat(name) for name in (path, f"{path}-wal") if os.path.exists(name)]
+    return [(status.st_size, status.st_mtime_ns) for status in found if status.st_size]

@@ -1,0 +1,179 @@
+"""Writes a first agent file around the user's own cases and agent."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from evaltune.errors import InputError, counted
+from evaltune.report.wording import clipped, printable
+from evaltune.spec.case_columns import Columns, propose_columns
+from evaltune.spec.case_files import case_records, read_cases
+from evaltune.spec.cases import Case
+from evaltune.spec.schema.base import validate
+from evaltune.spec.schema.target import TargetSpec
+from evaltune.spec.yaml_write import flow
+
+_MOST_LABELS, _LONGEST_LABEL, _CASES_FOR_A_LABEL = 100, 60, 2
+_MOST_WORDS_TO_MATCH = 6
+_SHOWN_CHARS = 70
+_NUMBER = re.compile(r"(.*####\s*)?-?\d+(,\d{3})*(\.\d+)?\s*", re.DOTALL)
+
+_HEAD = """\
+# Put your key in .env (see .env.example), then:
+#
+#   evaltune plan agent.yaml    checks this file and estimates the cost; spends nothing
+#   evaltune eval agent.yaml    scores the agent as it stands
+#   evaltune run agent.yaml     searches for a better one; never changes this file
+name: {name}"""
+_MODEL = """\
+model:
+  provider: anthropic
+  name: claude-haiku-4-5
+  api_key: ${ANTHROPIC_API_KEY}"""
+_TARGET = """\
+# Your agent. It gets each input with the instructions below, and must use them.
+# A function is called as answer(input, config), and finds them in config.instructions.
+target: {target}"""
+_INSTRUCTIONS = """\
+# Put your system prompt here. For a long one, write `file: prompt.md` instead.
+instructions:
+  inline: Give only the answer."""
+_LABELS = """\
+# Holds every answer to one of these labels. Remove it if your agent answers in free text.
+response_format:
+  type: string
+  enum: {labels}"""
+_METRICS = {
+    "equality": """\
+  # An answer must equal its ground truth. For free text, use a judge or a grader of your own.
+  metrics:
+    - {type: standard, metric: equality, case_insensitive: true, strip_whitespace: true}""",
+    "numeric": """\
+  # An answer must be the right number, and nothing else.
+  metrics:
+    - {type: standard, metric: numeric, accept_thousands_separators: true}""",
+    "a judge": """\
+  # The ground truths are free text or incomplete, so a judge grades the answers. Say what makes one good.
+  model: {provider: anthropic, name: claude-sonnet-5-6, api_key: "${ANTHROPIC_API_KEY}"}
+  metrics:
+    - {type: geval, name: quality, criteria: The answer is correct and complete.}""",
+}
+_SEARCH = """\
+  optimizer:
+    # What the search may change. Everything else stays as you wrote it.
+    axes:
+      textual:
+        - {path: instructions.inline, max_chars: 4000}"""
+_BUILT_IN_SEARCH = """\
+      demos: {max: 4} # few-shot examples, chosen from the train cases
+
+    # The run stops before it would pass either cap.
+    budget: {max_usd: 5.00, max_calls: 2000}"""
+_TARGET_SEARCH = """
+    # The model that reads the failures and rewrites the instructions.
+    proposer: {provider: anthropic, name: claude-sonnet-5-6, api_key: "${ANTHROPIC_API_KEY}"}
+
+    # For a cap in dollars, add max_usd here, and the most that one case can cost as `cost_max` under `target`.
+    budget: {max_calls: 2000}"""
+
+
+class Wiring(NamedTuple):
+    agent: str
+    # What was guessed, for the user to check.
+    guesses: list[str]
+
+
+def wire(folder: Path, cases_file: Path, target: str | None, sheet: str | None, copy: str | None) -> Wiring:
+    """Paths start at the working directory. `copy` names the cases' copy in `folder`, if they get one."""
+    columns = _columns(cases_file, sheet)
+    cases = read_cases(cases_file, columns=columns, sheet=sheet, base=folder)
+    truths = {turn.ground_truth for case in cases for turn in case.turns}
+    title = (columns or {}).get("ground_truth")
+    if title and title in truths and len(truths) <= len(cases) / _CASES_FOR_A_LABEL:
+        raise InputError(f"{cases_file}: the first row looks like a case. Add a header, such as: input,ground_truth")
+    labels = _labels(truths, len(cases))
+    metric = _metric(truths, labels)
+    blocks = [
+        _HEAD.format(name=flow(folder.resolve().name or "agent")),
+        _TARGET.format(target=flow(_target(target, folder))) if target else _MODEL,
+        _INSTRUCTIONS,
+        _LABELS.format(labels=flow(labels)) if labels and not target and metric == "equality" else "",
+        "\n".join(_source(copy or _from(folder, cases_file), columns, sheet)),
+        f"evaluations:\n{_METRICS[metric]}",
+        f"{_SEARCH}\n{_TARGET_SEARCH if target else _BUILT_IN_SEARCH}",
+    ]
+    return Wiring("\n\n".join(filter(None, blocks)) + "\n", list(_guesses(cases, columns, metric)))
+
+
+def _guesses(cases: list[Case], columns: dict[str, str] | None, metric: str) -> Iterator[str]:
+    yield f"Found {counted(len(cases), 'case')}, to be scored by {metric}. The first:"
+    for field, text in (("input", cases[0].input), ("ground_truth", cases[0].label or "(none)")):
+        yield f"  {field}: {clipped(printable(text), _SHOWN_CHARS)}"
+    if columns:
+        yield printable(f"Check this guess in agent.yaml: columns: {flow(columns)}")
+
+
+def _columns(path: Path, sheet: str | None) -> dict[str, str] | None:
+    """None if the file's own names will do."""
+    defaults = Columns(None, str(path))
+    # Whatever else is wrong with the file comes up when it is read in full.
+    with suppress(InputError):
+        next(case_records(path, defaults, sheet), None)
+    known = {field for name in defaults.seen for field in defaults.fields_of(name)}
+    if "turns" in known:
+        return None
+    proposal = propose_columns([name for name in defaults.seen if not {*defaults.fields_of(name)} - {"input"}])
+    return {field: name for field, name in proposal.items() if field not in known} or None
+
+
+def _source(name: str, columns: dict[str, str] | None, sheet: str | None) -> Iterator[str]:
+    yield f"test_cases_file: {flow(name)}"
+    if sheet:
+        yield f"sheet: {flow(sheet)}"
+    if columns:
+        yield f"# Guessed from the names of your columns. Check it.\ncolumns: {flow(columns)}"
+
+
+def _labels(truths: set[str | None], cases: int) -> list[str]:
+    """The ground truths, in one letter case each, if they are a few recurring words."""
+    if not all(truth and len(truth) <= _LONGEST_LABEL and any(map(str.isalpha, truth)) for truth in truths):
+        return []
+    labels = sorted({truth.casefold(): truth for truth in sorted(filter(None, truths))}.values())
+    return labels if 1 < len(labels) <= min(_MOST_LABELS, cases / _CASES_FOR_A_LABEL) else []
+
+
+def _metric(truths: set[str | None], labels: list[str]) -> str:
+    texts = [truth for truth in truths if truth]
+    if None in truths:
+        return "a judge"
+    if all(map(_NUMBER.fullmatch, texts)):
+        return "numeric"
+    # No agent matches a sentence word for word. JSON is compared by its content.
+    prose = median(0 if text.startswith(("{", "[")) else len(text.split()) for text in texts) > _MOST_WORDS_TO_MATCH
+    return "a judge" if prose and not labels else "equality"
+
+
+def _target(target: str, folder: Path) -> dict[str, str]:
+    block = {"http" if re.match("https?://", target) else "python": target}
+    validate(TargetSpec, block, "--target")
+    if "http" in block:
+        return block
+    module, _, function = target.rpartition(":")
+    if module.endswith(".py"):
+        if not (found := [path for path in (Path(module), folder / module) if path.is_file()]):
+            raise InputError(f"--target: there is no file {module}. Check the path.")
+        return {"python": f"{_from(folder, found[0])}:{function}"}
+    # A module's name is looked up from the agent file's folder, which may not be this one.
+    path = Path(module.replace(".", "/") + ".py")
+    moved = path.is_file() and not (folder / path).is_file()
+    return {"python": f"{_from(folder, path)}:{function}"} if moved else block
+
+
+def _from(folder: Path, path: Path) -> str:
+    if path.is_absolute():
+        return path.as_posix()
+    return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()

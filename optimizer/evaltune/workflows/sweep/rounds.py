@@ -1,0 +1,262 @@
+"""Works a sweep: rounds of runs until each has its verdict, then the final."""
+
+import asyncio
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from datetime import datetime
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from evaltune.errors import EvaltuneError, InputError, RunStoppedError, counted
+from evaltune.events import Event, Events
+from evaltune.gateway.budget import NOTHING, Budget, Spend
+from evaltune.gateway.fleet import Fleet
+from evaltune.gateway.gateway import Gateway
+from evaltune.gateway.ledger import LEDGER, Ledger
+from evaltune.report.run_folder import (
+    RunFolder,
+    earlier_ledgers,
+    finished_at,
+    finishing_now,
+    numbered,
+    runs_in,
+    swept_ledgers,
+)
+from evaltune.report.sweep_progress import SweepProgress, sweep_progress
+from evaltune.report.sweep_table import SWEEP_SHAPE, SWEEP_SUMMARY, run_labels, run_row, write_sweep_reports
+from evaltune.run.caps import Allotment, History, Request
+from evaltune.run.checks.preflight import least_run_budget
+from evaltune.run.identity import repeats_work
+from evaltune.run.listeners import traced_job
+from evaltune.run.options import BUDGET, Options
+from evaltune.run.session import PausedError, Seat, open_fleet, reporting_errors, unchanged, using
+from evaltune.spec.identity import digest
+from evaltune.spec.stored import FORMAT
+from evaltune.tasks import together
+from evaltune.user_code.dependencies import Dependencies
+from evaltune.workflows.sweep.allocator import RUNS_SHARE, Account, BudgetAllocator, Grant
+from evaltune.workflows.sweep.final import Finalist, pick, rivals, score_finalists
+from evaltune.workflows.sweep.matrix import Entry, read_sweep
+from evaltune.workflows.sweep.sharing import SharingGateway, SharingLedger, Turns
+
+# Enough to keep the fleet busy while a run waits for its proposer.
+_RUNS_AT_A_TIME = 4
+_ACCOUNTS = "accounts"
+
+
+class Sweep:
+    _ledger: Ledger
+    _fleet: Fleet
+    _progress: SweepProgress
+
+    def __init__(self, source: str | Path | Mapping[str, Any], options: Options) -> None:
+        spec, entries, request = read_sweep(source, options)
+        self._allotment = allotment = _allot(entries, request, options)
+        if allotment.caps != request.caps:
+            kept = {(*BUDGET, key): cap for key, cap in allotment.caps.items()}
+            spec, entries, _ = read_sweep(source, replace(options, settings={**options.settings, **kept}))
+        self._name, self._caps, self._options = spec.name or "", spec.budget.caps, options
+        self._entries, self._labels = entries, run_labels([(e.agent, e.values) for e in entries])
+        self._numbers = {entry.run_id: number for number, entry in enumerate(entries, 1) if entry.run}
+        self._runs = {entry.run_id: entry.run for entry in entries if entry.run}
+        self._own_caps = {entry.run_id: entry.caps for entry in entries}
+        self._lanes, self._turns = asyncio.Semaphore(_RUNS_AT_A_TIME), Turns()
+        self._allocator = BudgetAllocator(self._caps, list(self._runs), _RUNS_AT_A_TIME, allotment.carried)
+        self.folder = allotment.folder
+        # When it finished, if it was only read back.
+        self.stored_at: datetime | None = None
+
+    async def execute(self) -> dict[str, Any]:
+        folder, options = self.folder, self._options
+        if (summary := folder.read_json(SWEEP_SUMMARY, SWEEP_SHAPE)) and summary["complete"]:
+            self.stored_at = finished_at(summary)
+            return summary
+        if not (folder.path / LEDGER).exists():
+            await self._require_budget()
+        with folder.locked(), sweep_progress(options.progress, options.on_event) as self._progress:
+            events = self._progress.events
+            with reporting_errors(events), self._quiet_optuna():
+                projects = [run.project for run in self._runs.values()]
+                async with open_fleet(projects, options, events) as self._fleet:
+                    if not (folder.path / LEDGER).exists():
+                        # A missing key or package must leave no sweep behind.
+                        await self._fleet.ready()
+                    self._allotment.save()
+                    summary = await self._work(events)
+                write_sweep_reports(folder, summary)
+                events.spent = lambda: {"calls": summary["calls"], "usd": summary["usd"]}
+                events.emit("job_completed", job="sweep", **summary)
+        return summary
+
+    async def _require_budget(self) -> None:
+        share = self._allocator.as_caps(self._allocator.share)
+        least = reduce(Spend.at_least, [await least_run_budget(r.project, r.splits) for r in self._runs.values()])
+        for key, cap in share.items():
+            if (amount := getattr(least, key.removeprefix("max_"))) > cap:
+                whole = amount * len(self._runs) / RUNS_SHARE
+                raise InputError(
+                    f"The sweep's budget.{key} is {self._caps[key]:g}, "
+                    f"and its {counted(len(self._runs), 'run needs', 'runs need')} "
+                    f"at least {whole if key == 'max_usd' else math.ceil(whole):g}. Raise it."
+                )
+
+    async def _work(self, events: Events) -> dict[str, Any]:
+        options, allocator = self._options, self._allocator
+        self._earlier = earlier_ledgers(options.output, self.folder.path)
+        with closing(Ledger(self.folder.path / LEDGER, self._earlier, fresh=options.fresh)) as self._ledger:
+            self._own = Budget({}, self._ledger.spent()[0])
+            self._open_accounts()
+            paid = allocator.paid._replace(minutes=0).plus(self._own.paid)
+            self._progress.started(self._name, self._labels, self._caps, paid)
+            self._allotment.explain(events)
+            for label, entry in zip(self._labels, self._entries, strict=True):
+                if entry.error:
+                    events.notice(f"{label} is left out: {entry.error}", warning=True)
+            while due := allocator.next_round(self._own.paid):
+                self._save_accounts()
+                await together([self._take_turn(name) for name in due])
+            if not allocator.named("finished"):
+                stopped = allocator.named("stopped")
+                error = allocator.accounts[(stopped or allocator.named("failed"))[0]].error
+                raise (RunStoppedError if stopped else InputError)(f"No run finished. {error}")
+        return await self._final(events)
+
+    def _open_accounts(self) -> None:
+        accounts = self._allocator.accounts
+        saved = self._ledger.recall(_ACCOUNTS) or {}
+        accounts |= {name: Account.from_json(account) for name, account in saved.items()}
+        again = ("stopped",) if self._allocator.named("due", "paused", "finished") else ("stopped", "failed")
+        for name, account in accounts.items():
+            if account.state in again:
+                account.state, account.error = "due", None
+            self._read_ledger(name)
+
+    def _read_ledger(self, name: str) -> None:
+        if (path := self.folder.path / name / LEDGER).exists():
+            account = self._allocator.accounts[name]
+            with closing(SharingLedger(path, (), self._ledger)) as ledger:
+                account.paid, account.reused = ledger.spent()
+
+    def _save_accounts(self) -> None:
+        accounts = self._allocator.accounts
+        self._ledger.remember(_ACCOUNTS, {name: account.as_json() for name, account in accounts.items()})
+        self._ledger.commit()
+
+    async def _take_turn(self, name: str) -> None:
+        """Until the run ends, fails, or has used its grant."""
+        run, account, number = self._runs[name], self._allocator.accounts[name], self._numbers[name]
+        folder, standing, loss = RunFolder(self.folder.path / name), 0.0, 1.0
+        grants: list[Grant] = []
+
+        def hear(event: Event) -> None:
+            nonlocal standing, loss
+            if event.name in ("baseline", "trial"):
+                loss = event.data.get("best_loss", event.data["loss"])
+            if event.name == "trial" and event.data["accepted"]:
+                standing = event.data["standing"]
+            self._progress.hear(name, event)
+
+        def open_gateway(events: Events) -> Gateway:
+            sources = [*self._earlier, *swept_ledgers(self._options.output, folder.path)]
+            dependencies = Dependencies(folder.path / LEDGER, run.identity.codes, sources)
+            ledger = SharingLedger(folder.path / LEDGER, self._earlier, self._ledger)
+            grants.append(self._allocator.budget(name, self._own_caps[name], self._own.paid.minutes))
+            return SharingGateway(self._turns, self._fleet, ledger, grants[0], events, dependencies)
+
+        run.options = replace(run.options, progress=None, on_event=hear)
+        async with self._lanes:
+            try:
+                result = await run.execute(Seat(self._name, folder, self._fleet, open_gateway))
+                account.state, news = "finished", result.verdict
+            except PausedError:
+                account.state, news = "paused", f"waits for money, {100 * standing:+.1f} points on train"
+            except Exception as error:
+                account.state = "failed" if isinstance(error, InputError) else "stopped"
+                account.error = str(error.args[0]) if isinstance(error, EvaltuneError) else repr(error)
+                news = f"{account.state}: {account.error}"
+        self._read_ledger(name)
+        if account.state == "paused":
+            headroom = loss if run.project.search.goal == "quality" else 1 - standing
+            self._allocator.pause(name, grants[0], standing, headroom)
+        self._save_accounts()
+        self._progress.events.notice(f"{number:>3} {self._labels[number - 1]}: {news}", warning=bool(account.error))
+
+    async def _final(self, events: Events) -> dict[str, Any]:
+        allocator = self._allocator
+        summaries = {name: RunFolder(self.folder.path / name).summary for name in self._runs}
+        finalists = [
+            Finalist(name, self._runs[name], summary, self._own_left(name))
+            for name, summary in summaries.items()
+            if summary
+        ]
+        stopped = allocator.named("stopped")
+        taken = allocator.paid.plus(allocator.owed("stopped")).plus(allocator.carried)
+        money = Budget(self._caps).caps.plus(taken._replace(minutes=0), -1)
+        caps, groups = allocator.as_caps(money), rivals(finalists)
+        ledger = Ledger(self.folder.path / LEDGER, self._earlier)
+        async with using(Gateway(self._fleet, ledger, Budget(caps, *ledger.spent()), events)) as final:
+            first, name = finalists[0].run.project, f"{self.folder.run_id}-final"
+            with traced_job(first.file, final, job="final", run_id=name, agent=first.spec.name, sweep=self._name):
+                for done, group in enumerate(groups):
+                    if "max_minutes" in caps:
+                        # Each group gets an even part of the time that the ones before it have left.
+                        minutes = caps["max_minutes"] - final.budget.paid.minutes
+                        final.budget.held = Spend(minutes=max(0.0, minutes) * (1 - 1 / (len(groups) - done)))
+                    # A run that is tried again later will need its part.
+                    share = len(group) / (len(finalists) + len(stopped))
+                    await score_finalists(group, final, money.times(share))
+            paid, minutes = allocator.paid.plus(final.budget.paid), final.budget.paid.minutes
+        scores = {finalist.run_id: finalist.as_json() for finalist in finalists if finalist.scores}
+        rows = []
+        for label, entry in zip(self._labels, self._entries, strict=True):
+            account = allocator.accounts.get(entry.run_id) or Account(NOTHING, "failed", error=entry.error)
+            names = {"label": label, "run_id": entry.run_id, "agent": entry.agent, "values": entry.values}
+            state = {"state": account.state, "error": account.error, "final": scores.get(entry.run_id)}
+            money_used = {"calls": int(account.paid.calls), "usd": account.paid.usd}
+            rows.append(names | state | money_used | run_row(summaries.get(entry.run_id), len(self._runs)))
+        return {
+            "format": FORMAT,
+            "sweep": self._name,
+            "complete": not stopped,
+            **finishing_now(),
+            "caps": self._caps,
+            "calls": int(paid.calls),
+            "usd": paid.usd,
+            "minutes": minutes,
+            "unpriced": sorted({n for run in self._runs.values() for n in run.project.catalog.unpriced}),
+            "runs": rows,
+            "picks": [found for group in groups if (found := pick(group))],
+        }
+
+    def _own_left(self, name: str) -> Spend:
+        return Budget(self._own_caps[name]).caps.plus(self._allocator.accounts[name].paid, -1)
+
+    @contextmanager
+    def _quiet_optuna(self) -> Iterator[None]:
+        """Each run restores Optuna's logging as it ends, which would turn it on for those still working."""
+        with ExitStack() as stack:
+            if any(run.project.search.axes.numeric for run in self._runs.values()):
+                from optuna import logging
+
+                stack.callback(logging.set_verbosity, logging.get_verbosity())
+                logging.set_verbosity(logging.ERROR)
+            yield
+
+
+def _allot(entries: Sequence[Entry], request: Request, options: Options) -> Allotment:
+    """The latest of this sweep's folders, unless the code has changed, a cap was raised, or a fresh one is wanted."""
+    stem = "sweep-" + digest([(entry.run_id, entry.caps, entry.values) for entry in entries])[:12]
+    taken, following = numbered(options.output, stem, LEDGER)
+    history, runs = History(request, options.output), {entry.run_id: entry.run for entry in entries if entry.run}
+    for folder in () if options.fresh else taken:
+        if all(unchanged(RunFolder(folder.path / name), run.identity.codes) for name, run in runs.items()):
+            return history.resume(folder, following)
+    earlier = [run for run in runs_in(history.last.path) if run.manifest] if history.last else []
+    same_work = bool(earlier) and all(
+        any(repeats_work(old, run.identity.changes_since(old), run.project.file) for old in earlier)
+        for run in runs.values()
+    )
+    return history.start(following, fresh=options.fresh, same_work=same_work)

@@ -1,1 +1,0 @@
-"""Runs rollouts: the worker, the ledger, the budget, and the one path that every call takes."""
