@@ -162,7 +162,9 @@ def test_a_deploy_hook_that_answers_200_with_an_error_has_not_deployed():
 
 
 def test_300_nested_lists_as_text_break_a_response_format():
-    result = served(lambda text, _: "[" * 300 + "]" * 300 if text == "1" else "[]", response_format={"type": "array"})
+    cases = [{"input": str(number), "ground_truth": "[]"} for number in range(10)]
+    deep = "[" * 300 + "]" * 300
+    result = served(lambda text, _: deep if text == "1" else "[]", cases=cases, response_format={"type": "array"})
     assert list(result.failures) == ["unparseable"]
 
 

@@ -315,6 +315,12 @@ def test_an_answer_nested_too_deeply_is_only_wrong(server, schema):
     assert each(server, rows, **top) == [0] * len(rows)
 
 
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+def test_tool_arguments_nested_too_deeply_only_lose_the_case(server, provider):
+    server.handler = calling(("look", {"x": json.loads(DEEP)}))
+    assert run(server, [{"input": "go", "ground_truth": "ok"}], [function(x={})], provider=provider).loss == 1
+
+
 @pytest.fixture(scope="module")
 def shared_server():
     with ModelServer(lambda _: "") as running:

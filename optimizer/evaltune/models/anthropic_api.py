@@ -11,6 +11,7 @@ from evaltune.models.anthropic_batches import BatchingConnection
 from evaltune.models.api import ModelApi, SdkConnection
 from evaltune.models.calls import Failure, Site
 from evaltune.models.chat import Completion, Message, Prompt, ToolRequest
+from evaltune.models.json_text import is_storable
 from evaltune.models.schemas import as_object, closed
 from evaltune.spec.identity import digest
 from evaltune.spec.schema.model import ModelSpec
@@ -21,6 +22,7 @@ _CHARS_PER_TOKEN = 4
 _SHORTEST_CACHED_TOKENS = 512
 _FAILED_STOPS = {
     "refusal": "refusal",
+    "arguments_nested_too_deeply": "unparseable",
     "schema_enforcement_failed": "unparseable",
     "model_context_window_exceeded": "too_long",
 }
@@ -114,9 +116,11 @@ class AnthropicApi(ModelApi):
 def condense(message: Mapping[str, Any]) -> dict[str, Any]:
     usage = message.get("usage") or {}
     buckets = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
+    blocks = [block for block in message["content"] if block["type"]]
+    storable = is_storable(blocks)
     return {
-        "content": [block for block in message["content"] if block["type"]],
-        "stop": message.get("stop_reason"),
+        "content": blocks if storable else [],
+        "stop": message.get("stop_reason") if storable else "arguments_nested_too_deeply",
         "usage": [usage.get(bucket) or 0 for bucket in buckets],
     }
 

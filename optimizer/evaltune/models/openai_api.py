@@ -9,6 +9,7 @@ import orjson
 from evaltune.models.api import ModelApi, SdkConnection
 from evaltune.models.calls import Failure, Site
 from evaltune.models.chat import Completion, Message, Prompt, ToolRequest
+from evaltune.models.json_text import is_storable
 from evaltune.models.local import label_grammar
 from evaltune.models.schemas import as_object, is_strict, labels_of
 from evaltune.spec.schema.model import ModelSpec
@@ -105,4 +106,4 @@ def _arguments(text: str) -> dict[str, Any] | None:
         arguments = orjson.loads(text or "{}")
     except orjson.JSONDecodeError:
         return None
-    return arguments if isinstance(arguments, dict) else None
+    return arguments if isinstance(arguments, dict) and is_storable(arguments) else None

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from evaltune.models.json_text import sole_object as sole_object
-
 # Providers constrain only objects, so any other schema travels inside one under this key.
 WRAPPER_KEY = "answer"
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from evaltune.models.calls import Call, Caller, Reply
 from evaltune.models.catalog import Model
 from evaltune.models.chat import Completion, Message, Prompt
-from evaltune.models.schemas import sole_object
+from evaltune.models.json_text import sole_object
 
 T = TypeVar("T")
 

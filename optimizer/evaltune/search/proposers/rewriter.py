@@ -6,7 +6,8 @@ from typing import Any
 
 from evaltune.models.calls import FREE, Bill
 from evaltune.models.chat import Completion, Message, Prompt
-from evaltune.models.schemas import record, sole_object
+from evaltune.models.json_text import sole_object
+from evaltune.models.schemas import record
 from evaltune.search.proposers.language import changes_language
 from evaltune.search.proposers.placeholders import escaping_rule, placeholder_change, placeholders
 
