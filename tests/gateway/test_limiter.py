@@ -159,3 +159,27 @@ def test_an_outage_obeys_retry_after_and_spares_other_lanes():
         assert now() - began == pytest.approx(40, abs=0.01)
 
     in_virtual_time(main())
+
+
+@pytest.mark.parametrize("limits", [Limits(requests_per_minute=120), Limits(tokens_per_minute=1200)])
+def test_a_share_scales_the_stated_limits_while_calls_wait(limits):
+    async def main():
+        limiter, times = Limiter(100, {"model": limits}), []
+
+        async def call():
+            (await limiter.acquire("model", 10)).release("ok")
+            times.append(now() - began)
+
+        began = now()
+        assert not limiter.is_active("model", 5)
+        limiter.set_share("model", 0.25)
+        calls = asyncio.gather(*(call() for _ in range(300)))
+        await asyncio.sleep(119)
+        assert len(times) == 60 and limiter.is_active("model", 0)
+        limiter.set_share("model", 1)
+        await calls
+        assert times[-1] < 241 and most_within(times, 59.9) == 120
+        await asyncio.sleep(6)
+        assert limiter.is_active("model", 10) and not limiter.is_active("model", 5)
+
+    in_virtual_time(main())

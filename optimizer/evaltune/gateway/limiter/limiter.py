@@ -51,6 +51,7 @@ class Permit:
         self._released = True
         lane, now = self._lane, self._limiter._now()
         lane.in_flight -= 1
+        lane.released_at = now
         if tokens is not None or outcome in ("throttled", "unused"):
             lane.tokens.correct(self._charge, tokens or 0)
         if outcome == "unused":
@@ -83,12 +84,8 @@ class Limiter:
 
     async def acquire(self, lane: str, tokens: int = 0) -> Permit:
         """Wait for a turn: first come, first served within a lane, and lanes in rotation."""
-        if lane not in self._lanes:
-            self._lanes[lane] = _Lane(self._limits.get(lane, Limits()))
-            self._turns.appendleft(self._lanes[lane])
         loop = asyncio.get_running_loop()
-        self._now = loop.time
-        queue, caller = self._lanes[lane], asyncio.current_task()
+        queue, caller = self._lane(lane), asyncio.current_task()
         assert caller
         permit: asyncio.Future[Permit] = loop.create_future()
         queue.waiters.append(_Waiter(permit, tokens, caller, queue.strikes.get(caller, 0)))
@@ -101,6 +98,27 @@ class Limiter:
             else:
                 permit.result().release("unused")
             raise
+
+    def set_share(self, lane: str, share: float) -> None:
+        """From now on, use only this share of the lane's stated requests and tokens a minute."""
+        if not 0 < share <= 1:
+            raise ValueError(f"A share of a rate limit must be above 0 and at most 1, not {share}.")
+        self._lane(lane).set_share(share, self._now())
+        self._admit()
+
+    def is_active(self, lane: str, seconds: float) -> bool:
+        """Whether a call of the lane is waiting, is in flight, or ended within the last `seconds`."""
+        queue = self._lane(lane)
+        return bool(queue.waiters or queue.in_flight) or self._now() - queue.released_at <= seconds
+
+    def _now(self) -> float:
+        return asyncio.get_running_loop().time()
+
+    def _lane(self, name: str) -> _Lane:
+        if name not in self._lanes:
+            self._lanes[name] = _Lane(self._limits.get(name, Limits()))
+            self._turns.appendleft(self._lanes[name])
+        return self._lanes[name]
 
     def _admit(self) -> None:
         now, soonest, passed = self._now(), math.inf, 0
@@ -136,6 +154,8 @@ class _Lane:
     def __init__(self, limits: Limits) -> None:
         self.waiters: deque[_Waiter] = deque()
         self.in_flight = 0
+        self.released_at = -math.inf
+        self._limits, self._share = limits, 1.0
         self.most_in_flight = limits.in_flight or math.inf
         self.requests = Spacing()
         self.requests_per_second = (limits.requests_per_minute or math.inf) / _MINUTE
@@ -144,6 +164,13 @@ class _Lane:
         self.outage = Outage()
         self.strikes: weakref.WeakKeyDictionary[asyncio.Task[object], int] = weakref.WeakKeyDictionary()
         self._random = random.Random(0)
+
+    def set_share(self, share: float, now: float) -> None:
+        if self.requests.opens_at > now:
+            self.requests.opens_at = now + (self.requests.opens_at - now) * self._share / share
+        self._share = share
+        self.requests_per_second = share * (self._limits.requests_per_minute or math.inf) / _MINUTE
+        self.tokens.limit = share * (self._limits.tokens_per_minute or math.inf)
 
     def opens_at(self, now: float) -> float:
         """When the next waiter may go; infinity if that takes a release or a new waiter."""
@@ -180,12 +207,12 @@ class _TokenWindow:
     """Keeps the tokens of any 60 seconds within the limit. A call above the limit goes alone."""
 
     def __init__(self, limit: float) -> None:
-        self._limit = limit
+        self.limit = limit
         self._charges: deque[_Charge] = deque()
         self._total = 0
 
     def fits(self, tokens: int) -> bool:
-        return not self._total or self._total + tokens <= self._limit
+        return not self._total or self._total + tokens <= self.limit
 
     def opens_at(self, now: float, tokens: int) -> float:
         while self._charges and self._charges[0].expires <= now:
@@ -194,7 +221,7 @@ class _TokenWindow:
 
     def charge(self, now: float, tokens: int) -> _Charge:
         charge = _Charge(now + _MINUTE, tokens)
-        if self._limit < math.inf:
+        if self.limit < math.inf:
             self._charges.append(charge)
             self._total += tokens
         return charge
