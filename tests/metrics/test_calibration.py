@@ -172,7 +172,7 @@ def test_a_judge_that_was_fixed_behind_its_name_passes_the_next_time(server):
 @pytest.mark.parametrize("draft", ["No idea.", ""], ids=["bad", "failing"])
 @pytest.mark.parametrize("author", [judges.JUDGE, "claude-haiku-4-5"], ids=["judge", "agent's model"])
 def test_a_good_judge_is_not_blamed_for_a_first_draft_that_is_no_better_than_nonsense(server, draft, author):
-    usual = serving(Judge(noise=0.3), lambda request: draft)
+    usual = serving(Judge(noise=0.3), lambda request: "No idea." if "Level 7" in request.system else draft)
 
     def handler(request):
         if "passing_answer" in request.system and request.model == author:

@@ -1,6 +1,7 @@
-"""A stored run of format 1, which every later evaltune must still open.
+"""Stored runs of format 1, which every later evaltune must still open.
 
-`evaltune run agent.yaml -o runs` made it, against the loopback router. Its reports were taken out.
+`evaltune run agent.yaml -o runs` of 0.1.0 made them, against the loopback router. The reports of `sample_run` were
+taken out. `killed_run` had `--max-calls 300`, and was killed with 100 answers recorded and 4 calls in flight.
 """
 
 import json
@@ -17,6 +18,8 @@ from evaltune.errors import InputError
 from evaltune.gateway.ledger import Ledger
 from evaltune.spec.project_files import project_files
 from tests.support.evals import project
+from tests.support.router import KEY, router
+from tests.support.server import ModelServer
 
 
 @pytest.fixture
@@ -43,6 +46,33 @@ def test_it_is_applied(run):
     original = Path("project/agent.yaml").read_bytes()
     assert evaltune.apply(run).applied
     assert Path("project/agent.yaml").read_bytes() == (run / "best.yaml").read_bytes() != original
+
+
+def test_its_canary_is_judged(run):
+    rows = [
+        {"cohort": cohort, "input": f"{cohort} {n}", "output": "yes" if n % 10 < right else "no", "ground_truth": "yes"}
+        for n in range(400)
+        for cohort, right in (("control", 5), ("canary", 9))
+    ]
+    Path("live.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("project/.env").write_text(f"ROUTER_KEY={KEY}")
+    assert evaltune.canary(run, "live.jsonl", workers=0).verdict == "promote"
+
+
+def test_a_killed_run_goes_on_with_its_answers_and_its_spending(monkeypatch):
+    monkeypatch.setenv("ROUTER_KEY", KEY)
+    for name in ("killed", "anew"):
+        shutil.copytree(Path(__file__).parents[1] / "killed_run", name)
+    shutil.rmtree("anew/runs")
+    # The server's address is part of an answer's key.
+    with ModelServer(router, host="127.0.0.77", port=47123) as server:
+        evaltune.optimize("anew/agent.yaml", workers=0, output_dir="anew/runs", max_calls=300)
+        first_answers = {request.key for request in server.requests[:60]}
+        server.requests.clear()
+        summary = evaltune.optimize("killed/agent.yaml", workers=0, output_dir="killed/runs", max_calls=300).summary
+    assert summary["carried"]["calls"] == 104
+    assert summary["calls"] == len(server.requests) <= 300 - 104
+    assert summary["reused"]["calls"] >= 60 and not first_answers & {request.key for request in server.requests}
 
 
 def test_its_ledger_holds_the_bill_and_every_answer(run):

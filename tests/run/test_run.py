@@ -141,7 +141,7 @@ def test_a_setting_that_makes_hard_cases_fail_loses(tmp_path, server):
     assert all(row["gain"] < 0 and row["failed"] for row in trials(result))
 
 
-def test_each_cycle_samples_new_points_into_a_study_of_its_own(tmp_path, server):
+def test_each_cycle_samples_new_points_into_the_one_study(tmp_path, server):
     limits = {"numeric_phase": {"max_trials": 10, "patience": 10}, "textual_phase": {"max_trials": 1}}
     result = run(tmp_path, server, axes=TEXT | HEAT, max_cycles=3, **limits)
 
@@ -149,9 +149,9 @@ def test_each_cycle_samples_new_points_into_a_study_of_its_own(tmp_path, server)
     assert Counter(row["cycle"] for row in numeric) == {0: 10, 1: 10, 2: 10}
     assert len({row["params"]["model.temperature"] for row in numeric}) >= 27
     storage = optuna.storages.JournalStorage(JournalFileBackend(str(result.folder / "optuna.journal")))
-    studies = [optuna.load_study(study_name=name, storage=storage) for name in optuna.get_all_study_names(storage)]
-    assert [len(study.trials) for study in studies] == [11, 11, 11]
-    assert {trial.state.name for study in studies for trial in study.trials} == {"COMPLETE"}
+    [name] = optuna.get_all_study_names(storage)
+    states = [trial.state.name for trial in optuna.load_study(study_name=name, storage=storage).trials]
+    assert len(states) == 33 and set(states) == {"COMPLETE", "PRUNED"}
 
 
 def test_no_point_of_a_small_space_is_tried_twice(tmp_path, server):

@@ -88,11 +88,11 @@ HANG = Say(delay=3600)
 class ModelServer:
     """`handler` takes a `Request`, may be async, and may return a raw response. `routes` adds routes."""
 
-    def __init__(self, handler=None, *, host="127.0.0.1", routes=()):
+    def __init__(self, handler=None, *, host="127.0.0.1", port=0, routes=()):
         self.handler = handler
         self.requests = []
         self.in_flight = self.most_in_flight = 0
-        self._host, self._routes = host, routes
+        self._host, self._port, self._routes = host, port, routes
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
@@ -123,7 +123,7 @@ class ModelServer:
         app.add_routes([*self._routes, web.post("/{path:.*(messages|completions)}", self._handle)])
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05, handler_cancellation=True)
         await self._runner.setup()
-        await web.TCPSite(self._runner, self._host, 0, backlog=1024).start()
+        await web.TCPSite(self._runner, self._host, self._port, backlog=1024).start()
         self.url = f"http://{self._host}:{self._runner.addresses[0][1]}"
 
     async def _handle(self, http):

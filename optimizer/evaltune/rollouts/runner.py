@@ -13,7 +13,8 @@ from evaltune.gateway.gateway import Gateway, Scope
 from evaltune.metrics.metric import Order
 from evaltune.metrics.scorecard import Scorecard
 from evaltune.metrics.scored import Pair, Scored, average
-from evaltune.rollouts.jobs import RESULT
+from evaltune.models.calls import Fault
+from evaltune.rollouts.jobs import RESULT, Result
 from evaltune.rollouts.judge_failures import JudgeFailures
 from evaltune.rollouts.remote import Progress, RemoteRollouts
 from evaltune.spec.candidate import Candidate
@@ -142,12 +143,19 @@ class Runner:
         else:
             await self._show_calls_that_work()
             stored = await self._remote.run(sides, progress := Progress(scope), order, swapped=swapped)
-            self._gateway.store_scores(key, stored, progress.calls)
             result = RESULT.validate_json(stored)
+            if self._rests_on_own_calls(result, progress):
+                self._gateway.store_scores(key, stored, progress.calls)
         undecided.update(result.undecided)
         for scored in result.scores:
             scored.case = case
         return result.scores
+
+    def _rests_on_own_calls(self, result: Result, progress: Progress) -> bool:
+        """Not so if a call that rollouts share has failed, as for an index. That call may be made again."""
+        if not any(scored.failure and scored.failure.kind in {*Fault} for scored in result.scores):
+            return True
+        return any(reply and reply.failure for reply in map(self._gateway.ledger.reply, progress.calls))
 
     async def _show_calls_that_work(self) -> None:
         """To tell a case that fails from an outage, the gateway needs a call that works. Stored scores show it none."""
