@@ -148,8 +148,8 @@ def test_values_stay_text_and_a_matrix_alone_is_enough(server, tmp_path):
 
 
 def test_a_call_that_outlasts_a_runs_share_of_the_time_is_kept_and_the_run_goes_on(server, tmp_path, monkeypatch):
-    account = allocator.Account
-    monkeypatch.setattr(allocator, "Account", lambda share: account(share._replace(minutes=0.5 / 60)))
+    account = allocator.RunAccount
+    monkeypatch.setattr(allocator, "RunAccount", lambda share: account(share._replace(minutes=0.5 / 60)))
     server.handler = lambda request: Say(router(request), delay=1.2 * (len(server.requests) == 1))
     path = write_sweep(tmp_path, server, {"description": ["a"]}, {"max_minutes": 10}, 12, axes={})
     result = evaltune.sweep(path, workers=0)

@@ -1,5 +1,6 @@
 """The `evaltune` command: thin wrappers over the functions of `evaltune`."""
 
+import gc
 import io
 import signal
 import sys
@@ -47,6 +48,8 @@ def _interrupt_once(number: int, _: object) -> None:
 
 
 def main() -> None:
+    # A large suite is millions of objects that stay, and the default would search them for cycles again and again.
+    gc.set_threshold(50_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # Set outright, because a shell starts background jobs with Ctrl-C ignored.

@@ -1,13 +1,26 @@
 """What the driver asks of a worker, and what a worker asks of the driver while it works."""
 
+import copyreg
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
 from evaltune.metrics.metric import Order
 from evaltune.metrics.scored import Scored
+from evaltune.models.calls import Reply
 from evaltune.spec.candidate import Candidate
-from evaltune.spec.cases import Case
+from evaltune.spec.cases import Case, Turn
+
+
+def _reduce(values: "attrgetter[Any]", instance: Any) -> tuple[Any, ...]:
+    return type(instance), values(instance)
+
+
+# These travel with every rollout, and a dataclass's own way to pickle takes several times as long.
+for _kind in (Case, Turn, Reply):
+    copyreg.pickle(_kind, partial(_reduce, attrgetter(*_kind.__slots__)))
 
 
 class StudyTrial(NamedTuple):

@@ -51,7 +51,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class _Edit:
+class _FileEdit:
     # As run.json's `sources` name it.
     source: str
     path: Path
@@ -118,7 +118,7 @@ def _original(folder: RunFolder) -> AgentFile:
     return file
 
 
-def _edits(file: AgentFile, folder: RunFolder, patch: Mapping[str, Any]) -> list[_Edit]:
+def _edits(file: AgentFile, folder: RunFolder, patch: Mapping[str, Any]) -> list[_FileEdit]:
     assert file.path
     try:
         agent, instructions = patched_sources(file, patch, matrix_of(folder))
@@ -126,13 +126,13 @@ def _edits(file: AgentFile, folder: RunFolder, patch: Mapping[str, Any]) -> list
         if content_hash(file.content) != folder.manifest["sources"]["agent"]:
             raise _changed(file.path) from None
         raise
-    edits = [_Edit("agent", file.path.resolve(), file.content, agent)]
+    edits = [_FileEdit("agent", file.path.resolve(), file.content, agent)]
     if (path := file.instructions_file) and instructions is not None:
-        edits.append(_Edit("instructions", path.resolve(), path.read_bytes(), instructions))
+        edits.append(_FileEdit("instructions", path.resolve(), path.read_bytes(), instructions))
     return edits
 
 
-def _require_same_run(folder: RunFolder, file: AgentFile, sources: Sequence[_Edit]) -> None:
+def _require_same_run(folder: RunFolder, file: AgentFile, sources: Sequence[_FileEdit]) -> None:
     """By the identity that `run` uses, so that what `run` would read back for free can be applied."""
     before, written = folder.manifest["sources"], folder.read_json(_APPLIED, {}) or {}
     edited = [edit for edit in sources if content_hash(edit.old) != before.get(edit.source)]
@@ -168,7 +168,7 @@ def _evidence(folder: RunFolder, summary: Mapping[str, Any], *, candidate: bool)
         yield "This is the lead that was not proven."
 
 
-def _diff(edits: Sequence[_Edit], file: AgentFile) -> str:
+def _diff(edits: Sequence[_FileEdit], file: AgentFile) -> str:
     def lines(content: bytes) -> list[str]:
         return content.decode(json.detect_encoding(content)).splitlines()
 
@@ -181,7 +181,7 @@ def _diff(edits: Sequence[_Edit], file: AgentFile) -> str:
     )
 
 
-def _install(edits: Sequence[_Edit]) -> list[Path]:
+def _install(edits: Sequence[_FileEdit]) -> list[Path]:
     """Backups lie beside the originals, because those may hold a key and a run's folder must not."""
     backups = [_free_backup_name(edit.path) for edit in edits]
     try:

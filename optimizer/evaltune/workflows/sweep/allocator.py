@@ -71,7 +71,7 @@ class Grant(Budget):
 
 
 @dataclass
-class Account:
+class RunAccount:
     """One run's money. Amounts are 0 in the units that the sweep does not cap."""
 
     # Like `used`, it counts reused answers, so that who paid for one never changes a run's course.
@@ -93,7 +93,7 @@ class Account:
     reused: Spend = NOTHING
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Account":
+    def from_json(cls, data: Mapping[str, Any]) -> "RunAccount":
         fields: dict[str, Any] = {key: Spend(*v) if isinstance(v, list) else v for key, v in data.items()}
         return cls(**fields)
 
@@ -104,27 +104,27 @@ class Account:
     def used(self) -> Spend:
         return self.paid.plus(self.reused)
 
-    def promise(self, usual_pace: float) -> float:
+    def expected_gain(self, usual_pace: float) -> float:
         """What an even share is expected to gain: the headroom, times the pace at which that has shrunk."""
         pace = (self.recent_gain + _OTHERS_WEIGHT * usual_pace) / (self.recent_cost + _OTHERS_WEIGHT)
         return self.headroom * pace
 
 
 class BudgetAllocator:
-    def __init__(self, caps: Mapping[str, float], run_ids: list[str], lanes: int, carried: Spend) -> None:
-        """`lanes` runs work at a time, so each minute of the sweep is worth that many of a run's.
+    def __init__(self, caps: Mapping[str, float], run_ids: list[str], parallel_runs: int, carried: Spend) -> None:
+        """`parallel_runs` runs work at a time, so each minute of the sweep is worth that many of a run's.
 
         `carried` is what earlier sweeps have spent under the same cap.
         """
         self.carried = carried
-        self.caps, self._lanes = caps, min(lanes, len(run_ids))
+        self.caps, self._parallel_runs = caps, min(parallel_runs, len(run_ids))
         self._whole = Spend(*(caps.get(f"max_{unit}", 0) for unit in Spend._fields))
         minutes = self._whole.minutes
         self._deadline = min(RUNS_SHARE * minutes, minutes - min(_FINAL_MINUTES, _MOST_FINAL_SHARE * minutes))
-        for_runs = self._whole.times(RUNS_SHARE)._replace(minutes=self._deadline * self._lanes)
+        for_runs = self._whole.times(RUNS_SHARE)._replace(minutes=self._deadline * self._parallel_runs)
         self.share = for_runs.times(1 / len(run_ids))
         # Each gets its whole share first: a few trials cannot tell a slow starter from a run with no hope.
-        self.accounts = {name: Account(self.share) for name in run_ids}
+        self.accounts = {name: RunAccount(self.share) for name in run_ids}
 
     def as_caps(self, amount: Spend) -> dict[str, float]:
         return {f"max_{unit}": value for unit, value in amount._asdict().items() if f"max_{unit}" in self.caps}
@@ -185,7 +185,7 @@ class BudgetAllocator:
     def _allocate(self, pool: Spend) -> None:
         waiting = [self.accounts[name] for name in self.named("paused")]
         usual = sum(a.recent_gain for a in waiting) / (sum(a.recent_cost for a in waiting) or 1)
-        waiting.sort(key=lambda account: (-account.promise(usual), account.shares_used))
+        waiting.sort(key=lambda account: (-account.expected_gain(usual), account.shares_used))
         if len(waiting) == 1:
             waiting[0].grant = waiting[0].grant.plus(pool)
         else:
@@ -203,10 +203,10 @@ class BudgetAllocator:
 
     def _left(self, own: Spend) -> Spend:
         for_runs = Spend(*map(min, self._whole.times(RUNS_SHARE), self._whole.plus(own, -1)))
-        minutes = (self._deadline - own.minutes) * self._lanes
+        minutes = (self._deadline - own.minutes) * self._parallel_runs
         return self._capped(for_runs.plus(self.paid.plus(self.carried), -1)._replace(minutes=minutes)).at_least(NOTHING)
 
-    def _unused(self, account: Account) -> Spend:
+    def _unused(self, account: RunAccount) -> Spend:
         return account.grant.plus(self._capped(account.used), -1).at_least(NOTHING)
 
     def _capped(self, amount: Spend) -> Spend:

@@ -22,7 +22,7 @@ from evaltune.spec.yaml_file import read_yaml
 
 
 @dataclass
-class Entry:
+class MatrixEntry:
     """One cell of the matrix."""
 
     agent: str
@@ -35,7 +35,9 @@ class Entry:
     caps: Mapping[str, float] = field(default_factory=dict)
 
 
-def read_sweep(source: str | Path | Mapping[str, Any], options: Options) -> tuple[SweepSpec, list[Entry], Request]:
+def read_sweep(
+    source: str | Path | Mapping[str, Any], options: Options
+) -> tuple[SweepSpec, list[MatrixEntry], Request]:
     """The caps among `options` are the sweep's. Its other settings hold for every run."""
     if isinstance(source, Mapping):
         data, where, root, name = dict(source), "sweep", Path(), "sweep"
@@ -49,7 +51,7 @@ def read_sweep(source: str | Path | Mapping[str, Any], options: Options) -> tupl
     )
     shared = replace(options, settings=options.other_settings)
     entries = [
-        Entry(agent, dict(zip(spec.matrix, values, strict=True)))
+        MatrixEntry(agent, dict(zip(spec.matrix, values, strict=True)))
         for agent in spec.agents
         for values in itertools.product(*spec.matrix.values())
     ]
@@ -83,7 +85,7 @@ def _validated(data: Any, where: str, root: Path, options: Options) -> SweepSpec
     return spec.model_copy(update={"budget": validate(SweepBudget, spec.budget.caps | options.cap_flags, where)})
 
 
-def _prepare(entry: Entry, file: AgentFile, spec: SweepSpec, options: Options, where: str) -> None:
+def _prepare(entry: MatrixEntry, file: AgentFile, spec: SweepSpec, options: Options, where: str) -> None:
     keys, matrix = file.spec.model_dump(by_alias=True), {}
     for path, value in entry.values.items():
         try:
@@ -100,7 +102,7 @@ def _prepare(entry: Entry, file: AgentFile, spec: SweepSpec, options: Options, w
     entry.run = Run(file.with_settings(caps), options, matrix=matrix)
 
 
-def _name_runs_and_share_splits(entries: Sequence[Entry]) -> None:
+def _name_runs_and_share_splits(entries: Sequence[MatrixEntry]) -> None:
     """Runs on one suite get one split, or one run's test cases would be another's validation cases."""
     copies: Counter[str] = Counter()
     seeds: dict[str, int] = {}

@@ -37,10 +37,10 @@ from evaltune.spec.identity import digest
 from evaltune.spec.stored import FORMAT
 from evaltune.tasks import together
 from evaltune.user_code.dependencies import Dependencies
-from evaltune.workflows.sweep.allocator import RUNS_SHARE, Account, BudgetAllocator, Grant
+from evaltune.workflows.sweep.allocator import RUNS_SHARE, BudgetAllocator, Grant, RunAccount
 from evaltune.workflows.sweep.final import Finalist, pick, rivals, score_finalists
-from evaltune.workflows.sweep.matrix import Entry, read_sweep
-from evaltune.workflows.sweep.sharing import SharingGateway, SharingLedger, Turns
+from evaltune.workflows.sweep.matrix import MatrixEntry, read_sweep
+from evaltune.workflows.sweep.sharing import KeyLocks, SharingGateway, SharingLedger
 
 # Enough to keep the fleet busy while a run waits for its proposer.
 _RUNS_AT_A_TIME = 4
@@ -63,7 +63,7 @@ class Sweep:
         self._numbers = {entry.run_id: number for number, entry in enumerate(entries, 1) if entry.run}
         self._runs = {entry.run_id: entry.run for entry in entries if entry.run}
         self._own_caps = {entry.run_id: entry.caps for entry in entries}
-        self._lanes, self._turns = asyncio.Semaphore(_RUNS_AT_A_TIME), Turns()
+        self._parallel_runs, self._key_locks = asyncio.Semaphore(_RUNS_AT_A_TIME), KeyLocks()
         self._allocator = BudgetAllocator(self._caps, list(self._runs), _RUNS_AT_A_TIME, allotment.carried)
         self.folder = allotment.folder
         # When it finished, if it was only read back.
@@ -117,7 +117,7 @@ class Sweep:
                     events.notice(f"{label} is left out: {entry.error}", warning=True)
             while due := allocator.next_round(self._own.paid):
                 self._save_accounts()
-                await together([self._take_turn(name) for name in due])
+                await together([self._continue_run(name) for name in due])
             if not allocator.named("finished"):
                 stopped = allocator.named("stopped")
                 error = allocator.accounts[(stopped or allocator.named("failed"))[0]].error
@@ -127,7 +127,7 @@ class Sweep:
     def _open_accounts(self) -> None:
         accounts = self._allocator.accounts
         saved = self._ledger.recall(_ACCOUNTS) or {}
-        accounts |= {name: Account.from_json(account) for name, account in saved.items()}
+        accounts |= {name: RunAccount.from_json(account) for name, account in saved.items()}
         again = ("stopped",) if self._allocator.named("due", "paused", "finished") else ("stopped", "failed")
         for name, account in accounts.items():
             if account.state in again:
@@ -145,7 +145,7 @@ class Sweep:
         self._ledger.remember(_ACCOUNTS, {name: account.as_json() for name, account in accounts.items()})
         self._ledger.commit()
 
-    async def _take_turn(self, name: str) -> None:
+    async def _continue_run(self, name: str) -> None:
         """Until the run ends, fails, or has used its grant."""
         run, account, number = self._runs[name], self._allocator.accounts[name], self._numbers[name]
         folder, standing, loss = RunFolder(self.folder.path / name), 0.0, 1.0
@@ -164,10 +164,10 @@ class Sweep:
             dependencies = Dependencies(folder.path / LEDGER, run.identity.codes, sources)
             ledger = SharingLedger(folder.path / LEDGER, self._earlier, self._ledger)
             grants.append(self._allocator.budget(name, self._own_caps[name], self._own.paid.minutes))
-            return SharingGateway(self._turns, self._fleet, ledger, grants[0], events, dependencies)
+            return SharingGateway(self._key_locks, self._fleet, ledger, grants[0], events, dependencies)
 
         run.options = replace(run.options, progress=None, on_event=hear)
-        async with self._lanes:
+        async with self._parallel_runs:
             try:
                 result = await run.execute(Seat(self._name, folder, self._fleet, open_gateway))
                 account.state, news = "finished", result.verdict
@@ -212,7 +212,7 @@ class Sweep:
         scores = {finalist.run_id: finalist.as_json() for finalist in finalists if finalist.scores}
         rows = []
         for label, entry in zip(self._labels, self._entries, strict=True):
-            account = allocator.accounts.get(entry.run_id) or Account(NOTHING, "failed", error=entry.error)
+            account = allocator.accounts.get(entry.run_id) or RunAccount(NOTHING, "failed", error=entry.error)
             names = {"label": label, "run_id": entry.run_id, "agent": entry.agent, "values": entry.values}
             state = {"state": account.state, "error": account.error, "final": scores.get(entry.run_id)}
             money_used = {"calls": int(account.paid.calls), "usd": account.paid.usd}
@@ -246,7 +246,7 @@ class Sweep:
             yield
 
 
-def _allot(entries: Sequence[Entry], request: Request, options: Options) -> Allotment:
+def _allot(entries: Sequence[MatrixEntry], request: Request, options: Options) -> Allotment:
     """The latest of this sweep's folders, unless the code has changed, a cap was raised, or a fresh one is wanted."""
     stem = "sweep-" + digest([(entry.run_id, entry.caps, entry.values) for entry in entries])[:12]
     taken, following = numbered(options.output, stem, LEDGER)

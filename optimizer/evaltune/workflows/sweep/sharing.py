@@ -46,19 +46,25 @@ class SharingLedger(Ledger):
         super().commit()
 
 
-Turns = WeakValueDictionary[str | None, asyncio.Lock]
+KeyLocks = WeakValueDictionary[str | None, asyncio.Lock]
 
 
 class SharingGateway(Gateway):
     """Waits for another run's answer that is already on its way."""
 
     def __init__(
-        self, turns: Turns, fleet: Fleet, ledger: Ledger, grant: Grant, events: Events, dependencies: Dependencies
+        self,
+        key_locks: KeyLocks,
+        fleet: Fleet,
+        ledger: Ledger,
+        grant: Grant,
+        events: Events,
+        dependencies: Dependencies,
     ) -> None:
         super().__init__(fleet, ledger, grant, events, dependencies)
-        self._turns = turns
+        self._key_locks = key_locks
 
     async def _obtain(self, pending: PendingCall) -> Reply | None:
-        turn = self._turns.setdefault(pending.key, asyncio.Lock())
-        async with turn:
+        lock = self._key_locks.setdefault(pending.key, asyncio.Lock())
+        async with lock:
             return self._reuse(pending) or await super()._obtain(pending)
