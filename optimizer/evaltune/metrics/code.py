@@ -1,23 +1,36 @@
-"""The user's own Python grader."""
+"""The user's own Python grader or metric class."""
 
+import json
 import re
+from dataclasses import replace
+from typing import Any
 
 from evaltune.errors import InputError
+from evaltune.metrics.judges.choice import choose_judge
 from evaltune.metrics.judges.sources import Sources
-from evaltune.metrics.metric import Attempt, Grade, Metric
-from evaltune.models.calls import Call, Caller, Failure
+from evaltune.metrics.metric import Attempt, BaseMetric, Grade
+from evaltune.models.calls import NOT_SENT, Call, Caller, Failure, Reply
 from evaltune.models.catalog import Catalog
+from evaltune.models.chat import Message, Prompt
+from evaltune.spec.identity import digest
 from evaltune.spec.schema.metrics import CodeSpec
-from evaltune.user_code import python_function
+from evaltune.user_code.service import find_function
 
 _NO_ATTRIBUTE = re.compile(r"AttributeError: (?:module '[\w.]+'|'(?:str|list|dict)' object) has no attribute '(\w+)'")
 # All that parsing an answer can give.
 _PARSED_TYPES = (str, list, dict, int, float)
+_REPLY_TOKENS = 1000
 
 
-class CodeMetric(Metric):
+class CodeMetric(BaseMetric):
     def __init__(self, spec: CodeSpec, catalog: Catalog) -> None:
-        self._service = python_function(spec.grader, catalog, kind="grader")
+        self._service = find_function(spec.grader, catalog, "grader")
+        if spec.params:
+            masked = digest(catalog.file.without_secrets(spec.params))
+            self._service = replace(self._service, params=json.dumps(spec.params), params_hash=masked)
+        catalog.services.add(self._service)
+        self.judge = choose_judge(spec, catalog) if spec.judge_calls else None
+        self.calls_per_grade = spec.judge_calls
         self._sources = Sources.of(catalog.file.spec)
         self._where = f"{catalog.file.source}: grader {self._service.name}"
 
@@ -44,7 +57,7 @@ class CodeMetric(Metric):
             "test_case_name": attempt.case.name,
             "turn_config": turn.turn_config or {},
         }
-        reply = await caller.call(Call(self._service, context, "grader"))
+        reply = await self._run(context, attempt, caller)
         value = reply.value
         if "invalid" in value:
             raise InputError(
@@ -57,6 +70,27 @@ class CodeMetric(Metric):
             failure = Failure("grader", f"the grader failed on this answer: {problem}")
             return Grade(0.0, failure.message, failure=failure)
         return Grade(value["score"], value["reason"])
+
+    async def _run(self, context: dict[str, Any], attempt: Attempt, caller: Caller) -> Reply:
+        """Runs the grader once more for each prompt that it has for the judge, with the replies so far."""
+        reply = await caller.call(Call(self._service, context, "grader"))
+        replies: list[str] = []
+        # A dry run runs no grader, so the question and the answer stand in for its prompt.
+        text = attempt.turn.input + attempt.answer.text if reply.failure == NOT_SENT else reply.value.get("prompt")
+        while text is not None:
+            if not self.judge or len(replies) == self.calls_per_grade:
+                raise InputError(
+                    f"{self._where} calls ctx.ask more often than `judge_calls` allows, which is {len(replies)}. "
+                    "Set it to the most calls that one answer needs."
+                )
+            prompt, variant = Prompt("", [Message("user", text)]), (attempt.turn.input, len(replies))
+            completion = await self.judge.complete(caller, prompt, _REPLY_TOKENS, 1, variant)
+            if failure := completion.failure:
+                return Reply({"error": f"no reply from {self.judge.name}: {failure.message}"})
+            replies = [*replies, completion.text]
+            reply = await caller.call(Call(self._service, context | {"replies": replies}, "grader"))
+            text = reply.value.get("prompt")
+        return reply
 
 
 def _is_typo(error: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
 
-from evaltune.metrics.metric import Attempt, Grade, Metric
+from evaltune.metrics.metric import Attempt, BaseMetric, Grade
 from evaltune.metrics.response_path import NULL, may_be_absent
 from evaltune.metrics.tokens import read_number, with_plain_minus, without_punctuation
 from evaltune.models.calls import Caller
@@ -17,12 +17,13 @@ from evaltune.spec.schema.metrics import StandardSpec
 _MISSING_TRUTH = "has no ground_truth. Add one, or give the case `evaluations` of its own"
 
 
-class ExactMetric(Metric):
+class ExactMetric(BaseMetric):
     # Says why the agent can give no answer that matches what is expected. Set if it has a `response_format`.
     unreachable: Callable[[str], str | None] | None = None
 
     def __init__(self, spec: StandardSpec) -> None:
-        self.spec = spec
+        # `model` has no effect here, and workers need not get its key.
+        self.spec = spec.model_copy(update={"model": None})
 
     def expected(self, turn: Turn) -> str:
         return self.spec.pattern or turn.ground_truth or ""

@@ -1,4 +1,4 @@
-"""The seam that every metric fills."""
+"""What the scorecard needs of a metric. A user's own `Metric` is run by `CodeMetric`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -43,7 +43,7 @@ class Grade:
     failure: Failure | None = None
 
 
-class Metric:
+class BaseMetric:
     # Whether a model decides the score, so that grades drift and must be compared in pairs.
     judged = False
     # Whether the metric is the macro-F1 of its grades' labels, and not the mean of their scores.

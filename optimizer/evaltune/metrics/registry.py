@@ -2,7 +2,7 @@
 
 from evaltune.metrics import exact
 from evaltune.metrics.contains import Contains
-from evaltune.metrics.metric import Metric
+from evaltune.metrics.metric import BaseMetric
 from evaltune.metrics.reachable import Reachability
 from evaltune.models.catalog import Catalog
 from evaltune.spec.schema.judges import JudgedSpec
@@ -19,16 +19,16 @@ _EXACT: dict[str, type[exact.ExactMetric]] = {
 }
 
 
-def build_metric(spec: MetricBase, catalog: Catalog) -> Metric:
+def build_metric(spec: MetricBase, catalog: Catalog) -> BaseMetric:
     """Makes no call and runs no user code. Raises `InputError` for a metric that cannot work."""
-    if isinstance(spec, JudgedSpec):
-        from evaltune.metrics.judges import build_judged_metric
-
-        return build_judged_metric(spec, catalog)
     if isinstance(spec, CodeSpec):
         from evaltune.metrics.code import CodeMetric
 
         return CodeMetric(spec, catalog)
+    if isinstance(spec, JudgedSpec):
+        from evaltune.metrics.judges import build_judged_metric
+
+        return build_judged_metric(spec, catalog)
     assert isinstance(spec, StandardSpec)
     if spec.metric == "expected_tools":
         from evaltune.metrics.tool_calls import ExpectedTools

@@ -11,7 +11,7 @@ from evaltune.errors import InputError, suggest
 from evaltune.metrics.judges import missing
 from evaltune.metrics.judges.judged import JudgedMetric
 from evaltune.metrics.loss import Loss
-from evaltune.metrics.metric import Attempt, Grade, Metric, Order
+from evaltune.metrics.metric import Attempt, BaseMetric, Grade, Order
 from evaltune.metrics.registry import build_metric
 from evaltune.metrics.response_path import ResponsePath
 from evaltune.metrics.scored import NO_LABEL, Pair, Scored, means
@@ -30,7 +30,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Entry:
     key: str
-    metric: Metric
+    metric: BaseMetric
     path: ResponsePath | None
 
     def turn(self, turn: Turn) -> Turn:
@@ -74,7 +74,7 @@ class Scorecard:
         evaluations = catalog.file.spec.evaluations
         self._default = self._entries(evaluations.metrics, "evaluations.metrics")
         self._by_blocks: dict[str, list[Entry]] = {}
-        self.metrics: dict[str, Metric] = {}
+        self.metrics: dict[str, BaseMetric] = {}
         self._paths: dict[str, ResponsePath] = {}
         for case in cases:
             self._check(case)

@@ -7,7 +7,7 @@ from typing import Any
 
 from evaltune.agents.answer import ToolUse
 from evaltune.errors import counted
-from evaltune.metrics.metric import Attempt, Grade, Metric
+from evaltune.metrics.metric import Attempt, BaseMetric, Grade
 from evaltune.metrics.tokens import read_number, without_thousands_separators
 from evaltune.models.calls import Caller
 from evaltune.models.json_text import canonical_json
@@ -18,7 +18,7 @@ from evaltune.spec.cases import ExpectedTool, Turn
 _SEPARATORS = re.compile(r"(?<!\d)[,_]|[,_](?!\d)")
 
 
-class ExpectedTools(Metric):
+class ExpectedTools(BaseMetric):
     """The share of a turn's expected tools that were called. Order and further calls do not matter."""
 
     truth_is_an_answer = False

@@ -10,6 +10,7 @@ from evaltune.errors import InputError
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.variables import escape, map_texts
 from evaltune.user_code.standalone.config import Config
+from evaltune.user_code.standalone.grading import Metric, grader_of
 
 Function = Callable[..., Any]
 
@@ -23,8 +24,8 @@ class Description(TypedDict, total=False):
     # Mappings, (input, ground truth) pairs, or the path of a file.
     cases: Iterable[Any] | str | os.PathLike[str]
     columns: Mapping[str, str]
-    # Graders, names such as "equality", or blocks.
-    metrics: Sequence[Function | str | Mapping[str, Any]]
+    # Instances of metric classes, graders, names such as "equality", or blocks.
+    metrics: Sequence[Metric | Function | str | Mapping[str, Any]]
     # A model block, a function from prompt to text, or a block with such a function under `python`.
     judge: Mapping[str, Any] | Function | str
     instructions: str
@@ -114,14 +115,24 @@ def _row(row: Any, second: str) -> Any:
 def _metrics(metrics: Any) -> list[Any]:
     blocks: list[Any] = []
     for metric in metrics if isinstance(metrics, list | tuple) else [metrics]:
-        if callable(metric):
+        if grader_of(metric) is not metric:
+            metric = {"type": "code", "grader": metric}
+        elif callable(metric):
             name = getattr(getattr(metric, "func", metric), "__name__", type(metric).__name__)
             name = f"metric_{len(blocks) + 1}" if name == "<lambda>" else name
             metric = {"type": "code", "name": name, "grader": metric}
         elif isinstance(metric, str):
             metric = {"type": "code", "grader": metric} if ":" in metric else {"type": "standard", "metric": metric}
-        blocks.append(metric)
+        blocks.append(_with_score_method(metric))
     return blocks
+
+
+def _with_score_method(block: Any) -> Any:
+    """If the block's grader is a `Metric`, its method takes its place, and its attributes are the block's defaults."""
+    if not isinstance(block, Mapping) or grader_of(metric := block.get("grader")) is metric:
+        return block
+    name = getattr(metric, "name", None) or type(metric).__name__
+    return {"name": name, "judge_calls": getattr(metric, "judge_calls", 0), **block, "grader": grader_of(metric)}
 
 
 def _axes(axes: Any) -> Any:
@@ -159,7 +170,7 @@ def _plain(value: Any, key: str) -> Any:
     if callable(value) and key.endswith(("python", "grader", "deploy", "judge")) and not key.startswith("params"):
         # These would be written out field by field, state and all.
         has_fields = dataclasses.is_dataclass(value) or hasattr(value, "model_dump")
-        return functools.partial(value) if has_fields else value
+        return functools.partial(value) if has_fields and not isinstance(value, type) else value
     if hasattr(value, "tolist"):
         return _plain(value.tolist(), key)
     if isinstance(value, os.PathLike):

@@ -1,5 +1,1 @@
-"""Runs the user's Python functions: targets, graders and tools."""
-
-from evaltune.user_code.service import python_function
-
-__all__ = ["python_function"]
+"""Runs the user's Python code: targets, graders, metric classes and tools."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from inspect import ismethod
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 from weakref import WeakKeyDictionary
@@ -49,6 +50,9 @@ class PythonFunction(Service):
     address: int = field(default=0, repr=False)
     # Whether calls with different settings must not overlap.
     takes_turns: bool = False
+    # For a metric class: its constructor's arguments as JSON, and a hash of them without any keys.
+    params: str = field(default="{}", repr=False)
+    params_hash: str | None = None
 
     @property
     def needs_files(self) -> bool:  # type: ignore[override]
@@ -60,7 +64,7 @@ class PythonFunction(Service):
 
     @property
     def identity(self) -> Any:
-        return [self.kind, self.label, self.serial]
+        return [self.kind, self.label, self.serial, *filter(None, [self.params_hash])]
 
     @property
     def user_code(self) -> UserCode:
@@ -76,23 +80,15 @@ class PythonFunction(Service):
         return connection
 
 
-def python_function(reference: Any, catalog: Catalog, *, kind: Kind, timeout: float | None = None) -> PythonFunction:
-    """The service for `file.py:function`, `pkg.module:function` or a function object. Runs no user code.
-
-    A tool's `{"arguments": {...}}` gives `{"result": str, "error": str | None}`, and `{"describe": True}`
-    gives `{"parameters": schema}`.
-    """
-    service = find_function(reference, catalog, kind, timeout)
-    catalog.services.add(service)
-    return service
-
-
 def find_function(
-    reference: Any, catalog: Catalog, kind: Kind, timeout: float | None, processes: int | None = None
+    reference: Any, catalog: Catalog, kind: Kind, timeout: float | None = None, processes: int | None = None
 ) -> PythonFunction:
+    """The service for `file.py:function`, `pkg.module:function` or a function object. Runs no user code."""
     file, function = catalog.file, None if isinstance(reference, str) else reference
     named = getattr(function, "func", function)
     label = reference if function is None else getattr(named, "__name__", type(named).__name__)
+    if kind == "grader" and ismethod(named):
+        label = f"{type(named.__self__).__name__}.{label}"
     if function is None and (problem := _missing_module(label.rpartition(":")[0], file.root)):
         raise InputError(f"{file.source}: {kind} {label}: {problem}")
     namesakes = catalog.functions[kind, label]
@@ -183,8 +179,8 @@ class _Calls:
         passing = error.fault not in (Fault.CRASH, Fault.REJECTED)
         if kind == "tool" and not (passing and attempt < _TOOL_RETRIES):
             return {"result": "", "error": raised["message"]}
-        if kind == "grader" and not passing:
-            return {"error": message_of(raised), "bug": raised["bug"]}
+        if kind == "grader" and (raised["prompt"] is not None or not passing):
+            return {"error": message_of(raised), "bug": raised["bug"], "prompt": raised["prompt"]}
         raise error
 
     async def aclose(self) -> None:
@@ -194,7 +190,7 @@ class _Calls:
 
     async def _run(self, payload: Mapping[str, Any], *, alone: bool) -> dict[str, Any]:
         service = self._service
-        request = {"function": self._function, "kind": service.kind, "payload": payload}
+        request = {"function": self._function, "kind": service.kind, "params": service.params, "payload": payload}
         # An input that brought a process down for one candidate is likely to do so for the next.
         subject = digest(service.label, payload.get("input") or payload.get("turn_input") or payload)
         seconds = math.inf if "check" in payload else service.seconds

@@ -10,13 +10,14 @@ from evaltune.models.catalog import Catalog
 from evaltune.models.chat import ToolOffer
 from evaltune.models.schemas import record
 from evaltune.spec.schema.tools import FunctionSpec
-from evaltune.user_code import python_function
+from evaltune.user_code.service import find_function
 
 
 class FunctionTool:
     def __init__(self, spec: FunctionSpec, catalog: Catalog) -> None:
         self._spec = spec
-        self._service = python_function(f"{spec.file}:{spec.function}", catalog, kind="tool")
+        self._service = find_function(f"{spec.file}:{spec.function}", catalog, "tool")
+        catalog.services.add(self._service)
         for name, schema in (spec.parameters or {}).items():
             check_schema(schema, f"{catalog.file.source}: tools[name={spec.name}].parameters.{name}")
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 
 from evaltune.errors import InputError
 from evaltune.metrics.judges.judge import Judge, ModelJudge
-from evaltune.metrics.judges.judged import JudgedMetric
-from evaltune.metrics.metric import Metric
+from evaltune.metrics.metric import BaseMetric
 from evaltune.models.catalog import Catalog
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.schema.agent import AgentSpec
@@ -35,12 +34,12 @@ def choose_judge(spec: JudgedSpec, catalog: Catalog) -> Judge:
     return judge
 
 
-def require_independent(metrics: Mapping[str, Metric], other: AgentFile) -> None:
+def require_independent(metrics: Mapping[str, BaseMetric], other: AgentFile) -> None:
     """For an agent that is graded by another file's metrics."""
     if other.spec.model and not _allows_self_judge(other.spec):
         for key, metric in metrics.items():
-            if isinstance(metric, JudgedMetric) and isinstance(metric.judge, ModelJudge):
-                _refuse_self_judge(metric.judge, [other.spec.model.name], f"{other.source}: metric '{key}'")
+            if isinstance(judge := getattr(metric, "judge", None), ModelJudge):
+                _refuse_self_judge(judge, [other.spec.model.name], f"{other.source}: metric '{key}'")
 
 
 def _allows_self_judge(agent: AgentSpec) -> bool:

@@ -43,6 +43,6 @@ class FunctionJudge(BilledService):
         return Bill(1, Usage(*usage["tokens"] or ()), usd, usd)
 
     async def complete(self, caller: Caller, prompt: Prompt, tokens: int, growth: int, variant: Any) -> Completion:
-        text = "\n\n".join([prompt.system, *(message.text for message in prompt.messages)])
+        text = "\n\n".join(filter(None, [prompt.system, *(message.text for message in prompt.messages)]))
         reply = await caller.call(Call(self, {"prompt": text}, "judge", variant))
         return Completion(reply.value.get("text", ""), failure=reply.failure, bill=reply.bill)

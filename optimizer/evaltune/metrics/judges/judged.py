@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from evaltune.metrics.judges.exhibits import DATA_RULE, REFERENCE_RULE, SIDES, Exhibit, lay_out
 from evaltune.metrics.judges.judge import Judge, NoVerdictError, Question, ask
 from evaltune.metrics.judges.rubrics import Flaw
-from evaltune.metrics.metric import Attempt, Grade, Metric, Order
+from evaltune.metrics.metric import Attempt, BaseMetric, Grade, Order
 from evaltune.models.calls import Caller, Failure
 from evaltune.models.schemas import record
 
@@ -25,7 +25,7 @@ _PAIR_RULE = (
 )
 
 
-class JudgedMetric(Metric, Generic[V]):
+class JudgedMetric(BaseMetric, Generic[V]):
     judged = True
     calls_per_grade = 1
     # The kinds of broken answer that its judge must catch.

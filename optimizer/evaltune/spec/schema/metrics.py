@@ -3,10 +3,10 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, NonNegativeFloat, Tag, field_validator, model_validator
+from pydantic import Discriminator, Field, JsonValue, NonNegativeFloat, Tag, field_validator, model_validator
 
 from evaltune.spec.patterns import syntax_error
-from evaltune.spec.schema.judges import QUALITY_METRICS, GEvalSpec, PanelSpec, QualitySpec, RagSpec
+from evaltune.spec.schema.judges import QUALITY_METRICS, GEvalSpec, JudgedSpec, PanelSpec, QualitySpec, RagSpec
 from evaltune.spec.schema.metric_base import MetricBase
 
 
@@ -43,10 +43,14 @@ class StandardSpec(MetricBase):
         return self
 
 
-class CodeSpec(MetricBase):
+class CodeSpec(JudgedSpec):
     type: Literal["code"]
-    # "module:function" or "file.py:function"; from Python, the function itself.
+    # "module:name" or "file.py:name" of a function or a metric class; from Python, a function.
     grader: Any
+    # For the constructor of a metric class.
+    params: dict[str, JsonValue] = Field(default_factory=dict)
+    # The most times that it calls `ctx.ask` for one answer.
+    judge_calls: int = Field(0, ge=0, le=100)
 
     @property
     def default_name(self) -> str:
@@ -54,12 +58,15 @@ class CodeSpec(MetricBase):
             return self.grader.rpartition(":")[2]
         return str(getattr(self.grader, "__name__", "grader"))
 
-    @field_validator("grader")
-    @classmethod
-    def _check_reference(cls, grader: Any) -> Any:
-        if not callable(grader) and not re.fullmatch(r".+:\w+", str(grader)):
-            raise ValueError(f"write it as `module:function`, not {grader!r}.")
-        return grader
+    @model_validator(mode="after")
+    def _check_grader(self) -> Self:
+        if isinstance(self.grader, type):
+            raise ValueError(f"`grader` is a class. Give an instance, such as {self.grader.__name__}().")
+        if not callable(self.grader) and not re.fullmatch(r".+:[\w.]+", str(self.grader)):
+            raise ValueError(f"write `grader` as `module:function` or `module:Class`, not {self.grader!r}.")
+        if callable(self.grader) and self.params:
+            raise ValueError("`params` go to the constructor of a class that is given by name. Remove them.")
+        return self
 
 
 def _kind(block: Any) -> str | None:

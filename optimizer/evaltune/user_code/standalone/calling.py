@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from .config import Config
-from .grading import GraderContext, grader_arguments, verdict
+from .grading import GraderContext, ReplyNeeded, grader_arguments, verdict
 from .signatures import parameters_schema, typed_arguments
 
 Finish = Callable[[Any], dict[str, Any]]
@@ -86,6 +86,7 @@ def describe_error(error: BaseException) -> dict[str, Any]:
         "place": f"{os.path.basename(own[-1].filename)}, line {own[-1].lineno}" if own else None,
         "classes": sorted({base.__name__ for cause in causes for base in type(cause).__mro__}),
         "http": next(filter(None, map(_http_reply, causes)), None),
+        "prompt": next((cause.args[0] for cause in causes if isinstance(cause, ReplyNeeded)), None),
         # No answer can cause these.
         "bug": misspelt or type(error) in (NameError, ImportError, ModuleNotFoundError),
     }
@@ -114,7 +115,7 @@ def _http_reply(error: BaseException) -> dict[str, Any] | None:
 
 def _signature_problem(function: Any, kind: str) -> str | None:
     if not callable(function):
-        return "it is not a function"
+        return "it is not a function" + ", and has no `score` method" * (kind == "grader")
     if kind == "target":
         arguments, keywords = _target_arguments(function, "", None)
         return None if _accepts(function, len(arguments), **keywords) else "a target takes (input, config)"

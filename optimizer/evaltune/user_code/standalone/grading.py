@@ -1,4 +1,4 @@
-"""What a grader is given and may return. The names are HoloDeck's."""
+"""What a grader is given and may return. The dataclasses and their fields are named as in HoloDeck."""
 
 import importlib.util
 import inspect
@@ -6,9 +6,10 @@ import math
 import sys
 import textwrap
 import types
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Awaitable, Iterable, Mapping
+from dataclasses import InitVar, dataclass, field
+from typing import Any, Protocol
 
 _HOLODECK_MODULE = "holodeck.lib.test_runner.code_grader"
 _ARGUMENTS = {
@@ -18,6 +19,10 @@ _ARGUMENTS = {
     "expected": "ground_truth",
     "ground_truth": "ground_truth",
 }
+
+
+class ReplyNeeded(BaseException):
+    """Ends a grader at a prompt that the judge has yet to answer. The grader's own `except Exception` lets it pass."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,17 @@ class GraderContext:
     turn_index: int = 0
     test_case_name: str | None = None
     turn_config: dict[str, Any] = field(default_factory=dict)
+    # What `ask` returns, in order.
+    replies: InitVar[Iterable[str]] = ()
+
+    def __post_init__(self, replies: Iterable[str]) -> None:
+        vars(self)["replies"] = iter(replies)
+
+    def ask(self, prompt: str) -> str:
+        """The judge's reply. The grader stops at each new prompt, and runs again from its start with the reply."""
+        for reply in vars(self)["replies"]:
+            return str(reply)
+        raise ReplyNeeded(str(prompt))
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,27 @@ class GraderResult:
     passed: bool | None = None
     reason: str | None = None
     details: dict[str, Any] | None = None
+
+
+Score = float | GraderResult | Mapping[str, Any]
+
+
+class Metric(Protocol):
+    """A metric of your own. Subclass this, or write any class with such a `score`.
+
+    An instance may also have a `name`, and `judge_calls` if it uses `ctx.ask`.
+    """
+
+    @abstractmethod
+    def score(self, ctx: GraderContext, /) -> Score | Awaitable[Score]:
+        """From 0 to 1, for one answer. It may be async, and is called for several answers at once."""
+
+
+def grader_of(metric: Any) -> Any:
+    """The `score` method of a `Metric`. Anything else is returned as it is."""
+    # An object that can be called is itself the grader, unless it says that it is a `Metric`.
+    declared = any(base.__name__ == "Metric" for base in type(metric).__mro__)
+    return metric.score if (declared or not callable(metric)) and callable(getattr(metric, "score", None)) else metric
 
 
 def stand_in_for_holodeck() -> None:

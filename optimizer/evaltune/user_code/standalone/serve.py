@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 from .audit import Audit
 from .calling import describe_error
 from .engine import Engine
-from .grading import stand_in_for_holodeck
+from .grading import grader_of, stand_in_for_holodeck
 
 _PR_SET_PDEATHSIG = 1
 
@@ -48,7 +48,7 @@ def main() -> None:
         return
     audit.note_package(module.__name__)
     reply(0, {})
-    engine = Engine()
+    engine, find = Engine(), cache(partial(_find, module))
     while True:
         request = requests.get()
         done = partial(reply, request["number"])
@@ -56,13 +56,29 @@ def main() -> None:
             engine.ping(done)
             continue
         try:
-            function = reduce(getattr, request["function"].split("."), module)
-        except AttributeError:
+            function = find(request["function"], request["kind"], request["params"])
+        except BaseException as error:
+            done({"raised": describe_error(error)})
+            continue
+        if function is None:
             done({"missing": [key for key, value in vars(module).items() if callable(value)]})
             continue
         # Alone, a call stays on the thread that imported it, as SQLite and signal handlers require.
         run = engine.run if request["alone"] else engine.submit
         run(function, request["kind"], request["payload"], done)
+
+
+def _find(module: ModuleType, name: str, kind: str, params: str) -> Any:
+    """None if there is no such function. A metric class is built with `params`, which are JSON."""
+    found: Any = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    if kind != "grader" or found is None:
+        return found
+    if isinstance(found, type):
+        found = found(**json.loads(params))
+        return getattr(found, "score", found)
+    if json.loads(params):
+        raise TypeError("`params` go to the constructor of a class, and this is not one")
+    return grader_of(found)
 
 
 def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
