@@ -25,13 +25,15 @@ _PARAMETERS = record(query={"type": "string", "description": "What to search for
 _DEFAULT_MODELS = {"ollama": "nomic-embed-text:latest", "local": DEFAULT_EMBEDDING_MODEL}
 _DEFAULT_HOSTED_MODEL = "text-embedding-3-small"
 _READING_KEYS = {"source", "vector_field", "id_field", "meta_fields", "field_separator", "delimiter", "record_path"}
+_MAY_HOLD_KEYS = {"database", "keyword_index", "reranker_model", "context_model"}
 # A model that thinks first would otherwise spend all of its tokens on that.
 _THINKING_TOKENS = 2000
 
 
 class RetrievalTool:
     def __init__(self, spec: VectorStoreSpec | HierarchicalSpec, agent: AgentSpec, catalog: Catalog) -> None:
-        self._spec = spec
+        # Workers get this copy, and no password that they have no use for.
+        self._spec = spec.model_copy(update=dict.fromkeys(_MAY_HOLD_KEYS & vars(spec).keys()))
         reading = spec.model_dump_json(include=_READING_KEYS)
         name, documents = catalog.once(("source", reading), lambda: _read(spec, catalog.file))
         catalog.documents.add(name)
