@@ -116,7 +116,9 @@ def test_max_minutes_does_not_wait_for_a_batch_and_a_resume_collects_it(server, 
     with pytest.raises(RunStoppedError, match="max_minutes"):
         evaluate(server.url, 100, execution=BATCH, budget={"max_minutes": 1}, on_event=use_up_the_time)
     server.held = False
-    assert evaluate(server.url, 100).calls == len(server.entries) == 100
+    # The cap stays until another is given, and its minute is used up.
+    assert evaluate(server.url, 100, budget={"max_minutes": 2}).calls == len(server.entries) == 100
+    assert not server.requests
 
 
 def test_a_server_that_refuses_batches_costs_nothing(server):

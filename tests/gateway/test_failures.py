@@ -10,14 +10,12 @@ import pytest
 
 import evaltune
 from evaltune.errors import RunStoppedError
-from evaltune.gateway import retries
-from evaltune.gateway.budget import Budget
 from tests.support.command import cli, outcome_of, run_folders
 from tests.support.evals import evaluate, optimize, project, right
 from tests.support.metered import learner
 from tests.support.router import FIRST_DRAFT, HEAT, TEXT, chance, router
 from tests.support.server import CUT, HANG, Fail, Say
-from tests.support.timing import Dice, only_hangs_time_out
+from tests.support.timing import Dice, budget_clock, fast_clock, only_hangs_time_out
 
 ROOM = 400_000
 SHORT = {"max_cycles": 1, "numeric_phase": {"max_trials": 3}, "textual_phase": {"max_trials": 2}}
@@ -258,12 +256,12 @@ def test_an_outage_does_not_use_up_max_minutes(server):
 
 @pytest.mark.parametrize("answers", [0, 20])
 def test_nor_does_a_model_that_times_out_for_everyone(server, monkeypatch, answers):
-    monkeypatch.setattr(retries, "_SHORTEST_OUTAGE", 0)
-    monkeypatch.setattr(Budget, "minutes_left", 0.005)
+    fast_clock(monkeypatch, 100)
+    budget_clock(monkeypatch)
     calls = itertools.count()
     server.handler = lambda request: router(request) if next(calls) < answers else Fail(504)
     with pytest.raises(RunStoppedError, match="half of what max_minutes had left"):
-        optimize(server.url, execution={"parallel_test_cases": 1})
+        optimize(server.url, budget={"max_minutes": 0.5}, execution={"parallel_test_cases": 1})
 
 
 def test_one_slow_case_holds_up_no_other(server):

@@ -2,12 +2,31 @@
 
 import asyncio
 import bisect
+import itertools
 import random
 
 import pytest
 
-from benchmarks.limiter import World, at_once, down, fixed_window, in_virtual_time, sliding_window, token_bucket
+from benchmarks import limiter as benchmark
+from benchmarks.limiter import at_once, down, fixed_window, in_virtual_time, sliding_window, token_bucket
+from evaltune.gateway.breaker import CircuitBreaker
+from evaltune.gateway.budget import Budget
 from evaltune.gateway.limiter.limiter import Limiter, Limits
+
+
+class World(benchmark.World):
+    """Its calls name their circuit breaker and count their failures, as the gateway's do."""
+
+    def __post_init__(self):
+        super().__post_init__()
+        acquire, breaker, self.failures = self.limiter.acquire, CircuitBreaker("model", Budget({}), 900), {}
+        self.limiter.acquire = lambda lane: acquire(
+            lane, 0, breaker, failures=next(self.failures[asyncio.current_task()])
+        )
+
+    async def call(self, **options):
+        self.failures[asyncio.current_task()] = itertools.count()
+        await super().call(**options)
 
 
 @pytest.fixture(autouse=True)
@@ -149,13 +168,13 @@ def test_an_outage_is_probed_one_call_at_a_time_and_then_left_behind(retry_after
 
 def test_an_outage_obeys_retry_after_and_spares_other_lanes():
     async def main():
-        limiter = Limiter(8, {})
-        for permit in [await limiter.acquire("down") for _ in range(8)]:
+        limiter, breaker = Limiter(8, {}), CircuitBreaker("down", Budget({}), 900)
+        for permit in [await limiter.acquire("down", 0, breaker) for _ in range(8)]:
             permit.release("throttled", retry_after=40)
         began = now()
         await limiter.acquire("up")
         assert now() - began < 0.01
-        await limiter.acquire("down")
+        await limiter.acquire("down", 0, breaker)
         assert now() - began == pytest.approx(40, abs=0.01)
 
     in_virtual_time(main())

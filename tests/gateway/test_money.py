@@ -152,7 +152,7 @@ def test_max_minutes_ends_calls_that_hang_or_wait_and_holds_across_resumes(serve
 
 def test_a_search_that_hangs_still_leaves_time_for_a_verdict(server, monkeypatch):
     """An answer takes ten seconds, and so does each of the gateway's ticks while a call hangs."""
-    clock, tick, hung = budget_clock(monkeypatch), gateway.Dispatcher._tick, []
+    clock, tick, hung = budget_clock(monkeypatch), gateway.Gateway._tick, []
 
     def handler(request):
         if request.system.count("Step.") >= 3:
@@ -162,10 +162,10 @@ def test_a_search_that_hangs_still_leaves_time_for_a_verdict(server, monkeypatch
         return learner(request, 0.3)
 
     def ticking(self):
-        clock.seconds += 10 * any(str(e.call.payload).count("Step.") >= 3 for e in self._errands.values() if hung)
+        clock.seconds += 10 * any(str(e.call.payload).count("Step.") >= 3 for e in self._pending.values() if hung)
         tick(self)
 
-    monkeypatch.setattr(gateway.Dispatcher, "_tick", ticking)
+    monkeypatch.setattr(gateway.Gateway, "_tick", ticking)
     monkeypatch.setattr(gateway, "_TICK_SECONDS", 0.002)
     server.handler = handler
     summary = optimize(server.url, 120, budget={"max_minutes": 120}, execution={"llm_timeout": 3600}).summary

@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-import time
 from collections import Counter
 from contextvars import ContextVar
 from types import SimpleNamespace
 
 import psutil
 
-from evaltune.gateway import budget, ledger
+from evaltune.gateway import clock
 from evaltune.gateway.connections import Connections
 from evaltune.search import allowance
 from tests.support.command import wait_until
@@ -18,32 +17,68 @@ from tests.support.router import chance
 _AMPLE_SECONDS = 60
 
 
+class ControlledClock(clock.Clock):
+    """Real time, until one of the functions below says otherwise."""
+
+    def __init__(self):
+        self.speed, self.seconds = 1, None
+        # Within a call: the one time-out that is to hold, or 0 for none.
+        self.strict_timeout = ContextVar("strict_timeout", default=None)
+
+    def now(self):
+        return self.speed * super().now()
+
+    def minutes(self):
+        return super().minutes() if self.seconds is None else self.seconds / 60
+
+    async def sleep(self, seconds):
+        await super().sleep(seconds / self.speed)
+
+    def call_later(self, seconds, callback):
+        return super().call_later(seconds / self.speed, callback)
+
+    def timeout(self, seconds):
+        exact = self.strict_timeout.get() in (None, seconds)
+        return asyncio.timeouts.timeout(seconds if exact else max(seconds, _AMPLE_SECONDS))
+
+
+def _installed_clock(monkeypatch):
+    if not isinstance(clock.DEFAULT, ControlledClock):
+        monkeypatch.setattr(clock, "DEFAULT", ControlledClock())
+    return clock.DEFAULT
+
+
 def only_hangs_time_out(monkeypatch, seconds, hangs):
     """With `workers=0`: the time-out of `seconds` holds for calls whose payload `hangs`. All else has ample time."""
-    hanging, run, timeout = ContextVar("hanging", default=None), Connections.send, asyncio.timeout
+    controlled, send = _installed_clock(monkeypatch), Connections.send
 
     async def marked(self, job):
-        token = hanging.set(hangs(json.dumps(job.payload, default=str)))
+        token = controlled.strict_timeout.set(seconds if hangs(json.dumps(job.payload, default=str)) else 0)
         try:
-            return await run(self, job)
+            return await send(self, job)
         finally:
-            hanging.reset(token)
-
-    def lenient(delay):
-        exact = delay is None or hanging.get() is None or (hanging.get() and delay == seconds)
-        return timeout(delay if exact else max(delay, _AMPLE_SECONDS))
+            controlled.strict_timeout.reset(token)
 
     monkeypatch.setattr(Connections, "send", marked)
-    monkeypatch.setattr(asyncio, "timeout", lenient)
+    # The pool of the user's processes takes no clock.
+    monkeypatch.setattr(
+        asyncio, "timeout", lambda delay: controlled.timeout(delay) if delay else asyncio.timeouts.timeout(delay)
+    )
 
 
 def budget_clock(monkeypatch):
     """The clock that `max_minutes` goes by. It stands still until the test adds to its `seconds`."""
-    clock = SimpleNamespace(seconds=0.0, time=time.time)
-    clock.monotonic = lambda: clock.seconds
-    for module in (budget, ledger, allowance):
-        monkeypatch.setattr(module, "time", clock)
-    return clock
+    controlled = _installed_clock(monkeypatch)
+    controlled.seconds = 0.0
+    monkeypatch.setattr(allowance, "time", SimpleNamespace(monotonic=lambda: controlled.seconds))
+    return controlled
+
+
+def fast_clock(monkeypatch, speed=20):
+    """With `workers=0`: back-offs, rate limits and outages pass `speed` times as fast. Time-outs stay as they are."""
+    controlled = _installed_clock(monkeypatch)
+    controlled.speed = speed
+    return controlled
 
 
 class Dice:

@@ -28,17 +28,18 @@ class Reservation(NamedTuple):
     stated: Bill | None = None
 
 
-class Attempt(NamedTuple):
+class CallAttempt(NamedTuple):
     outcome: Outcome
     bill: Bill
+    # None if the call should be tried again.
+    reply: Reply | None
 
-    @property
-    def reply(self) -> Reply | None:
-        """None if the call should be tried again."""
-        value, fault, message = self.outcome[:3]
-        if fault not in (None, Fault.REJECTED):
-            return None
-        return Reply(value, Failure(fault.value, message) if fault else None, self.bill, self.outcome.seconds)
+    @classmethod
+    def of(cls, outcome: Outcome, bill: Bill) -> "CallAttempt":
+        if (fault := outcome.fault) not in (None, Fault.REJECTED):
+            return cls(outcome, bill, None)
+        failure = Failure(fault.value, outcome.message) if fault else None
+        return cls(outcome, bill, Reply(outcome.value, failure, bill, outcome.seconds))
 
 
 class Accounts:
@@ -61,7 +62,7 @@ class Accounts:
                 await self._wait_for_room(service, stated)
             worst = self._overruns.worst_case(service, stated)
             await self.budget.reserve(Spend.of(worst), at_risk=at_risk)
-            # A dearer bill may have come in while it waited.
+            # A higher bill may have come in while it waited.
             if worst == self._overruns.worst_case(service, stated) and not (at_risk and self._is_full(service, stated)):
                 break
             self.budget.settle(Spend.of(worst), NOTHING)

@@ -5,7 +5,6 @@ it, even if the kill came before the provider's id for it was known.
 """
 
 import asyncio
-import time
 from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +14,7 @@ import orjson
 
 from evaltune.errors import RunStoppedError, counted
 from evaltune.events import Events
-from evaltune.gateway.accounts import Accounts, Attempt, Reservation
+from evaltune.gateway.accounts import Accounts, CallAttempt, Reservation
 from evaltune.gateway.connections import Outcome
 from evaltune.gateway.fleet import Fleet
 from evaltune.gateway.ledger import amounts_of, bill_of
@@ -48,14 +47,14 @@ class _Batch:
     reservations: dict[str, Reservation] = field(default_factory=dict)
     payloads: dict[str, Mapping[str, Any]] = field(default_factory=dict)
     size: int = 0
-    attempts: dict[str, Attempt] = field(default_factory=dict)
+    attempts: dict[str, CallAttempt] = field(default_factory=dict)
     task: asyncio.Task[None] | None = None
 
 
 class Batches:
     def __init__(self, fleet: Fleet, accounts: Accounts, sender: Sender, events: Events) -> None:
         self._fleet, self._accounts, self._sender, self._events = fleet, accounts, sender, events
-        self._ledger = accounts.ledger
+        self._ledger, self._clock = accounts.ledger, accounts.budget.clock
         self._filling: dict[Service, _Batch] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._left_open = self._ledger.recall_all(_OPEN)
@@ -89,14 +88,14 @@ class Batches:
             task.cancel()
         return list(self._tasks)
 
-    async def _attempt(self, key: str, pending: PendingCall) -> Attempt | None:
+    async def _attempt(self, key: str, pending: PendingCall) -> CallAttempt | None:
         service, payload = pending.call.service, pending.call.payload
         worst = service.worst_case(payload)
         reservation = await self._accounts.reserve(pending, worst._replace(usd=BATCH_PRICE * worst.usd))
         batch = self._filling.get(service)
         if not batch or len(batch.payloads) >= _MOST_CALLS or batch.size >= _MOST_BYTES:
             batch = self._filling[service] = _Batch(service)
-            batch.task = self._spawn(self._see_through(batch))
+            batch.task = self._spawn(self._process(batch))
         batch.reservations[key], batch.payloads[key] = reservation, payload
         batch.size += len(orjson.dumps(payload))
         assert batch.task
@@ -109,11 +108,11 @@ class Batches:
             raise
         return batch.attempts.get(key)
 
-    async def _see_through(self, batch: _Batch) -> None:
+    async def _process(self, batch: _Batch) -> None:
         try:
             await self._fill(batch)
             if len(batch.payloads) >= _FEWEST_CALLS:
-                batch.submitted_at = time.time()
+                batch.submitted_at = self._clock.timestamp()
                 upload = self._spawn(self._submit(batch))
                 self.submissions.add(upload)
                 upload.add_done_callback(self.submissions.discard)
@@ -126,14 +125,14 @@ class Batches:
         try:
             size = -1
             while size != (size := batch.size):
-                await asyncio.sleep(_QUIET_SECONDS)
+                await self._clock.sleep(_QUIET_SECONDS)
         finally:
             if self._filling.get(batch.service) is batch:
                 del self._filling[batch.service]
 
     async def _submit(self, batch: _Batch) -> None:
         await self._record(batch)
-        since, pause = time.monotonic(), _FIRST_POLL
+        since, pause = self._clock.now(), _FIRST_POLL
         while not batch.id:
             outcome = await self._fleet.send(Call(batch.service, {"submit": batch.payloads}, "batch"))
             if outcome.fault in (Fault.REJECTED, Fault.FATAL):
@@ -143,10 +142,10 @@ class Batches:
                 )
             batch.id = outcome.value.get("id")
             if outcome.fault:
-                await asyncio.sleep(pause := min(_LONGEST_POLL, max(2 * pause, outcome.retry_after or 0)))
+                await self._clock.sleep(pause := min(_LONGEST_POLL, max(2 * pause, outcome.retry_after or 0)))
                 if outcome.fault not in _NEVER_ARRIVED:
                     batch.id = await self._find(batch)
-                if not batch.id and time.monotonic() - since > self._fleet.execution.max_outage:
+                if not batch.id and self._clock.now() - since > self._fleet.execution.max_outage:
                     batch.submitted_at = None
                     raise self._outage(batch, outcome)
         await self._record(batch)
@@ -161,12 +160,12 @@ class Batches:
     async def _collect(self, batch: _Batch) -> None:
         pause = _FIRST_POLL
         while (results := (await self._ask(batch, {"collect": batch.id})).get("results")) is None:
-            await asyncio.sleep(pause := min(_LONGEST_POLL, 1.3 * pause))
+            await self._clock.sleep(pause := min(_LONGEST_POLL, 1.3 * pause))
         for key in list(batch.reservations):
             value, fault, message = results.get(key) or ({}, Fault.CUT, "its batch has no result for it")
-            outcome = Outcome(value, fault and Fault(fault), message, started=time.time(), worker="batch")
+            outcome = Outcome(value, fault and Fault(fault), message, started=self._clock.timestamp(), worker="batch")
             bill = self._accounts.settle(batch.reservations.pop(key), batch.service, outcome)
-            attempt = batch.attempts[key] = Attempt(outcome, bill)
+            attempt = batch.attempts[key] = CallAttempt.of(outcome, bill)
             if reply := attempt.reply:
                 self._ledger.store(key, reply)
         self._ledger.forget(_OPEN + batch.name)
@@ -212,13 +211,13 @@ class Batches:
 
     async def _ask(self, batch: _Batch, question: Mapping[str, Any]) -> Mapping[str, Any]:
         """Questions are free, and safe to repeat."""
-        since, pause = time.monotonic(), _FIRST_POLL
+        since, pause = self._clock.now(), _FIRST_POLL
         while (outcome := await self._fleet.send(Call(batch.service, question, "batch"))).fault:
             if outcome.fault in (Fault.REJECTED, Fault.FATAL):
                 raise RunStoppedError(f"{batch.service.name}: {outcome.message}")
-            if time.monotonic() - since > self._fleet.execution.max_outage:
+            if self._clock.now() - since > self._fleet.execution.max_outage:
                 raise self._outage(batch, outcome)
-            await asyncio.sleep(pause := min(_LONGEST_POLL, max(2 * pause, outcome.retry_after or 0)))
+            await self._clock.sleep(pause := min(_LONGEST_POLL, max(2 * pause, outcome.retry_after or 0)))
         return outcome.value
 
     def _outage(self, batch: _Batch, outcome: Outcome) -> RunStoppedError:

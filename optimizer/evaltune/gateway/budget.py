@@ -2,11 +2,11 @@
 
 import asyncio
 import math
-import time
 from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from evaltune.gateway.clock import Clock, default_clock
 from evaltune.models.calls import Bill
 
 
@@ -56,7 +56,12 @@ class CapReachedError(Exception):
 
 class Budget:
     def __init__(
-        self, caps: Mapping[str, float], paid: Spend = NOTHING, reused: Spend = NOTHING, carried: Spend = NOTHING
+        self,
+        caps: Mapping[str, float],
+        paid: Spend = NOTHING,
+        reused: Spend = NOTHING,
+        carried: Spend = NOTHING,
+        clock: Clock | None = None,
     ) -> None:
         """`carried` is what earlier runs have spent under the same cap."""
         self.caps = Spend(*(caps.get(f"max_{unit}", math.inf) for unit in Spend._fields))
@@ -68,7 +73,8 @@ class Budget:
         self.carried = carried
         self._in_flight = 0
         self._waiting: deque[asyncio.Future[None]] = deque()
-        self._started = time.monotonic()
+        self.clock = clock or default_clock()
+        self._started = self.clock.minutes()
 
     @property
     def capped(self) -> bool:
@@ -77,7 +83,7 @@ class Budget:
     @property
     def paid(self) -> Spend:
         """Over all of the run's processes. A call that was lost in flight counts at its worst case."""
-        return self._paid.plus(Spend(minutes=(time.monotonic() - self._started) / 60))
+        return self._paid.plus(Spend(minutes=self.clock.minutes() - self._started))
 
     @property
     def whole(self) -> Spend:

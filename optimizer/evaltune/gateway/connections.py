@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from evaltune.errors import EvaltuneError
+from evaltune.gateway.clock import Clock, default_clock
 from evaltune.models.calls import CallError, Connection, Fault, Service, Site
 from evaltune.spec.redactor import Redactor
 from evaltune_cluster.objects import Packed, unpack
@@ -64,8 +64,8 @@ class Setup:
 
 
 class Connections:
-    def __init__(self, setup: Setup, place: Place) -> None:
-        self._members, self._place = list(setup.members), place
+    def __init__(self, setup: Setup, place: Place, clock: Clock | None = None) -> None:
+        self._members, self._place, self._clock = list(setup.members), place, clock or default_clock()
         self._numbers = {member.service: number for number, member in enumerate(self._members)}
         self._known_at_start = len(self._members)
         self._environments = [{**variables, **os.environ} for variables in setup.variables]
@@ -109,10 +109,10 @@ class Connections:
         await self.learn_of(job.service + 1)
         service, project = self._members[job.service]
         redact = self._redactors[project]
-        started, clock = time.time(), time.perf_counter()
+        timestamp, began = self._clock.timestamp(), self._clock.now()
         try:
             connection = self._connections.get(job.service) or await self._open(job.service)
-            async with asyncio.timeout(service.timeout):
+            async with self._clock.timeout(service.timeout):
                 value = await connection.send(job.payload, job.attempt)
             outcome = Outcome(redact.reply(value))
         except CallError as error:
@@ -123,13 +123,13 @@ class Connections:
             outcome = Outcome({}, Fault.FATAL, str(error))
         except Exception as error:
             outcome = Outcome({}, Fault.CUT, f"{type(error).__name__}: {error}")
-        seconds = service.latency(outcome.value, time.perf_counter() - clock)
+        seconds = service.latency(outcome.value, self._clock.now() - began)
         # Shortened last, because half of a key would no longer be recognized.
         message = outcome.message and redact(outcome.message[: 10 * _LONGEST_MESSAGE])[:_LONGEST_MESSAGE]
         if (site := self._sites.get(job.service)) and site.seen:
             outcome = outcome._replace(seen=site.seen[:])
             site.seen.clear()
-        return outcome._replace(message=message, started=started, seconds=seconds, worker=self._place.name)
+        return outcome._replace(message=message, started=timestamp, seconds=seconds, worker=self._place.name)
 
     async def aclose(self) -> None:
         await self._resources.aclose()

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from evaltune.errors import RunStoppedError
+from evaltune.gateway.clock import Clock
 from evaltune.gateway.fleet import Fleet
 from evaltune.gateway.ledger import Ledger
 from evaltune.models.calls import Call, Fault
 
 _PAUSES_BETWEEN_ATTEMPTS = (0.0, 0.5, 2.0)
 # In the ledger from before the first deployment until the original is back, so that a kill cannot lose it.
-_DISTURBED = "deployed"
+_DEPLOYED = "deployed"
 
 
 @dataclass
@@ -30,8 +31,8 @@ _LIVE: WeakKeyDictionary[Fleet, _Live] = WeakKeyDictionary()
 
 
 class DeploymentLock:
-    def __init__(self, fleet: Fleet, ledger: Ledger) -> None:
-        self._fleet, self._ledger = fleet, ledger
+    def __init__(self, fleet: Fleet, ledger: Ledger, clock: Clock) -> None:
+        self._fleet, self._ledger, self._clock = fleet, ledger, clock
         self._live = _LIVE.setdefault(fleet, _Live())
 
     @asynccontextmanager
@@ -39,8 +40,8 @@ class DeploymentLock:
         live = self._live
         async with live.changed:
             await live.changed.wait_for(lambda: not live.users or live.installed == deployment)
-            if not self._ledger.recall(_DISTURBED):
-                self._ledger.remember(_DISTURBED, True)
+            if not self._ledger.recall(_DEPLOYED):
+                self._ledger.remember(_DEPLOYED, True)
                 self._ledger.commit()
             if live.installing and not live.installing.done():
                 # A hook that nobody waits for any more must not land after this one.
@@ -59,7 +60,7 @@ class DeploymentLock:
                     live.changed.notify_all()
 
     async def restore(self) -> None:
-        if not self._ledger.recall(_DISTURBED):
+        if not self._ledger.recall(_DEPLOYED):
             return
         # Where two agents are compared through one hook, the first is the original.
         originals: dict[str, Call] = {}
@@ -73,12 +74,12 @@ class DeploymentLock:
                     pass
             except RunStoppedError as error:
                 raise RunStoppedError(f"The original may not be live: check it now. {error.args[0]}") from None
-        self._ledger.remember(_DISTURBED, False)
+        self._ledger.remember(_DEPLOYED, False)
         self._ledger.commit()
 
     async def _install(self, deployment: Call) -> None:
         for pause in _PAUSES_BETWEEN_ATTEMPTS:
-            await asyncio.sleep(pause)
+            await self._clock.sleep(pause)
             outcome = await self._fleet.send(deployment)
             if not outcome.fault:
                 self._live.installed = deployment

@@ -1,9 +1,13 @@
-"""The one door for calls: it answers from the ledger if it can, and sees each other call to its end."""
+"""Every call passes through the gateway, which answers it from the ledger if it can.
+
+Any other goes `Gateway.submit` -> `Retries.answer` -> `Sender.attempt` -> `Fleet.send` -> `Connections.send` on a
+worker. The sender waits for the `Limiter`, reserves the price with `Accounts`, and reports to the `CircuitBreaker`.
+"""
 
 import asyncio
 import math
 from collections.abc import Hashable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from evaltune.errors import RunStoppedError
@@ -42,9 +46,10 @@ class Gateway:
             fleet.report_to(dependencies)
         self._accounts = Accounts(ledger, budget)
         self._sender = sender = Sender(fleet, self._accounts, events)
-        self._retries = Retries(sender, self._accounts, events, fleet.execution.max_outage)
+        # Gives each service's own.
+        self._retries = cache(lambda each: Retries(each, sender, self._accounts, events, fleet.execution.max_outage))
         self._batches = Batches(fleet, self._accounts, sender, events)
-        self.deployments = DeploymentLock(fleet, ledger)
+        self.deployments = DeploymentLock(fleet, ledger, budget.clock)
         self._pending: dict[str | None, PendingCall] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -65,7 +70,7 @@ class Gateway:
             pending = PendingCall(key, call, Scope(scope.phase) if call.shared else scope, worker)
             if reply := self.ledger.reply(key) or self._reuse(pending):
                 if not reply.failure:
-                    self._retries.worked(call)
+                    self._retries(call.service).breaker.worked(call)
                     call.service.answered(reply.value)
                 waiter.set_result((reply, key))
                 return waiter
@@ -147,12 +152,12 @@ class Gateway:
         call = pending.call
         if reply := await self._batches.answer(pending):
             if not reply.failure:
-                self._retries.worked(call)
+                self._retries(call.service).breaker.worked(call)
             return reply
         if deployment := call.service.deployment(call.payload):
             async with self.deployments.holding(deployment):
-                return await self._retries.answer(pending)
-        return await self._retries.answer(pending)
+                return await self._retries(call.service).answer(pending)
+        return await self._retries(call.service).answer(pending)
 
     def _end(self, pending: PendingCall, result: Reply | Exception | None) -> None:
         if self._pending.get(pending.key) is pending:
@@ -194,7 +199,7 @@ class Gateway:
             self._batches.abandon()
         self.ledger.save_soon()
         pause = min(_TICK_SECONDS, max(seconds_left, _TICK_SECONDS / 10))
-        self._timer = asyncio.get_running_loop().call_later(pause, self._tick)
+        self._timer = self.budget.clock.call_later(pause, self._tick)
 
 
 class GatewayCaller(MeteredCaller):

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import sqlite3
-import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -13,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import orjson
 
 from evaltune.gateway.budget import Spend
+from evaltune.gateway.clock import Clock, default_clock
 from evaltune.models.calls import Bill, Failure, Reply, Usage
 from evaltune.spec.stored import damaged
 
@@ -60,7 +60,9 @@ class Ledger:
     The commit runs in a thread, so the loop goes on while the disk syncs.
     """
 
-    def __init__(self, path: Path | None, earlier: Iterable[Path] = (), *, fresh: bool = False) -> None:
+    def __init__(
+        self, path: Path | None, earlier: Iterable[Path] = (), *, fresh: bool = False, clock: Clock | None = None
+    ) -> None:
         """`earlier` are other runs' ledgers, whose answers it reuses unless it is `fresh`."""
         self._db = db = sqlite3.connect(path or ":memory:", check_same_thread=False)
         try:
@@ -87,7 +89,8 @@ class Ledger:
         self._earlier = self._opened_for_reading(earlier)
         self.fresh = self.decide("fresh", lambda: fresh)
         self._minutes_before: float = self.recall(_MINUTES) or 0.0
-        self._opened = time.monotonic()
+        self._clock = clock or default_clock()
+        self._opened = self._clock.minutes()
 
     @classmethod
     def read_only(cls, path: Path) -> "Ledger":
@@ -249,7 +252,7 @@ class Ledger:
         return self._db
 
     def _start_commit(self) -> Future[None]:
-        self.remember(_MINUTES, self._minutes_before + (time.monotonic() - self._opened) / 60)
+        self.remember(_MINUTES, self._minutes_before + self._clock.minutes() - self._opened)
         self._committing = self._thread.submit(self._current().commit)
         return self._committing
 

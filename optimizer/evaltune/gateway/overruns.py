@@ -13,7 +13,7 @@ _PREFIX = "overrun/"
 
 
 class Overrun(NamedTuple):
-    dearest: Bill
+    highest: Bill
     # How many bills were equal to it. 0 once they have differed.
     repeats: int
 
@@ -32,8 +32,8 @@ class Overruns:
     def worst_case(self, service: Service, stated: Bill) -> Bill:
         if not (seen := self._seen.get(service.name)):
             return stated
-        worst = _at_least(stated, seen.dearest)
-        # Once a limit was seen to be false, the dearest call so far is no limit either, so twice that is reserved.
+        worst = _at_least(stated, seen.highest)
+        # Once a limit was seen to be false, the highest bill so far is no limit either, so twice that is reserved.
         return worst if seen.repeats >= _FLAT else worst.plus(worst._replace(calls=0))
 
     def note(self, service: Service, stated: Bill, bill: Bill, caps: Spend) -> str | None:
@@ -46,11 +46,11 @@ class Overruns:
         if seen is None:
             now = Overrun(bill, 1)
         else:
-            same = seen.repeats and (bill.usd, bill.tokens) == (seen.dearest.usd, seen.dearest.tokens)
-            now = Overrun(_at_least(bill, seen.dearest), seen.repeats + 1 if same else 0)
+            same = seen.repeats and (bill.usd, bill.tokens) == (seen.highest.usd, seen.highest.tokens)
+            now = Overrun(_at_least(bill, seen.highest), seen.repeats + 1 if same else 0)
         self._seen[service.name] = now
         if now != seen:
-            self._ledger.remember(_PREFIX + service.name, [amounts_of(now.dearest), now.repeats])
+            self._ledger.remember(_PREFIX + service.name, [amounts_of(now.highest), now.repeats])
         if seen:
             return None
         if usd:
@@ -60,7 +60,7 @@ class Overruns:
         which, advice = ("the request's worst case", "") if service.portable else (f"its {key}", f" Raise {key}.")
         return (
             f"{service.name} billed {billed} for one call, and {which} is {limit}. "
-            f"Later calls reserve up to twice the dearest so far.{advice}"
+            f"Later calls reserve up to twice the highest bill so far.{advice}"
         )
 
 

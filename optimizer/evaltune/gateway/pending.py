@@ -48,8 +48,15 @@ class PendingCall:
     sending: bool = False
     # When its last attempt came back. The wait for the disk that follows says nothing about the service.
     returned_at: float = 0.0
-    # Attempts that crashed, timed out or were cut.
-    mishaps: int = 0
+    # Attempts that were throttled or failed, and those whose fault may be the case's: a crash, time-out, 500 or cut.
+    failures: int = 0
+    suspect_failures: int = 0
+    # Its latest attempt was a probe that costs money even if it fails.
+    costly_probe: bool = False
+
+    @property
+    def case_id(self) -> str | None:
+        return self.scope.case.id if self.scope.case else None
 
     @property
     def wanted(self) -> bool:

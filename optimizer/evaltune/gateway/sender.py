@@ -2,21 +2,22 @@
 
 import asyncio
 import math
-import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
-from typing import Literal
+from functools import partial
 
 from evaltune.errors import RunStoppedError, counted
 from evaltune.events import Events
-from evaltune.gateway.accounts import Accounts, Attempt
+from evaltune.gateway.accounts import Accounts, CallAttempt
+from evaltune.gateway.breaker import CircuitBreaker
 from evaltune.gateway.budget import Spend
+from evaltune.gateway.clock import Clock
 from evaltune.gateway.connections import Outcome
 from evaltune.gateway.crashes import EXCEPTIONS
 from evaltune.gateway.fleet import Fleet
-from evaltune.gateway.losses import HeldBackError
+from evaltune.gateway.limiter.pace import CallResult
 from evaltune.gateway.pending import PendingCall
-from evaltune.models.calls import FREE, CallError, Fault
+from evaltune.models.calls import FREE, Call, CallError, Fault
 from evaltune_cluster.jobs import STOP_WAIT, stop_wait_seconds
 
 # Calls do not wait longer than this for the first of their kind, which may hang.
@@ -27,18 +28,22 @@ _BYTES_PER_TOKEN = 4
 _SECONDS_TO_CLOSE = 30
 
 
+class HeldBackError(Exception):
+    """The call was not sent, because the circuit breaker no longer allows it."""
+
+
 class Sender:
     def __init__(self, fleet: Fleet, accounts: Accounts, events: Events) -> None:
         self._fleet, self._accounts, self._events = fleet, accounts, events
-        self._ledger = accounts.ledger
-        self._firsts = _Firsts()
+        self._ledger, self._clock = accounts.ledger, accounts.budget.clock
+        self._first_calls = _FirstCalls(self._clock)
         # Services that have answered, and the billed calls that are with a worker.
         self._answered: set[str] = set()
         self._sending: set[PendingCall] = set()
         self._returned = asyncio.Event()
 
-    async def attempt(self, pending: PendingCall, hold_back: Callable[[], bool]) -> Attempt:
-        """Its reply, if it has one, is on disk when this returns. `hold_back` is asked once all waits are over."""
+    async def attempt(self, pending: PendingCall, breaker: CircuitBreaker, *, urgent: bool) -> CallAttempt:
+        """Its reply, if it has one, is on disk when this returns."""
         if lost := self._accounts.lost_before:
             self._accounts.lost_before = 0
             self._events.notice(
@@ -48,9 +53,11 @@ class Sender:
             )
         if not pending.call.service.billed:
             async with self._fleet.free_slots:
-                attempt = Attempt(await self._send(pending), FREE)
+                breaker.record(pending, attempt := CallAttempt.of(await self._send(pending), FREE))
+        elif (kind := self._unproven_kind(pending.call)) is None:
+            attempt = await self._send_billed(pending, breaker, urgent)
         else:
-            attempt = await self._send_in_turn(pending, hold_back)
+            attempt = await self._send_one_first(kind, pending, breaker, urgent)
         # Nothing was awaited since the slot became free, so no later call can be on disk before this answer.
         if pending.key and (reply := attempt.reply):
             self._ledger.store(pending.key, reply)
@@ -60,8 +67,8 @@ class Sender:
         await self._ledger.committed()
         return attempt
 
-    def announce(self, pending: PendingCall, attempt: Attempt) -> None:
-        call, (outcome, bill) = pending.call, attempt
+    def announce(self, pending: PendingCall, attempt: CallAttempt) -> None:
+        call, (outcome, bill, _) = pending.call, attempt
         if not outcome.fault:
             self._accounts.itemize(pending, outcome)
             self._accounts.warn(f"estimate/{call.service.name}", call.service.billing_warning(outcome.value))
@@ -91,40 +98,50 @@ class Sender:
             f"{STOP_WAIT}={longest + _SECONDS_TO_CLOSE:.0f} under env_vars in its runtime environment."
         )
 
-    async def _send_in_turn(self, pending: PendingCall, hold_back: Callable[[], bool]) -> Attempt:
+    def _unproven_kind(self, call: Call) -> Hashable:
         """One call goes ahead: to fill a prompt cache, to show that the worst case holds, or to try new settings."""
-        call, caps = pending.call, self._accounts.budget.caps
-        name, metered = call.service.name, math.isfinite(caps.usd) or math.isfinite(caps.tokens)
         kind: Hashable = call.service.cached_prefix(call.payload)
-        unproven = metered and (call.settings is not None or name not in self._answered)
-        if kind is None and (unproven or (call.settings and name in self._answered)):
-            kind = name, call.settings
-        if kind is None or not await self._firsts.leads(kind, patient=unproven):
-            return await self._send_billed(pending, hold_back)
-        outcome = None
+        if kind is None and (self._is_price_unproven(call) or (call.settings and call.service.name in self._answered)):
+            kind = call.service.name, call.settings
+        return None if kind in self._first_calls.proven else kind
+
+    @property
+    def _metered(self) -> bool:
+        caps = self._accounts.budget.caps
+        return math.isfinite(caps.usd) or math.isfinite(caps.tokens)
+
+    def _is_price_unproven(self, call: Call) -> bool:
+        return self._metered and (call.settings is not None or call.service.name not in self._answered)
+
+    async def _send_one_first(
+        self, kind: Hashable, pending: PendingCall, breaker: CircuitBreaker, urgent: bool
+    ) -> CallAttempt:
+        if not await self._first_calls.leads(kind, patient=self._is_price_unproven(pending.call)):
+            return await self._send_billed(pending, breaker, urgent)
+        attempt = None
         try:
-            attempt = await self._send_billed(pending, hold_back)
-            outcome = attempt.outcome
-            return attempt
+            return (attempt := await self._send_billed(pending, breaker, urgent))
         finally:
             # Settings that only fail in some other way, such as by hanging, gain nothing from going one by one.
-            enough = (None,) if metered or not call.settings else (None, *(set(Fault) - set(EXCEPTIONS)))
-            self._firsts.returned(kind, answered=outcome is not None and outcome.fault in enough)
+            enough = (None,) if self._metered or not pending.call.settings else (None, *(set(Fault) - set(EXCEPTIONS)))
+            self._first_calls.returned(kind, answered=attempt is not None and attempt.outcome.fault in enough)
 
-    async def _send_billed(self, pending: PendingCall, hold_back: Callable[[], bool]) -> Attempt:
+    async def _send_billed(self, pending: PendingCall, breaker: CircuitBreaker, urgent: bool) -> CallAttempt:
         service, accounts = pending.call.service, self._accounts
         worst = service.worst_case(pending.call.payload)
         while (leaner := pending.call.leaner) and not accounts.budget.affords(Spend.of(worst)):
             # The key stays, so a resume or a run with a higher cap finds this answer.
             pending.call = replace(pending.call, payload=leaner[0], leaner=leaner[1:])
             worst = service.worst_case(leaner[0])
-        permit = await self._fleet.limiter.acquire(service.name, worst.tokens // _BYTES_PER_TOKEN)
-        outcome, bill = None, FREE
+        permit = await self._fleet.limiter.acquire(
+            service.name, worst.tokens // _BYTES_PER_TOKEN, breaker, failures=pending.failures, urgent=urgent
+        )
+        outcome, bill, pending.costly_probe = None, FREE, permit.call.costly_probe
         try:
             reservation = await accounts.reserve(pending, worst, at_risk=True)
             try:
                 await self._ledger.committed()
-                if hold_back():
+                if not urgent and breaker.holds_back(pending):
                     raise HeldBackError
             except BaseException:
                 accounts.release(reservation)
@@ -136,41 +153,44 @@ class Sender:
                 self._sending.discard(pending)
                 self._returned.set()
                 bill = accounts.settle(reservation, service, outcome)
+            breaker.record(pending, attempt := CallAttempt.of(outcome, bill))
         finally:
-            retry_after = outcome.retry_after if outcome else None
-            permit.release(_verdict(outcome), tokens=bill.tokens, retry_after=retry_after)
+            result = _result(outcome)
+            permit.release(result, tokens=bill.tokens, retry_after=outcome.retry_after if outcome else None)
+        pending.failures = 0 if result == "ok" else pending.failures + 1
         if not outcome.fault:
             self._answered.add(service.name)
-        return Attempt(outcome, bill)
+        return attempt
 
     async def _send(self, pending: PendingCall) -> Outcome:
         pending.sending = True
         try:
-            return await self._fleet.send(pending.call, pending.mishaps, pending.worker)
+            return await self._fleet.send(pending.call, pending.suspect_failures, pending.worker)
         finally:
-            pending.sending, pending.returned_at = False, time.monotonic()
+            pending.sending, pending.returned_at = False, self._clock.now()
 
 
-class _Firsts:
+class _FirstCalls:
     """Lets calls of a kind through one at a time, until one is answered."""
 
-    def __init__(self) -> None:
-        self._open: set[Hashable] = set()
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.proven: set[Hashable] = set()
         self._ahead: dict[Hashable, asyncio.Event] = {}
 
     async def leads(self, kind: Hashable, *, patient: bool) -> bool:
         """If so, the others wait for `returned`. If it is slow they all follow, or only one if they are `patient`."""
-        while kind not in self._open:
+        while kind not in self.proven:
             if not (ahead := self._ahead.get(kind)):
                 self._ahead[kind] = ahead = asyncio.Event()
-                asyncio.get_running_loop().call_later(_LONGEST_HEAD_START, self._overdue, kind, ahead, patient)
+                self._clock.call_later(_LONGEST_HEAD_START, partial(self._overdue, kind, ahead, patient))
                 return True
             await ahead.wait()
         return False
 
     def returned(self, kind: Hashable, answered: bool) -> None:
         if answered:
-            self._open.add(kind)
+            self.proven.add(kind)
         if ahead := self._ahead.pop(kind, None):
             ahead.set()
 
@@ -190,7 +210,7 @@ def _checked(pending: PendingCall, outcome: Outcome) -> Outcome:
     return outcome
 
 
-def _verdict(outcome: Outcome | None) -> Literal["ok", "throttled", "failed", "unused"]:
+def _result(outcome: Outcome | None) -> CallResult:
     if outcome is None:
         return "unused"
     if outcome.fault == Fault.THROTTLED:

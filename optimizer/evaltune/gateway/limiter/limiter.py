@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import math
 import random
-import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from evaltune.gateway.limiter.outage import Outage
-from evaltune.gateway.limiter.pace import Call, Pace, Spacing
-
-Outcome = Literal["ok", "throttled", "failed", "unused"]
+from evaltune.gateway.breaker import BreakerState, CircuitBreaker
+from evaltune.gateway.clock import Clock, default_clock
+from evaltune.gateway.limiter.pace import CallResult, Dispatch, Pace, Spacing
 
 _MINUTE = 60.0
 _PROBE_CHOICES = 16
@@ -28,67 +27,70 @@ class Limits:
 
 
 class Permit:
-    """Leave to make one call. Release it once; later releases do nothing."""
+    """Permission to make one call. Release it once; later releases do nothing."""
 
     def __init__(self, limiter: Limiter, lane: _Lane, waiter: _Waiter, now: float) -> None:
-        self._limiter, self._lane, self._caller = limiter, lane, waiter.caller
+        self._limiter, self._lane, self._breaker = limiter, lane, waiter.breaker
         self._released = False
         self._charge = lane.tokens.charge(now, waiter.tokens)
-        self._call = Call(now, lane.in_flight, retry=waiter.strikes > 0)
+        self.call = Dispatch(now, lane.in_flight, waiter.failures > 0)
         lane.in_flight += 1
         lane.requests.take(now, lane.requests_per_second)
-        lane.pace.sent(self._call)
-        lane.outage.sent(self._call)
+        lane.pace.sent(self.call)
+        if self._breaker:
+            self._breaker.sent(self.call, urgent=not waiter.place)
 
-    def release(self, outcome: Outcome, *, tokens: int | None = None, retry_after: float | None = None) -> None:
-        """Say how the call went.
-
-        `throttled` is a 429 or 529; `failed` is a network error, another 5xx or a time-out; `unused` means
-        that nothing was sent. `tokens` replaces the estimate that was given to `acquire`.
-        """
+    def release(self, result: CallResult, *, tokens: int | None = None, retry_after: float | None = None) -> None:
+        """`tokens` replaces the estimate that was given to `acquire`."""
         if self._released:
             return
         self._released = True
-        lane, now = self._lane, self._limiter._now()
+        lane, now = self._lane, self._limiter._clock.now()
         lane.in_flight -= 1
         lane.released_at = now
-        if tokens is not None or outcome in ("throttled", "unused"):
+        if tokens is not None or result in ("throttled", "unused"):
             lane.tokens.correct(self._charge, tokens or 0)
-        if outcome == "unused":
+        if result == "ok":
+            lane.pace.accepted(self.call)
+        elif result == "throttled":
+            lane.pace.refused(self.call, now)
+        elif result == "unused":
             lane.requests.give_back(lane.requests_per_second)
-            lane.outage.unused(self._call)
-        elif outcome == "ok":
-            lane.pace.accepted(self._call)
-            lane.outage.succeeded(self._call)
-            lane.strikes.pop(self._caller, None)
-        else:
-            if outcome == "throttled":
-                lane.pace.refused(self._call, now)
-            lane.outage.failed(self._call, now, retry_after)
-            lane.strikes[self._caller] = lane.strikes.get(self._caller, 0) + 1
-        if not lane.in_flight and not lane.waiters:
+        if self._breaker:
+            self._breaker.ended(self.call, result, now, retry_after)
+        if not lane.in_flight and not lane.queues:
             lane.pace.rest(now)
         self._limiter._free += 1
         self._limiter._admit()
 
 
 class Limiter:
-    """Lives on the driver's event loop. A call that is retried should acquire again from the same task."""
+    """Lives on the driver's event loop."""
 
-    def __init__(self, in_flight: int, limits: Mapping[str, Limits]) -> None:
-        self._free = in_flight
-        self._limits = limits
+    def __init__(self, in_flight: int, limits: Mapping[str, Limits], clock: Clock | None = None) -> None:
+        self._free, self._limits, self._clock = in_flight, limits, clock or default_clock()
         self._lanes: dict[str, _Lane] = {}
         self._turns: deque[_Lane] = deque()
+        self._places = itertools.count(1)
         self._timer: asyncio.TimerHandle | None = None
+        self._wakes_at = math.inf
 
-    async def acquire(self, lane: str, tokens: int = 0) -> Permit:
-        """Wait for a turn: first come, first served within a lane, and lanes in rotation."""
-        loop = asyncio.get_running_loop()
-        queue, caller = self._lane(lane), asyncio.current_task()
-        assert caller
-        permit: asyncio.Future[Permit] = loop.create_future()
-        queue.waiters.append(_Waiter(permit, tokens, caller, queue.strikes.get(caller, 0)))
+    async def acquire(
+        self,
+        lane: str,
+        tokens: int = 0,
+        breaker: CircuitBreaker | None = None,
+        *,
+        failures: int = 0,
+        urgent: bool = False,
+    ) -> Permit:
+        """Wait for a turn: first come, first served within a lane, and lanes in rotation.
+
+        `failures` counts this call's failed attempts. Unless it is `urgent`, it also waits while its `breaker` is open.
+        """
+        permit: asyncio.Future[Permit] = asyncio.get_running_loop().create_future()
+        waiter = _Waiter(0 if urgent else next(self._places), permit, tokens, breaker, failures)
+        self._lane(lane).queues[None if urgent else breaker].append(waiter)
         self._admit()
         try:
             return await permit
@@ -103,16 +105,13 @@ class Limiter:
         """From now on, use only this share of the lane's stated requests and tokens a minute."""
         if not 0 < share <= 1:
             raise ValueError(f"A share of a rate limit must be above 0 and at most 1, not {share}.")
-        self._lane(lane).set_share(share, self._now())
+        self._lane(lane).set_share(share, self._clock.now())
         self._admit()
 
     def is_active(self, lane: str, seconds: float) -> bool:
         """Whether a call of the lane is waiting, is in flight, or ended within the last `seconds`."""
         queue = self._lane(lane)
-        return bool(queue.waiters or queue.in_flight) or self._now() - queue.released_at <= seconds
-
-    def _now(self) -> float:
-        return asyncio.get_running_loop().time()
+        return bool(queue.queues or queue.in_flight) or self._clock.now() - queue.released_at <= seconds
 
     def _lane(self, name: str) -> _Lane:
         if name not in self._lanes:
@@ -121,38 +120,43 @@ class Limiter:
         return self._lanes[name]
 
     def _admit(self) -> None:
-        now, soonest, passed = self._now(), math.inf, 0
+        if not self._free:
+            return
+        now, soonest, passed = self._clock.now(), math.inf, 0
         while self._free and passed < len(self._turns):
             lane = self._turns[0]
             self._turns.rotate(-1)
-            opens = lane.opens_at(now)
+            opens, breaker = lane.next_turn(now)
             if opens <= now:
-                waiter = lane.next_waiter()
+                waiter = lane.take_waiter(breaker)
                 self._free -= 1
                 waiter.permit.set_result(Permit(self, lane, waiter, now))
                 passed = 0
             else:
                 soonest, passed = min(soonest, opens), passed + 1
-        if soonest < (self._timer.when() if self._timer else math.inf):
+        if soonest < self._wakes_at:
             if self._timer:
                 self._timer.cancel()
-            self._timer = asyncio.get_running_loop().call_at(soonest, self._wake)
+            self._wakes_at, self._timer = soonest, self._clock.call_later(soonest - now, self._wake)
 
     def _wake(self) -> None:
-        self._timer = None
+        self._wakes_at = math.inf
         self._admit()
 
 
 class _Waiter(NamedTuple):
+    # In the order of arrival, or 0 if it is urgent.
+    place: int
     permit: asyncio.Future[Permit]
     tokens: int
-    caller: asyncio.Task[object]
-    strikes: int
+    breaker: CircuitBreaker | None
+    failures: int
 
 
 class _Lane:
     def __init__(self, limits: Limits) -> None:
-        self.waiters: deque[_Waiter] = deque()
+        # By the breaker that can hold them. A model at two addresses has two, and so has one in two runs.
+        self.queues: defaultdict[CircuitBreaker | None, deque[_Waiter]] = defaultdict(deque)
         self.in_flight = 0
         self.released_at = -math.inf
         self._limits, self._share = limits, 1.0
@@ -161,8 +165,6 @@ class _Lane:
         self.requests_per_second = (limits.requests_per_minute or math.inf) / _MINUTE
         self.tokens = _TokenWindow(limits.tokens_per_minute or math.inf)
         self.pace = Pace()
-        self.outage = Outage()
-        self.strikes: weakref.WeakKeyDictionary[asyncio.Task[object], int] = weakref.WeakKeyDictionary()
         self._random = random.Random(0)
 
     def set_share(self, share: float, now: float) -> None:
@@ -172,28 +174,38 @@ class _Lane:
         self.requests_per_second = share * (self._limits.requests_per_minute or math.inf) / _MINUTE
         self.tokens.limit = share * (self._limits.tokens_per_minute or math.inf)
 
-    def opens_at(self, now: float) -> float:
-        """When the next waiter may go; infinity if that takes a release or a new waiter."""
-        while self.waiters and self.waiters[0].permit.cancelled():
-            self.waiters.popleft()
-        if not self.waiters or self.in_flight >= min(self.most_in_flight, self.pace.width.calls):
-            return math.inf
-        tokens = self.tokens.opens_at(now, self.waiters[0].tokens)
-        return max(tokens, self.requests.opens_at, self.pace.opens_at, self.outage.opens_at)
+    def next_turn(self, now: float) -> tuple[float, CircuitBreaker | None]:
+        """When the next waiter may go, and from which queue. Infinity if that takes a release or a new waiter."""
+        first, chosen = (math.inf, 0, 0), None
+        for breaker, waiters in list(self.queues.items()):
+            while waiters and waiters[0].permit.cancelled():
+                waiters.popleft()
+            if not waiters:
+                del self.queues[breaker]
+            elif (
+                turn := (max(now, breaker.admits_at) if breaker else now, waiters[0].place, waiters[0].tokens)
+            ) < first:
+                first, chosen = turn, breaker
+        admits_at, _, tokens = first
+        if admits_at == math.inf or self.in_flight >= min(self.most_in_flight, self.pace.width.calls):
+            return math.inf, None
+        if admits_at > now:
+            return admits_at, None
+        return max(self.tokens.opens_at(now, tokens), self.requests.opens_at, self.pace.opens_at), chosen
 
-    def next_waiter(self) -> _Waiter:
-        if not self.outage.active:
-            return self.waiters.popleft()
-        # The head of the queue may be all calls that fail for reasons of their own, so probe more widely.
-        places = self._random.sample(range(len(self.waiters)), min(len(self.waiters), _PROBE_CHOICES))
-        fitting = [
-            place
-            for place in (*places, 0)
-            if not self.waiters[place].permit.cancelled() and self.tokens.fits(self.waiters[place].tokens)
-        ]
-        place = min(fitting, key=lambda place: self.waiters[place].strikes, default=0)
-        waiter = self.waiters[place]
-        del self.waiters[place]
+    def take_waiter(self, breaker: CircuitBreaker | None) -> _Waiter:
+        waiters, index = self.queues[breaker], 0
+        if breaker and breaker.state is not BreakerState.CLOSED:
+            # The head of the queue may be all calls that fail for reasons of their own, so probe more widely.
+            sample = self._random.sample(range(len(waiters)), min(len(waiters), _PROBE_CHOICES))
+            able = [
+                i for i in (*sample, 0) if not waiters[i].permit.cancelled() and self.tokens.fits(waiters[i].tokens)
+            ]
+            index = min(able, key=lambda i: waiters[i].failures, default=0)
+        waiter = waiters[index]
+        del waiters[index]
+        if not waiters:
+            del self.queues[breaker]
         return waiter
 
 
