@@ -172,7 +172,7 @@ def test_several_textual_axes_take_turns(tmp_path, server):
     assert [trial["textual_axis"] for trial in trials] == ["instructions.inline", "params.note"] * 2
 
 
-def test_a_text_that_is_proposed_again_runs_the_whole_stretch_once(tmp_path, server):
+def test_a_text_that_is_proposed_again_runs_the_whole_minimum_sample_once(tmp_path, server):
     server.handler = replying("applier", edit("Worse."))
 
     _, trials = run(tmp_path, server, 120, textual_phase={"max_trials": 3})

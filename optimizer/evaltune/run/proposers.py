@@ -15,12 +15,12 @@ from evaltune.models.catalog import Model
 from evaltune.models.chat import Completion, Prompt
 from evaltune.run.project import Project
 from evaltune.search.context import Context
-from evaltune.search.proposal import Proposer
+from evaltune.search.proposal import PhaseProposer
 from evaltune.search.proposers.demos import DemosProposer
 from evaltune.search.proposers.listed import CustomProposer, ListedProposer
 from evaltune.search.proposers.numeric import NumericProposer
 from evaltune.search.proposers.rewriter import Variant
-from evaltune.search.proposers.textual import BRIEFING_CHARS, TextualProposer
+from evaltune.search.proposers.textual import FEEDBACK_CHARS, TextualProposer
 from evaltune.spec.space import tunable_value
 from evaltune.spec.variables import expand_text
 from evaltune_cluster.errors import ClusterError
@@ -33,7 +33,7 @@ _CHARS_PER_TOKEN = 2.5
 # Thinking counts against max_tokens. It gets less room when a cap could not reserve the most.
 _THINKING_TOKENS = (8000, 4000, 2000, 1000)
 # Small models have short contexts and write slowly.
-_SMALL_BRIEFING_CHARS, _SMALL_ANSWER_TOKENS = 4000, 300
+_SMALL_FEEDBACK_CHARS, _SMALL_ANSWER_TOKENS = 4000, 300
 _PROPOSER_TEMPERATURE = 0.7
 
 
@@ -102,7 +102,7 @@ class Proposers:
         # Now, so that a database that cannot be used is found before anything is spent.
         self.storage = self._open_storage() if project.search.axes.numeric else None
 
-    def build(self, context: Context, original: dict[str, Any], custom: Any) -> list[Proposer]:
+    def build(self, context: Context, original: dict[str, Any], custom: Any) -> list[PhaseProposer]:
         """`original` is the context's, and grows by the paths that a custom proposer moves."""
         project, spec = self._project, context.spec
 
@@ -110,14 +110,14 @@ class Proposers:
             original.update({path: tunable_value(project.file, path) for path in patch})
             project.file.resolve(patch)
 
-        found: list[Proposer] = [ListedProposer(spec.candidates)] if spec.candidates else []
+        found: list[PhaseProposer] = [ListedProposer(spec.candidates)] if spec.candidates else []
         if self.storage:
             # Two runs of one id can share a database, from different output folders.
             unique = context.ledger.decide("study", lambda: uuid4().hex[:8])
             name = f"{project.spec.name}/{self._folder.name}/{unique}"
             found.append(NumericProposer(spec, self.storage, context.ledger, name))
         if self._model:
-            chars = _SMALL_BRIEFING_CHARS if self._model.spec.provider == "local" else BRIEFING_CHARS
+            chars = _SMALL_FEEDBACK_CHARS if self._model.spec.provider == "local" else FEEDBACK_CHARS
             found.append(TextualProposer(context, self._complete, chars, self._caller.keys))
         if spec.axes.demos:
             show_truth = project.scorecard.truth_is_an_answer

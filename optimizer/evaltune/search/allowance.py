@@ -14,7 +14,7 @@ from evaltune.spec.splits import Splits, distinct
 from evaltune.stats.power import clusters_to_prove, fewest_clusters
 
 FIRST_BATCH = 16
-# A run with no cap is paced as if it could pay for this many answers.
+# A run with no cap is planned as if it could pay for this many answers.
 NOMINAL_ROOM = 4000
 _HELD_OUT_SHARE, _GATE_SHARE = 1 / 3, 0.6
 # More cases would narrow the intervals by less than a point.
@@ -30,18 +30,18 @@ class Samples(NamedTuple):
     test: int
 
 
-def held_out_samples(room: float, splits: Splits, spec: SearchSpec) -> Samples:
+def held_out_samples(answers: float, splits: Splits, spec: SearchSpec) -> Samples:
     """From the number of answers that the whole budget buys, never from a score."""
     validation, test = len(distinct(splits.validation)), len(distinct(splits.test))
     looks = _LOOKS_PLANNED_FOR if spec.looks_after_phases else 1
-    pairs = _HELD_OUT_SHARE * (room if math.isfinite(room) else NOMINAL_ROOM) / 2
+    pairs = _HELD_OUT_SHARE * (answers if math.isfinite(answers) else NOMINAL_ROOM) / 2
     wanted = min(_MOST_GATE_CASES, max(_GATE_SHARE * pairs, pairs - test) / looks)
     if spec.tolerance:
         # Showing that little was lost takes a known number of cases, and nothing can ship without them.
         needed = 2 * clusters_to_prove(spec.tolerance, spec.acceptance.alpha)
-        wanted = max(wanted, min(needed, _HELD_OUT_SHARE * room / 2 / looks * 0.9))
+        wanted = max(wanted, min(needed, _HELD_OUT_SHARE * answers / 2 / looks * 0.9))
     gate = min(validation, max(fewest_clusters(spec.acceptance.alpha) + 1, int(wanted)))
-    rest = pairs - gate * looks if math.isfinite(room) else (1 - _GATE_SHARE) * pairs
+    rest = pairs - gate * looks if math.isfinite(answers) else (1 - _GATE_SHARE) * pairs
     return Samples(gate, min(test, _MOST_TEST_CASES, max(_FEWEST_TEST_CASES, int(rest))))
 
 
@@ -53,47 +53,50 @@ def least_answers(splits: Splits, spec: SearchSpec) -> int:
 
 
 class Allowance:
-    """Every step of the search asks here first, so a cap ends it at a point that a resume finds again."""
+    """Every step of the search is admitted here and recorded, so a resume stops at the same step as the cap did."""
 
     def __init__(
         self, budget: Budget, ledger: Ledger, splits: Splits, spec: SearchSpec, in_flight: int, lineage: str = ""
     ) -> None:
         """Runs of one `lineage` differ only in their caps."""
         self._budget, self._ledger, self._splits, self._spec = budget, ledger, splits, spec
-        self._in_flight, self._paces_name = in_flight, f"paces/{lineage}"
+        self._in_flight, self._runs_key = in_flight, f"paces/{lineage}"
         self._steps = 0
         self._original = self._lead = Spend(calls=1)
-        self._slowest_pace = 0.0
+        self._minutes_per_answer = 0.0
         self.samples = Samples(0, 0)
-        self._room: float = NOMINAL_ROOM
-        # The last step and the room of each run before this one, under a lower cap.
-        self._paces: list[list[float]] = []
+        self._answers: float = NOMINAL_ROOM
+        # For each earlier run under a lower cap: its last step and its `answer_budget`.
+        self._earlier_runs: list[list[float]] = []
 
     @property
-    def room(self) -> float:
-        """The answers that the search can pay for, in all, which set its pace.
+    def answer_budget(self) -> float:
+        """How many answers the whole search can pay for. Sample sizes and trial limits follow from it.
 
-        A raised cap keeps the old pace for as long as the old run went, so that all of its search is reused.
+        After a cap is raised, the old number holds until the old run's last step, so that all its answers are reused.
         """
-        return next((room for steps, room in self._paces if self._steps < steps), self._room)
+        return next((answers for steps, answers in self._earlier_runs if self._steps < steps), self._answers)
 
     @property
     def capped(self) -> bool:
         return self._budget.capped
 
     def plan(self, baseline: Sequence[Scored]) -> None:
-        """Once the baseline has shown what an answer costs."""
+        """Divides the budget, once the baseline has shown what an answer costs."""
         self._original = self._lead = self._price(baseline)
 
         def choose() -> list[float]:
-            room = self._budget.whole.holds(self._original)
-            samples = held_out_samples(room, self._splits, self._spec)
-            return [*samples, max(1, room - 2 * sum(samples)) if math.isfinite(room) else NOMINAL_ROOM]
+            answers = self._budget.whole.holds(self._original)
+            samples = held_out_samples(answers, self._splits, self._spec)
+            return [
+                *samples,
+                max(1, answers - 2 * sum(samples)) if math.isfinite(answers) else NOMINAL_ROOM,
+            ]
 
-        gate, test, self._room = self._ledger.decide("samples", choose)
-        self._paces = self._ledger.decide("paces", self._earlier_paces)
+        gate, test, self._answers = self._ledger.decide("samples", choose)
+        self._earlier_runs = self._ledger.decide("paces", self._recall_runs)
         self.samples = Samples(int(gate), int(test))
-        # A cap that the user or a sweep has raised since also buys a larger verdict, if that is still ahead.
+        # A cap that the user or a sweep has raised since also buys a larger gate and test, unless they have run.
         if not self._spec.looks_after_phases:
             self.samples = Samples(*map(max, self.samples, map(int, choose()[:2])))
         self._set_aside()
@@ -104,14 +107,14 @@ class Allowance:
 
     @contextmanager
     def step(self, answers: int, extra: Spend = NOTHING) -> Iterator[None]:
-        """Raises `CapReachedError` before a step that cannot be afforded, or from one that proved too dear."""
+        """Raises `CapReachedError` before a step that cannot be afforded, or from one that reaches a cap."""
         self._steps += 1
         name, started = f"step/{self._steps}", time.monotonic()
         try:
             if cap := self._ledger.recall(name):
                 raise CapReachedError(cap)
             if cap is None:
-                self._budget.require(extra.plus(self._paced(self._lead), answers))
+                self._budget.require(extra.plus(self._timed(self._lead), answers))
                 self._ledger.remember(name, "")
             yield
         except CapReachedError as reached:
@@ -120,11 +123,11 @@ class Allowance:
         # The first step also waits for the workers to start.
         if answers >= FIRST_BATCH and self._steps > 1:
             pace = (time.monotonic() - started) / 60 / answers
-            self._slowest_pace = max(pace, 0.8 * self._slowest_pace)
+            self._minutes_per_answer = max(pace, 0.8 * self._minutes_per_answer)
             self._set_aside()
 
     def end_search(self) -> None:
-        self._ledger.remember(self._paces_name, [*self._paces, [self._steps, self._room]])
+        self._ledger.remember(self._runs_key, [*self._earlier_runs, [self._steps, self._answers]])
 
     def release(self, sample: str) -> int:
         """Frees the money for the "gate" or the "test", and says how many cases it still pays for."""
@@ -139,21 +142,21 @@ class Allowance:
 
     @property
     def _pair(self) -> Spend:
-        return self._paced(self._original).plus(self._paced(self._lead))
+        return self._timed(self._original).plus(self._timed(self._lead))
 
-    def _earlier_paces(self) -> list[list[float]]:
-        runs = [] if self._ledger.fresh else self._ledger.recall_earlier(self._paces_name)
-        return [pace for pace in next(iter(runs), []) if pace[1] < self._room or not self.capped]
+    def _recall_runs(self) -> list[list[float]]:
+        runs = [] if self._ledger.fresh else self._ledger.recall_earlier(self._runs_key)
+        return [run for run in next(iter(runs), []) if run[1] < self._answers or not self.capped]
 
     def _set_aside(self) -> None:
         needed = Spend(*(amount * margin for amount, margin in zip(self._pair, _MARGIN, strict=True)))
         self._budget.set_aside = Spend(*map(min, needed.times(sum(self.samples)), self._budget.whole.times(0.5)))
 
-    def _paced(self, price: Spend) -> Spend:
-        return price._replace(minutes=max(price.minutes, self._slowest_pace))
+    def _timed(self, price: Spend) -> Spend:
+        return price._replace(minutes=max(price.minutes, self._minutes_per_answer))
 
     def _price(self, scores: Sequence[Scored]) -> Spend:
-        """Of one case, with its repeats and judges."""
+        """The mean price of one case, with its repeats and judges."""
         whole = NOTHING
         for scored in scores:
             minutes = scored.seconds * self._spec.acceptance.repeats / 60 / self._in_flight

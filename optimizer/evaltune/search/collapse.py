@@ -22,7 +22,7 @@ _MOST_SUSPECTS = 3
 # Further cases are looked for among this many.
 _LARGEST_POOL = 20_000
 
-Duel = Callable[[Sequence[Case]], Awaitable[list[Pair]]]
+RunPairs = Callable[[Sequence[Case]], Awaitable[list[Pair]]]
 
 
 def collapses(pairs: Sequence[Pair], loss: Loss, alpha: float) -> list[Guard]:
@@ -37,12 +37,12 @@ def common_pairs(before: Iterable[Scored], after: Iterable[Scored]) -> list[Pair
 
 
 class CollapseCheck:
-    """A sample holds few cases of a rare slice. Where those few have halved, this runs more of them."""
+    """A sample holds few cases of a rare slice. If the score on those few has halved, this runs more."""
 
     def __init__(self, context: Context, pool: Sequence[Case]) -> None:
         self._context, self._pool = context, pool[:_LARGEST_POOL]
 
-    async def run(self, pairs: Sequence[Pair], duel: Duel) -> list[Guard]:
+    async def run(self, pairs: Sequence[Pair], duel: RunPairs) -> list[Guard]:
         """`pairs` are a fair sample, and `duel` runs the same two candidates on other cases."""
         context = self._context
         alpha, slices = context.spec.acceptance.alpha, score_slices(pairs, context.loss)
@@ -65,7 +65,7 @@ class CollapseCheck:
         return []
 
     async def _follow_up(
-        self, key: Slice, p_value: float, pairs: Sequence[Pair], cases: Sequence[Case], duel: Duel, level: float
+        self, key: Slice, p_value: float, pairs: Sequence[Pair], cases: Sequence[Case], duel: RunPairs, level: float
     ) -> Guard | None:
         extra: list[Pair] = []
         for size in _BATCHES:

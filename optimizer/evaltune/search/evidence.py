@@ -25,7 +25,7 @@ class Evidence:
     pairs: Sequence[Pair]
     loss: Loss
     spec: SearchSpec
-    # Collapses that took other cases than these to show.
+    # Collapses that were found on other cases than these.
     collapsed: Sequence[Guard] = ()
 
     @cached_property

@@ -6,40 +6,40 @@ from evaltune.gateway.budget import CapReachedError
 from evaltune.metrics.scored import Scored, total
 from evaltune.rollouts.failures import is_unscored
 from evaltune.search.allowance import FIRST_BATCH
-from evaltune.search.contest import Contest, Entrant
+from evaltune.search.proposal import Trial
+from evaltune.search.selection import Selector
 from evaltune.spec.candidate import ORIGINAL
 
 
-class FullPass(Contest):
+class FullPass(Selector):
     async def baseline(self) -> None:
         self._set_lead(ORIGINAL, await self._score_lead(self._context.splits.train, "baseline"), 0.0)
 
-    async def decide(self, entrants: Sequence[Entrant], phase: str) -> None:
+    async def decide(self, trials: Sequence[Trial], phase: str) -> None:
         context, cases = self._context, self._context.splits.train
-        for entrant in entrants:
+        for trial in trials:
             try:
                 with context.allowance.step(len(cases)):
-                    scores = await self._score(entrant, phase)
+                    scores = await self._score(trial, phase)
             except CapReachedError as reached:
-                self.cap, entrant.outcome = reached.cap, "cut_short"
+                self.cap, trial.outcome = reached.cap, "cut_short"
                 continue
-            entrant.scores = {scored.case.name: scored for scored in scores}
-            entrant.bill = entrant.bill.plus(total(scored.bill for scored in scores))
-            entrant.loss = context.loss.of(scores)
-            entrant.gain = self.lead.loss - entrant.loss
-            entrant.standing = self.lead.standing + entrant.gain
-            if entrant.proposal.study_trial:
-                await self._report(entrant)
+            trial.scores = scores
+            trial.bill = trial.bill.plus(total(scored.bill for scored in scores))
+            trial.loss = context.loss.of(scores)
+            trial.gain = self.lead.loss - trial.loss
+            trial.standing = self.lead.standing + trial.gain
+            await self._report(trial)
             if self._over_ceiling(scores):
-                entrant.outcome = "over_ceiling"
-            elif entrant.gain > context.min_delta + 1e-12:
-                entrant.outcome = "lead"
-                self._set_lead(entrant.candidate, scores, entrant.standing)
+                trial.outcome = "over_ceiling"
+            elif trial.gain > context.min_delta + 1e-12:
+                trial.outcome = "lead"
+                self._set_lead(trial.candidate, scores, trial.standing)
 
-    async def _score(self, entrant: Entrant, phase: str) -> list[Scored]:
-        """A rewrite can break the code that fills it in. Then a first batch shows all that there is to see."""
-        rollouts, cases, scope = self._context.rollouts, self._context.splits.train, entrant.scope(phase)
-        first = await rollouts.score(entrant.candidate, cases[:FIRST_BATCH], scope) if phase == "textual" else []
+    async def _score(self, trial: Trial, phase: str) -> list[Scored]:
+        """A rewrite can crash the code that fills it in, so it runs a first batch before all the other cases."""
+        rollouts, cases, scope = self._context.rollouts, self._context.splits.train, trial.scope(phase)
+        first = await rollouts.score(trial.candidate, cases[:FIRST_BATCH], scope) if phase == "textual" else []
         if is_unscored(first) and self._context.loss.of(first) == 1:
             return first
-        return first + await rollouts.score(entrant.candidate, cases[len(first) :], scope)
+        return first + await rollouts.score(trial.candidate, cases[len(first) :], scope)

@@ -25,6 +25,8 @@ HELD_OUT = "held_out"
 
 @dataclass(frozen=True)
 class Look:
+    """One significance test of a lead on validation. With stop rules, a run takes several."""
+
     number: int
     lead: Lead
     evidence: Evidence
@@ -81,10 +83,7 @@ class Gate:
         return "plateau" if self._phases_without_progress >= (spec.plateau or math.inf) else None
 
     async def last_look(self, lead: Lead, original: Sequence[Scored], collapsed: Sequence[Guard] = ()) -> None:
-        """Not for a search that validation has stopped: the lead there was picked by those very scores.
-
-        `collapsed` is what the race has already shown against this lead.
-        """
+        """`collapsed` holds the collapses that the race has already found in this lead."""
         if not lead.candidate.patch:
             return
         spec = self._context.spec
@@ -114,10 +113,10 @@ class Gate:
         before, after = context.loss.estimate(original), context.loss.estimate(lead.scores)
         paired = context.loss.judged and context.spec.goal == "quality"
         train_gain = lead.standing if paired else before.mean - after.mean
-        doubt = math.hypot(before.error, after.error, evidence.contrast.estimate.error)
+        total_error = math.hypot(before.error, after.error, evidence.contrast.estimate.error)
         level = context.spec.acceptance.alpha
         overfitted = evidence.contrast.clusters >= fewest_clusters(level) and (
-            (train_gain - evidence.gain) / doubt > NormalDist().inv_cdf(1 - level)
+            (train_gain - evidence.gain) / total_error > NormalDist().inv_cdf(1 - level)
         )
         passed = proven and not evidence.has_red_guard
         look = Look(len(self.looks) + 1, lead, evidence, alpha, passed, train_gain, overfitted and not proven)
@@ -127,7 +126,7 @@ class Gate:
         return look
 
     async def _collapses(self, lead: Lead, evidence: Evidence, original: Sequence[Scored]) -> list[Guard]:
-        """Those that the gate's sample is too small to show. Other cases can only block a lead, so alpha holds."""
+        """Collapses that the gate's sample is too small to show. More cases can only block a lead, so alpha holds."""
         context = self._context
         unused = self._draw("validation", lead.candidate)[len(evidence.pairs) :]
         held_out = {case.id for case in unused}
@@ -151,7 +150,7 @@ class Gate:
             return None
         self._mark_spent(cases, lead)
         context.events.emit(f"{phase}_started", look=len(self.looks) + 1, cases=len(cases))
-        # Hosted models drift, so the salt lets a pair be reused whole or not at all.
+        # Hosted models drift, so both answers of a pair must be of the same time. The salt ties them to this lead.
         scope = Scope(phase, salt=lead.id)
         try:
             pairs = await context.rollouts.duel(ORIGINAL, lead, cases, scope)

@@ -19,7 +19,7 @@ class Leaks:
         return [case for demo in patch.get(DEMOS, ()) if (case := self._by_input.get(demo["input"]))]
 
     def pasted(self, patch: Mapping[str, Any], seen: Iterable[Case]) -> list[Case]:
-        """Those of `seen` whose input stands in a rewritten text."""
+        """Those of `seen` whose input appears in a rewritten text."""
         text = _plain(" ".join(value for value in patch.values() if isinstance(value, str)))
         if len(text) < _SHORTEST_PASTE:
             return []

@@ -8,16 +8,16 @@ from typing import Any
 from evaltune.gateway.budget import CapReachedError
 from evaltune.metrics.scored import Scored
 from evaltune.rollouts.failures import may_be_mended, require_scores, total_failure
-from evaltune.search.contest import Contest
 from evaltune.search.context import Context
 from evaltune.search.evidence import Evidence
 from evaltune.search.full_pass import FullPass
 from evaltune.search.gate import Gate, Look
 from evaltune.search.leaks import Leaks
 from evaltune.search.limits import cycles, has_stalled, phase_limits
-from evaltune.search.proposal import Lead, Proposal, Proposer, Trial
+from evaltune.search.proposal import Lead, PhaseProposer, Proposal, Trial
 from evaltune.search.race import Race
 from evaltune.search.savings import SavingsRace
+from evaltune.search.selection import Selector
 from evaltune.search.unscored import UnscoredTrials
 from evaltune.spec.candidate import ORIGINAL, Candidate
 
@@ -35,7 +35,7 @@ class Finding:
     # The look at `best`, or else the last one at the lead.
     look: Look | None
     test: Evidence | None
-    # Names of the train cases that stand in the lead's text.
+    # Names of the train cases that appear in the lead's text.
     pasted: Sequence[str]
     trials: int
     accepted: int
@@ -44,11 +44,11 @@ class Finding:
 
 
 class Search:
-    def __init__(self, context: Context, proposers: Sequence[Proposer]) -> None:
+    def __init__(self, context: Context, proposers: Sequence[PhaseProposer]) -> None:
         self._context, self._proposers = context, proposers
         self._raw = context.spec.acceptance.rule == "raw"
         race = Race if context.spec.goal == "quality" else SavingsRace
-        self._contest: Contest = FullPass(context) if self._raw else race(context)
+        self._selector: Selector = FullPass(context) if self._raw else race(context)
         self._gate = Gate(context)
         self._emit = context.events.emit
         self._unscored = UnscoredTrials(context)
@@ -56,53 +56,34 @@ class Search:
         earlier: list[int] = context.ledger.recall(_FAILED_SEARCHES) or [0, 0, 0]
         self._trials, self._waves, self._cycles = earlier
         self._trial_ids, self._accepted = itertools.count(self._trials + 1), 0
-        self._paid_off: dict[str, bool] = {}
+        self._moved_lead: dict[str, bool] = {}
         self._idle_phases = 0
 
     async def run(self) -> Finding:
-        contest, gate = self._contest, self._gate
         try:
             await self._baseline()
             stop_reason = await self._cycle_until_stopped()
         except CapReachedError as reached:
-            stop_reason = contest.cap = reached.cap
+            stop_reason = self._selector.cap = reached.cap
         self._require_a_scored_trial()
         self._context.allowance.end_search()
-        if self._raw:
-            return self._finding(stop_reason, contest.lead.candidate, None, None)
-        if stop_reason not in ("target_loss", "plateau"):
-            collapsed = contest.finish() if isinstance(contest, Race) else ()
-            await gate.last_look(contest.lead, contest.original_scores, collapsed)
-        looks_at_lead = [look for look in gate.looks if look.lead.candidate == contest.lead.candidate]
-        look = gate.best or next(reversed(looks_at_lead), None)
-        shown = (look.lead if look else contest.lead).candidate
-        test = await gate.test(shown) if shown.patch else None
-        return self._finding(stop_reason, shown if gate.best else ORIGINAL, look, test)
-
-    def _require_a_scored_trial(self) -> None:
-        context, lead = self._context, self._contest.lead
-        if error := self._unscored.error(lead, self._contest.cap):
-            self._unscored.forget(lead)
-            context.ledger.remember(_FAILED_SEARCHES, (self._trials, self._waves, self._cycles))
-            raise error
-        for cause in self._unscored.causes():
-            context.events.notice(cause, warning=True)
+        return await self._conclude(stop_reason)
 
     async def _cycle_until_stopped(self) -> str:
         losses, allowance = [], self._context.allowance
         first, most = self._cycles, self._context.spec.max_cycles
         for cycle in (first + number for number in cycles(self._context.spec, allowance)):
-            self._cycles, before, room = cycle + 1, self._accepted, allowance.room
+            self._cycles, before, answer_budget = cycle + 1, self._accepted, allowance.answer_budget
             self._emit("cycle_started", cycle=cycle, of=most and first + most)
             stop_reason = None
             for proposer in self._proposers:
                 if stop_reason := await self._phase(proposer, cycle):
                     break
             accepted = self._accepted - before
-            losses.append(loss := self._contest.lead.loss)
-            # Where a search under a lower cap gave up, longer races get their turn.
-            same_pace = allowance.room <= room or self._raw
-            if not stop_reason and same_pace and (not accepted or has_stalled(self._context.spec, losses)):
+            losses.append(loss := self._selector.lead.loss)
+            # If an earlier run under a lower cap stopped in this cycle, the larger budget gets a cycle of its own.
+            same_budget = allowance.answer_budget <= answer_budget or self._raw
+            if not stop_reason and same_budget and (not accepted or has_stalled(self._context.spec, losses)):
                 stop_reason = "no_progress" if accepted else "no_move"
             self._emit("cycle_completed", cycle=cycle, accepted=accepted, best_loss=loss, stop_reason=stop_reason)
             if stop_reason:
@@ -110,16 +91,16 @@ class Search:
             await self._context.after_cycle(cycle)
         return "max_cycles"
 
-    async def _phase(self, proposer: Proposer, cycle: int) -> str | None:
+    async def _phase(self, proposer: PhaseProposer, cycle: int) -> str | None:
         """The reason to stop the whole search, if one comes up."""
-        context, contest, phase = self._context, self._contest, proposer.phase
-        limits = phase_limits(context.spec, phase, context.allowance.room, self._paid_off.get(phase))
+        context, selector, phase = self._context, self._selector, proposer.phase
+        limits = phase_limits(context.spec, phase, context.allowance.answer_budget, self._moved_lead.get(phase))
         where = {"cycle": cycle, "phase": phase}
         self._emit("phase_started", **where)
-        await proposer.begin(contest.lead, cycle, limits.max_trials)
+        await proposer.begin(selector.lead, cycle, limits.max_trials)
         count = accepted = unmoved = 0
         try:
-            while not contest.cap and (most := min(limits.wave, limits.max_trials - count, limits.patience - unmoved)):
+            while not selector.cap and (most := min(limits.wave, limits.max_trials - count, limits.patience - unmoved)):
                 if not (trials := await self._wave(proposer, most, where)):
                     break
                 for trial in trials:
@@ -128,35 +109,35 @@ class Search:
                 if self._unscored.count(phase) >= limits.unscored:
                     break
         except CapReachedError as reached:
-            contest.cap = reached.cap
-        self._paid_off[phase] = accepted > 0
+            selector.cap = reached.cap
+        self._moved_lead[phase] = accepted > 0
         self._emit("phase_completed", **where, trials=count, accepted=accepted)
-        return contest.cap or await self._check_stop_rules(accepted)
+        return selector.cap or await self._check_stop_rules(accepted)
 
-    async def _wave(self, proposer: Proposer, most: int, where: dict[str, Any]) -> list[Trial]:
+    async def _wave(self, proposer: PhaseProposer, most: int, where: dict[str, Any]) -> list[Trial]:
         self._waves += 1
-        contest, wave = self._contest, self._waves
-        await contest.refresh(proposer.phase)
+        selector, wave = self._selector, self._waves
+        await selector.refresh(proposer.phase)
         self._emit("propose_started", **where, wave=wave)
-        proposals = {next(self._trial_ids): proposal for proposal in await proposer.ask(contest.lead, most)}
+        proposals = {next(self._trial_ids): proposal for proposal in await proposer.ask(selector.lead, most)}
         self._emit("proposed", **where, wave=wave, proposals=len(proposals))
         for trial_id, proposal in proposals.items():
             self._emit("trial_started", trial_id=trial_id, **where, **_proposal_fields(proposal))
-        raced = contest.lead
-        trials = await contest.run(proposals, proposer.phase)
+        raced = selector.lead
+        trials = await selector.run(proposals, proposer.phase)
         self._unscored.note(proposer.phase, trials, raced)
         for trial in trials:
             await proposer.tell(trial)
             self._trials, self._accepted = self._trials + 1, self._accepted + (trial.outcome == "lead")
-            losses = {"baseline_loss": raced.loss, "best_loss": contest.lead.loss}
+            losses = {"baseline_loss": raced.loss, "best_loss": selector.lead.loss}
             self._emit("trial", trial_id=trial.id, **where, **_trial_fields(trial), **losses)
         return trials
 
     async def _baseline(self) -> None:
         context = self._context
         self._emit("baseline_started")
-        await self._contest.baseline()
-        lead = self._contest.lead
+        await self._selector.baseline()
+        lead = self._selector.lead
         if failure := total_failure(lead.scores):
             if not may_be_mended(failure):
                 require_scores(lead.scores, context.ledger, "the original agent")
@@ -165,12 +146,12 @@ class Search:
         self._emit("baseline", loss=lead.loss, cases=len(lead.scores), metrics=context.loss.metrics(lead.scores))
 
     async def _check_stop_rules(self, accepted: int) -> str | None:
-        spec, lead = self._context.spec, self._contest.lead
+        spec, lead = self._context.spec, self._selector.lead
         if not spec.looks_after_phases:
             return None
         if not self._raw:
             try:
-                return await self._gate.after_phase(lead, self._contest.original_scores)
+                return await self._gate.after_phase(lead, self._selector.original_scores)
             except CapReachedError as reached:
                 return reached.cap
         self._idle_phases = 0 if accepted else self._idle_phases + 1
@@ -178,15 +159,32 @@ class Search:
             return "target_loss"
         return "plateau" if self._idle_phases == spec.plateau else None
 
-    def _finding(self, stop_reason: str, best: Candidate, look: Look | None, test: Evidence | None) -> Finding:
-        original = self._contest.original_scores
+    def _require_a_scored_trial(self) -> None:
+        context, lead = self._context, self._selector.lead
+        if error := self._unscored.error(lead, self._selector.cap):
+            self._unscored.forget(lead)
+            context.ledger.remember(_FAILED_SEARCHES, (self._trials, self._waves, self._cycles))
+            raise error
+        for cause in self._unscored.causes():
+            context.events.notice(cause, warning=True)
+
+    async def _conclude(self, stop_reason: str) -> Finding:
+        """Puts the lead through the gate and the test. Under the raw rule it ships with neither."""
+        selector, gate, train = self._selector, self._gate, self._context.splits.train
+        original = selector.original_scores
+        # A stop rule chose the lead by its validation scores, so another look at those would be biased.
+        if isinstance(selector, Race) and stop_reason not in ("target_loss", "plateau"):
+            collapsed = selector.finish()
+            await gate.last_look(selector.lead, original, collapsed)
+        looks_at_lead = [look for look in gate.looks if look.lead.candidate == selector.lead.candidate]
+        look = gate.best or next(reversed(looks_at_lead), None)
+        lead = look.lead if look else selector.lead
+        test = await gate.test(lead.candidate) if lead.candidate.patch and not self._raw else None
+        best = lead.candidate if gate.best or self._raw else ORIGINAL
         train_loss = self._context.loss.of(original) if original else None
-        lead = look.lead if look else self._contest.lead
-        counts = self._trials, self._accepted, self._cycles
-        train = self._context.splits.train
         pasted = [case.name for case in Leaks(train).pasted(lead.candidate.patch, train)]
-        looks = self._gate.looks
-        return Finding(stop_reason, lead, best, train_loss, looks, look, test, pasted, *counts, original)
+        counts = self._trials, self._accepted, self._cycles
+        return Finding(stop_reason, lead, best, train_loss, gate.looks, look, test, pasted, *counts, original)
 
 
 def _proposal_fields(proposal: Proposal) -> dict[str, Any]:

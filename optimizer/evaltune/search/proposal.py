@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from evaltune.errors import counted
-from evaltune.gateway.pending import Studied
+from evaltune.gateway.pending import Scope, Studied
 from evaltune.metrics.scored import Scored
 from evaltune.models.calls import FREE, Bill
 from evaltune.rollouts.failures import dominant_failure
@@ -14,7 +14,7 @@ from evaltune.spec.candidate import Candidate
 
 @dataclass(frozen=True)
 class Lead:
-    """Where the search stands. It holds train cases only."""
+    """The best candidate so far, judged on train cases only."""
 
     candidate: Candidate
     # The value on every path that the search can move.
@@ -22,7 +22,7 @@ class Lead:
     # Its results on the train cases that it has answered, oldest first.
     scores: Sequence[Scored]
     loss: float
-    # What the race believes that it has gained over the original, toward the goal.
+    # Its estimated gain over the original. Under a goal of cost or latency, its expected saving.
     standing: float = 0.0
 
 
@@ -34,10 +34,10 @@ class Proposal:
     summary: str | None = None
     axis: str | None = None
     gradient: str | None = None
-    # Why it is not worth a rollout, if so.
+    # The reason, if it is not to be run at all.
     skipped: str | None = None
-    # It lost a race before, perhaps by chance, and runs the whole stretch this time.
-    insists: bool = False
+    # It lost a race before, perhaps by chance, so this time its first batch is the whole minimum sample.
+    is_rerun: bool = False
     bill: Bill = FREE
     study_trial: Studied | None = None
     # Ledger keys of the replies to ask for again if the whole search scores nothing.
@@ -47,22 +47,27 @@ class Proposal:
 Outcome = Literal["lead", "dropped", "over_ceiling", "skipped", "cut_short"]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trial:
+    """A proposal and its result, which is filled in as it runs."""
+
     id: int
     proposal: Proposal
     candidate: Candidate
-    outcome: Outcome
-    scores: Sequence[Scored] = ()
+    outcome: Outcome = "dropped"
+    scores: list[Scored] = field(default_factory=list)
     loss: float | None = None
     # Against the lead that it raced, on the same cases, with its standard error.
     gain: float | None = None
     error: float | None = None
-    # Like the lead's. Shrunk by the error, so that trials of any length can be compared.
+    # As `Lead.standing`. Shrunk toward the prior, so that short and long trials can be compared.
     standing: float | None = None
-    # Names of train cases whose input stands in its text.
+    # Names of train cases whose input appears in its text.
     pasted: tuple[str, ...] = ()
     bill: Bill = FREE
+
+    def scope(self, phase: str) -> Scope:
+        return Scope(phase, self.id, self.proposal.study_trial)
 
     @property
     def problem(self) -> str | None:
@@ -75,15 +80,21 @@ class Trial:
         return "it copies every case that could measure it" if self.outcome == "dropped" and not self.scores else None
 
 
-class Proposer(Protocol):
+class PhaseProposer(Protocol):
+    """What the search loop drives for one phase of each cycle. A user's `Proposer` is adapted to it."""
+
     phase: str
 
     async def begin(self, lead: Lead, cycle: int, trials: int) -> None:
         """Starts a phase of at most `trials` trials."""
-        ...
+        return
 
     async def ask(self, lead: Lead, most: int) -> Sequence[Proposal]:
-        """Up to `most` proposals, which race side by side. None at all ends the phase."""
+        """Up to `most` proposals, which race side by side. An empty list ends the phase."""
         ...
 
-    async def tell(self, trial: Trial) -> None: ...
+    async def tell(self, trial: Trial) -> None:
+        return None
+
+
+Proposer = PhaseProposer

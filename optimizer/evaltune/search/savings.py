@@ -10,18 +10,17 @@ from statistics import NormalDist, stdev
 from typing import NamedTuple
 
 from evaltune.metrics.scored import Pair, Scored
-from evaltune.search.belief import Experience
 from evaltune.search.guards import check_guards
-from evaltune.search.lane import Lane
 from evaltune.search.race import Race
+from evaltune.search.racer import Racer
 from evaltune.spec.candidate import ORIGINAL, Candidate
 from evaltune.spec.cases import Case
 from evaltune.spec.schema.search import SearchSpec
 from evaltune.stats.power import clusters_to_prove
 
 SMALLEST_SAVING = 0.01
-# In standard errors: a race goes on while being this far off would change its outcome.
-_DOUBT = 2.0
+# In standard errors: a race goes on while an error this large would change its outcome.
+_MARGIN = 2.0
 # The most of the search's money that one trial may take.
 _LONGEST_SHARE = 0.25
 _NORMAL = NormalDist()
@@ -43,8 +42,8 @@ def _saving_error(pairs: Sequence[Pair], spec: SearchSpec) -> float:
     return stdev(misses) * math.sqrt(len(pairs)) / before if before and len(pairs) > 1 else 0.0
 
 
-class _Prospect(NamedTuple):
-    """A trial against the original."""
+class _Tradeoff(NamedTuple):
+    """What a trial saves and loses, compared with the original."""
 
     saving: float
     saving_error: float
@@ -56,12 +55,12 @@ class _Prospect(NamedTuple):
     needed: float
 
     def chance(self, shift: float = 0.0) -> float:
-        """To pass the gate, if its quality were `shift` errors better than it looks."""
-        doubt = math.hypot(self.gate_error, self.error)
-        return _NORMAL.cdf((self.slack + shift * self.error - self.needed) / doubt)
+        """The chance to pass the gate, if its quality were `shift` standard errors better than measured."""
+        total_error = math.hypot(self.gate_error, self.error)
+        return _NORMAL.cdf((self.slack + shift * self.error - self.needed) / total_error)
 
     def worth(self, shift: float = 0.0) -> float:
-        # A saving within the noise of the clock is none.
+        # One standard error is taken off the saving, so that timing noise does not count as one.
         return (self.saving + (shift - 1) * self.saving_error) * self.chance(shift)
 
 
@@ -76,53 +75,50 @@ class SavingsRace(Race):
     def _longest(self) -> int:
         spec = self._context.spec
         needed = clusters_to_prove(spec.tolerance or 1, spec.acceptance.alpha)
-        return int(max(self._stretch, min(needed, self._context.allowance.room * _LONGEST_SHARE)))
+        return int(max(self._min_sample, min(needed, self._context.allowance.answer_budget * _LONGEST_SHARE)))
 
     async def _extend(self, count: int, phase: str) -> None:
         if self.lead.candidate is ORIGINAL:
             await super()._extend(count, phase)
 
-    def _prospect(self, lane: Lane) -> _Prospect:
-        assert lane.measured
-        spec, pairs = self._context.spec, lane.pairs
-        gain, error = lane.measured.gain, lane.measured.error
-        if lane.finished_stretch:
+    def _tradeoff(self, racer: Racer) -> _Tradeoff:
+        assert racer.measured
+        spec, pairs = self._context.spec, racer.pairs
+        gain, error = racer.measured.gain, racer.measured.error
+        if racer.has_min_sample:
             contrast = self._context.loss.contrast(pairs)
             gain, error = contrast.gain, contrast.estimate.error
         gate_error = error * math.sqrt(len(pairs) / max(1, self._context.allowance.samples.gate))
         needed = _NORMAL.inv_cdf(1 - spec.acceptance.alpha) * gate_error
         slack = gain + (spec.tolerance or 0)
-        return _Prospect(saving(pairs, spec), _saving_error(pairs, spec), slack, error, gate_error, needed)
+        return _Tradeoff(saving(pairs, spec), _saving_error(pairs, spec), slack, error, gate_error, needed)
 
-    def _standing(self, lane: Lane) -> float:
-        prospect = self._prospect(lane)
-        # Outside the tolerance, less quality is worse however much it saves, which shows the sampler the way.
-        return prospect.slack if prospect.slack < 0 else prospect.worth()
+    def _standing(self, racer: Racer) -> float:
+        tradeoff = self._tradeoff(racer)
+        # Outside the tolerance, trials are ranked by quality alone, which steers the sampler back inside.
+        return tradeoff.slack if tradeoff.slack < 0 else tradeoff.worth()
 
-    def _is_worth(self, batch: Sequence[Case], lane: Lane, rivals: Sequence[Lane], experience: Experience) -> bool:
-        prospect = self._prospect(lane)
-        others = [other for other in rivals if other is not lane and self._wins(other)]
-        bar = max([self.lead.standing, *(other.entrant.standing or 0 for other in others)])
-        if prospect.slack < -_DOUBT * prospect.error or not self._clears(prospect, bar, _DOUBT):
+    def _is_worth(self, batch: Sequence[Case], racer: Racer, rivals: Sequence[Racer]) -> bool:
+        tradeoff = self._tradeoff(racer)
+        others = [other for other in rivals if other is not racer and self._wins(other)]
+        bar = max([self.lead.standing, *(other.trial.standing or 0 for other in others)])
+        if tradeoff.slack < -_MARGIN * tradeoff.error or not self._clears(tradeoff, bar, _MARGIN):
             return False
-        sure = prospect.slack > _DOUBT * prospect.error and self._clears(prospect, bar, -_DOUBT / 2)
-        return not (sure and lane.finished_stretch)
+        sure = tradeoff.slack > _MARGIN * tradeoff.error and self._clears(tradeoff, bar, -_MARGIN / 2)
+        return not (sure and racer.has_min_sample)
 
-    def _wins(self, lane: Lane) -> bool:
-        if not lane.eligible or not lane.finished_stretch:
+    def _wins(self, racer: Racer) -> bool:
+        if not racer.eligible or not racer.has_min_sample:
             return False
-        prospect, context = self._prospect(lane), self._context
-        if prospect.slack <= 0 or not self._clears(prospect, self.lead.standing, 0):
+        tradeoff, context = self._tradeoff(racer), self._context
+        if tradeoff.slack <= 0 or not self._clears(tradeoff, self.lead.standing, 0):
             return False
         # A cut often shows first as a new kind of failure, and the gate would reject it for that.
-        return not any(guard.red for guard in check_guards(lane.pairs, context.spec, context.loss))
+        return not any(guard.red for guard in check_guards(racer.pairs, context.spec, context.loss))
 
     @staticmethod
-    def _clears(prospect: _Prospect, bar: float, shift: float) -> bool:
-        return prospect.worth(shift) > bar + SMALLEST_SAVING * prospect.chance(shift)
+    def _clears(tradeoff: _Tradeoff, bar: float, shift: float) -> bool:
+        return tradeoff.worth(shift) > bar + SMALLEST_SAVING * tradeoff.chance(shift)
 
-    def _promote(self, lane: Lane) -> None:
-        entrant = lane.entrant
-        entrant.outcome = "lead"
-        self._set_lead(entrant.candidate, list(entrant.scores.values()), entrant.standing or 0.0)
-        self._context.allowance.reprice(self.lead.scores)
+    def _promote(self, racer: Racer) -> None:
+        self._set_lead(racer.trial.candidate, racer.trial.scores, racer.trial.standing or 0.0)

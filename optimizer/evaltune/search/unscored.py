@@ -1,4 +1,4 @@
-"""Trials that measured nothing. A search that has no others is an error, and not "Unchanged"."""
+"""Trials that measured nothing. A search in which all trials are such is an error, and not "Unchanged"."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from evaltune.metrics.scored import Scored
 from evaltune.rollouts.failures import forget_failures, is_unscored, total_failure
 from evaltune.search.context import Context
 from evaltune.search.proposal import Lead, Trial
-from evaltune.search.proposers.briefing import failing
+from evaltune.search.proposers.feedback import failing
 
 # Phases whose proposer may decide that there is nothing to try.
 _MAY_DECLINE = {"textual", "custom"}
@@ -29,9 +29,9 @@ class UnscoredTrials:
         """One wave, and the lead that it raced."""
         self._asked.add(phase)
         for trial in trials:
-            # Failing on every case is a result only beside a lead that does not.
-            mends_nothing = total_failure(trial.scores) and total_failure(lead.scores)
-            if trial.outcome != "lead" and (not trial.scores or is_unscored(trial.scores) or mends_nothing):
+            # Failing on every case counts as a score, unless the lead fails on every case too.
+            fixes_nothing = total_failure(trial.scores) and total_failure(lead.scores)
+            if trial.outcome != "lead" and (not trial.scores or is_unscored(trial.scores) or fixes_nothing):
                 self._unscored[phase].append(trial)
             else:
                 self._scored.add(phase)
@@ -71,7 +71,7 @@ class UnscoredTrials:
         return None
 
     def forget(self, lead: Lead) -> None:
-        """So that the same command asks again for what was of no use, and only for that."""
+        """Drops the unusable replies from the ledger, so that the same command asks for them again."""
         ledger = self._context.ledger
         scores: list[Scored] = list(lead.scores) if total_failure(lead.scores) else []
         for trial in (trial for trials in self._unscored.values() for trial in trials):

@@ -7,7 +7,7 @@ from itertools import chain, zip_longest
 
 from evaltune.errors import counted
 from evaltune.metrics.loss import Loss
-from evaltune.search.proposal import Lead, Proposal, Trial
+from evaltune.search.proposal import Lead, PhaseProposer, Proposal
 from evaltune.spec.candidate import DEMOS
 from evaltune.spec.cases import Case
 from evaltune.spec.identity import derive_seed, digest
@@ -22,7 +22,7 @@ _DRAWS_FOR_A_NEW_SET = 8
 Demo = dict[str, str]
 
 
-class DemosProposer:
+class DemosProposer(PhaseProposer):
     phase = "demos"
 
     def __init__(self, train: Sequence[Case], most: int, loss: Loss, seed: int, *, show_truth: bool) -> None:
@@ -45,9 +45,6 @@ class DemosProposer:
                 self._tried.add(agent)
                 return [Proposal({DEMOS: demos}, f"{counted(len(demos), 'demo')}: {summary}")]
         return []
-
-    async def tell(self, trial: Trial) -> None:
-        pass
 
     def _draw(self, lead: Lead) -> tuple[list[Demo], str]:
         self._draws += 1

@@ -1,7 +1,7 @@
 """The numeric phase: Optuna's TPE, sampled in one place, with one study for the whole run.
 
-The study holds each trial's loss, for people. The sampler is told its gain shrunk by its error, which keeps short
-and long trials comparable, and less what other phases have gained, which keeps the cycles comparable.
+The study holds each trial's loss, for people. The sampler is told the trial's posterior gain, so that short and long
+trials compare. What other phases have gained is subtracted from it, so that trials of different cycles compare.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from evaltune.gateway.ledger import Ledger
 from evaltune.gateway.pending import Studied
-from evaltune.search.proposal import Lead, Proposal, Trial
+from evaltune.search.proposal import Lead, PhaseProposer, Proposal, Trial
 from evaltune.spec.identity import derive_seed, digest
 from evaltune.spec.schema.search import NumericAxis, SearchSpec
 
@@ -34,7 +34,7 @@ class Studies(Protocol):
     ) -> None: ...
 
 
-class NumericProposer:
+class NumericProposer(PhaseProposer):
     phase = "numeric"
 
     def __init__(self, spec: SearchSpec, studies: Studies, ledger: Ledger, name: str) -> None:
@@ -124,7 +124,7 @@ class NumericProposer:
             if draw == 0 and self._asked <= self._warm_up:
                 point = self._spread_point(self._asked)
             else:
-                # TPE keeps returning to its favourite in a small space. Chance then finds what is left.
+                # In a small space TPE keeps repeating its best point, so later draws are random.
                 warm_up = 1 if draw < _DRAWS_FOR_A_NEW_POINT // 4 else len(trials) + 1
                 copy = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=warm_up, seed=seed))
                 copy.add_trials(trials)

@@ -64,19 +64,19 @@ class Rewriter:
     # Tells this step from an earlier one that had the same prompt.
     step: int
     bill: Bill = FREE
-    # The calls that are to blame if the step leads to no score: all but the Critic's usable reply.
-    doubtful: list[Variant] = field(default_factory=list)
+    # The calls to ask again if the step leads to no score: all but a usable reply of the Critic.
+    suspect: list[Variant] = field(default_factory=list)
     _calls: int = 0
 
-    async def criticize(self, path: str, text: str, briefing: str, goal: str) -> str | None:
+    async def criticize(self, path: str, text: str, feedback: str, goal: str) -> str | None:
         """The gradient, or None if the Critic sees nothing more to gain."""
-        request = f"The text is the agent's `{path}`:\n<text>\n{text}\n</text>\n\n{briefing}"
+        request = f"The text is the agent's `{path}`:\n<text>\n{text}\n</text>\n\n{feedback}"
         reply = await self._ask("Critic", _CRITIC.format(aim=_AIMS[goal]), request, _CRITIQUE, _GRADIENT_CHARS)
         if reply.get("done") is True:
             return None
         if not reply["gradient"].strip():
             raise UnusableError("the Critic's gradient is empty")
-        self.doubtful.pop()
+        self.suspect.pop()
         return str(reply["gradient"])
 
     async def apply(self, text: str, gradient: str, max_chars: int) -> tuple[str, str]:
@@ -100,7 +100,7 @@ class Rewriter:
     async def _ask(self, role: str, system: str, request: str, schema: Mapping[str, Any], chars: int) -> dict[str, Any]:
         prompt, key = Prompt(system, [Message("user", request)], schema=schema), schema["required"][0]
         for _ in range(2):
-            self.doubtful.append(variant := (self.step, self._calls))
+            self.suspect.append(variant := (self.step, self._calls))
             self._calls += 1
             completion = await self.complete(prompt, chars, variant)
             self.bill = self.bill.plus(completion.bill)
