@@ -1,74 +1,357 @@
-"""The one stream that feeds the terminal, the run folder and telemetry."""
+"""What a command reports as it works. One stream feeds the terminal, the run folder, telemetry and `on_event`.
 
+docs/events.md describes each event.
+"""
+
+import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 SCHEMA = "evaltune.progress/v1"
-
-# For meters and spans, and never written out: each call and rollout, and the accounts at the end.
-DETAIL_EVENTS = frozenset({"call", "rollout", "settled"})
-# Emitted by each process that works on a run. All others happen once in a run's life.
-SESSION_EVENTS = frozenset({"run_started", "run_paused", "notice", "error"})
-# The first and the last event of a process's work on a run, or on a command that is not a run.
-OPENING_EVENTS = frozenset({"run_started", "job_started"})
-CLOSING_EVENTS = frozenset({"run_completed", "job_completed", "run_paused", "error"})
-
-_IDENTIFYING_FIELDS = ("cycle", "phase", "trial_id", "wave", "look")
+Json = Mapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, kw_only=True)
 class Event:
-    name: str
-    data: Mapping[str, Any]
+    name: ClassVar[str]
     # When it first happened, in seconds since 1970.
-    time: float
+    time: float = field(default_factory=time.time)
     # An earlier process emitted this already, and a resume is passing through it again.
     replayed: bool = False
     # The `calls` and `usd` paid so far.
     spent: Mapping[str, float] | None = None
+    # Set on the first and last events of a run or job, and on all events of a sweep's runs.
+    run_id: str | None = None
+
+    @property
+    def data(self) -> Json:
+        """The event's own fields by name, without the optional ones that are not set."""
+        own = (each for each in fields(self) if each.name not in ("time", "replayed", "spent"))
+        values = ((each, getattr(self, each.name)) for each in own)
+        return {each.name: value for each, value in values if value is not None or each.default is not None}
 
     def as_json(self) -> dict[str, Any]:
         spent = {"spent": self.spent} if self.spent else {}
         return {"schema": SCHEMA, "event": self.name, "time": self.time, **self.data, **spent}
 
 
+class DetailEvent(Event):
+    """For progress and telemetry, and never written out. Its fields are internal, and can change."""
+
+
+_E = TypeVar("_E", bound=Event)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def named(name: str) -> Callable[[type[_E]], type[_E]]:
+    """Makes a class of events a frozen dataclass, and gives it its name in the JSON stream."""
+
+    def define(kind: type[_E]) -> type[_E]:
+        kind.name = name
+        return dataclass(frozen=True, kw_only=True)(kind)
+
+    return define
+
+
+@named("run_started")
+class RunStarted(Event):
+    agent: str
+    sweep: str | None
+    resumed: bool
+    max_cycles: int | None
+    axes: Json
+    loss_weights: Mapping[str, float]
+    cases: Mapping[str, int]
+    caps: Mapping[str, float]
+    calls: int
+    usd: float
+    tokens: Mapping[str, int]
+    folder: str
+    stopped_at: Sequence[float]
+    started_at: str
+    minutes: float
+    paid: Sequence[Json]
+
+
+@named("calibrated")
+class Calibrated(Event):
+    judges: Mapping[str, Json] | None
+    min_delta: float | None = None
+
+
+@named("judge_drift")
+class JudgeDrift(Event):
+    cycle: int
+    phase: str
+    drift: Mapping[str, float]
+
+
+@named("baseline_started")
+class BaselineStarted(Event):
+    pass
+
+
+@named("baseline")
+class BaselineCompleted(Event):
+    loss: float
+    cases: int
+    metrics: Mapping[str, float]
+
+
+@named("cycle_started")
+class CycleStarted(Event):
+    cycle: int
+    of: int | None
+
+
+@named("cycle_completed")
+class CycleCompleted(Event):
+    cycle: int
+    accepted: int
+    best_loss: float
+    stop_reason: str | None
+
+
+@named("phase_started")
+class PhaseStarted(Event):
+    cycle: int
+    phase: str
+
+
+@named("phase_completed")
+class PhaseCompleted(Event):
+    cycle: int
+    phase: str
+    trials: int
+    accepted: int
+
+
+@named("propose_started")
+class ProposeStarted(Event):
+    cycle: int
+    phase: str
+    wave: int
+
+
+@named("proposed")
+class ProposeCompleted(Event):
+    cycle: int
+    phase: str
+    wave: int
+    proposals: int
+
+
+@named("trial_started")
+class TrialStarted(Event):
+    trial_id: int
+    cycle: int
+    phase: str
+    params: Json
+    textual_axis: str | None
+    gradient: str | None
+    edit_summary: str | None
+
+
+@named("trial")
+class TrialCompleted(Event):
+    trial_id: int
+    cycle: int
+    phase: str
+    outcome: str
+    accepted: bool
+    loss: float | None
+    gain: float | None
+    gain_error: float | None
+    standing: float | None
+    cases: int
+    failed: int
+    calls: int
+    usd: float
+    patch: Json
+    params: Json
+    textual_axis: str | None
+    gradient: str | None
+    edit_summary: str | None
+    pasted_cases: Sequence[str]
+    error: str | None
+    baseline_loss: float
+    best_loss: float
+
+
+@named("gate_started")
+class GateStarted(Event):
+    look: int
+    cases: int
+
+
+@named("test_started")
+class TestStarted(Event):
+    look: int
+    cases: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _HeldOutResult(Event):
+    cases: int
+    clusters: int
+    gain: float
+    low: float
+    high: float
+    original: Json
+    lead: Json
+    guards: Sequence[Json]
+
+
+@named("gate")
+class GateCompleted(_HeldOutResult):
+    look: int
+    patch: Json
+    alpha: float
+    p_value: float
+    passed: bool
+    quarantined: bool
+    train_gain: float
+
+
+@named("test")
+class TestCompleted(_HeldOutResult):
+    pass
+
+
+@named("run_completed")
+class RunCompleted(Event):
+    verdict: str
+    stop_reason: str
+    accepted: int
+    cycles: int
+    calls: int
+    usd: float
+    tokens: Mapping[str, int]
+    test: Json
+    losses: Json
+    baseline_loss: float | None
+    best_loss: float | None
+    artifacts: Mapping[str, str]
+
+
+@named("run_paused")
+class RunPaused(Event):
+    pass
+
+
+@named("job_started")
+class JobStarted(Event):
+    job: str
+    agent: str
+    sweep: str | None = None
+    caps: Mapping[str, float]
+    started_at: str
+    minutes: float
+    paid: Sequence[Json]
+
+
+@named("job_completed")
+class JobCompleted(Event):
+    job: str
+    agent: str
+
+
+@named("job_started")
+class SweepStarted(Event):
+    job: str = "sweep"
+    sweep: str
+    runs: Sequence[str]
+    caps: Mapping[str, float]
+    minutes: float
+
+
+@named("job_completed")
+class SweepCompleted(Event):
+    summary: Json
+
+    @property
+    def data(self) -> Json:
+        return {"job": "sweep", **self.summary}
+
+
+@named("notice")
+class Notice(Event):
+    message: str
+    warning: bool
+
+
+@named("error")
+class Failed(Event):
+    message: str
+    fatal: bool = True
+    kind: str
+
+
 Listener = Callable[[Event], None]
 
 
+def guarded(listener: Listener) -> Listener:
+    """A listener that raises must not end work that is being paid for. Its first error is logged."""
+    logged = False
+
+    def listen(event: Event) -> None:
+        nonlocal logged
+        try:
+            listener(event)
+        except Exception:
+            if not logged:
+                message = "on_event raised on the event '%s'. The work goes on, and further errors are not shown."
+                logging.getLogger("evaltune").exception(message, event.name)
+            logged = True
+
+    return listen
+
+
 class Events:
-    def __init__(self, listeners: Iterable[Listener] = (), earlier: Iterable[Mapping[str, Any]] = ()) -> None:
+    """Sends each event to the listeners, in their order."""
+
+    def __init__(self, listeners: Iterable[Listener] = (), earlier: Iterable[Json] = ()) -> None:
         """`earlier` are the rows that the run's earlier processes logged."""
         self.listeners = list(listeners)
         self.spent: Callable[[], Mapping[str, float] | None] = lambda: None
         # When an error, an interrupt or a pause ended an earlier process. A kill leaves no such time.
         self.stopped_at: list[float] = []
+        # The time of each event that happens once in a run's life, however many processes work on it.
         self._earlier: dict[tuple[Any, ...], float] = {}
         working = False
         for row in earlier:
-            if row["event"] not in SESSION_EVENTS:
-                self._earlier[_identity(row["event"], row)] = row["time"]
-            elif row["event"] == "run_started":
+            if row["event"] == RunStarted.name:
                 working = True
-            elif row["event"] in CLOSING_EVENTS and working:
+            elif row["event"] in (RunPaused.name, Failed.name):
+                self.stopped_at += [row["time"]] * working
                 working = False
-                self.stopped_at.append(row["time"])
+            elif row["event"] != Notice.name:
+                self._earlier[_identity(row["event"], row)] = row["time"]
 
-    def emit(self, name: str, /, **data: Any) -> None:
+    def emit(self, event: Event | str, /, **data: Any) -> None:
         if not self.listeners:
             return
-        if name in DETAIL_EVENTS:
-            event = Event(name, data, time.time())
-        else:
-            first = self._earlier.get(_identity(name, data))
-            event = Event(name, data, first or time.time(), first is not None, self.spent())
+        if isinstance(event, str):
+            event = _from_name(event, data)
+        if not isinstance(event, DetailEvent):
+            first = self._earlier.get(_identity(event.name, vars(event)))
+            event = replace(event, time=first or event.time, replayed=first is not None, spent=self.spent())
         for listener in self.listeners:
             listener(event)
 
     def notice(self, message: str, *, warning: bool = False) -> None:
-        self.emit("notice", message=message, warning=warning)
+        self.emit(Notice(message=message, warning=warning))
 
 
-def _identity(name: str, data: Mapping[str, Any]) -> tuple[Any, ...]:
-    return (name, *(data.get(field) for field in _IDENTIFYING_FIELDS))
+def _identity(name: str, data: Json) -> tuple[Any, ...]:
+    return (name, *(data.get(key) for key in ("cycle", "phase", "trial_id", "wave", "look")))
+
+
+def _from_name(name: str, data: dict[str, Any]) -> Event:
+    """For the modules that still emit a name and fields."""
+    if data.get("job") == "sweep":
+        return SweepCompleted(summary=data)
+    kinds = [*DetailEvent.__subclasses__(), *_HeldOutResult.__subclasses__(), *Event.__subclasses__()]
+    return next(kind for kind in kinds if getattr(kind, "name", None) == name)(**data)

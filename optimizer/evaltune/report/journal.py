@@ -6,7 +6,8 @@ from typing import Any
 
 import orjson
 
-from evaltune.events import DETAIL_EVENTS, Event, Events
+from evaltune.events import DetailEvent, Event, Events, TrialCompleted
+from evaltune.gateway.events import CallsSettled
 from evaltune.gateway.ledger import Ledger, State
 from evaltune.report.run_folder import EVENTS, TRIALS, RunFolder
 from evaltune.report.spending import amounts
@@ -23,8 +24,7 @@ def history(ledger: Ledger) -> dict[str, Any]:
 
 
 def announce_settled(events: Events, ledger: Ledger) -> None:
-    """Once no call is left: the final totals, with the calls that were lost in flight."""
-    events.emit("settled", paid=_by_purpose(ledger, "paid", "open"))
+    events.emit(CallsSettled(paid=_by_purpose(ledger, "paid", "open")))
 
 
 def _by_purpose(ledger: Ledger, *states: State) -> list[dict[str, Any]]:
@@ -45,9 +45,9 @@ class Journal:
         self._logged_trials = {row["trial_id"] for row in folder.read_rows(TRIALS)}
 
     def __call__(self, event: Event) -> None:
-        if event.name == "trial" and event.data["trial_id"] not in self._logged_trials:
+        if isinstance(event, TrialCompleted) and event.trial_id not in self._logged_trials:
             self._append(TRIALS, event.data)
-        if event.name not in DETAIL_EVENTS and not event.replayed:
+        if not isinstance(event, DetailEvent) and not event.replayed:
             self._append(EVENTS, event.as_json())
 
     def _append(self, name: str, row: Mapping[str, Any]) -> None:

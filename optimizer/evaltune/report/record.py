@@ -20,7 +20,7 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Change:
+class AxisChange:
     path: str
     before: Any
     after: Any
@@ -100,9 +100,9 @@ class Record:
             return self.summary["patch"] or self.summary["candidate_patch"] or {}
         return next((trial["patch"] for trial in reversed(self.trials) if trial["accepted"]), {})
 
-    def changes(self, patch: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> list[Change]:
+    def changes(self, patch: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> list[AxisChange]:
         values = {**self.manifest["original"], **(base or {})}
-        return [Change(path, values.get(path), new) for path, new in patch.items() if new != values.get(path)]
+        return [AxisChange(path, values.get(path), new) for path, new in patch.items() if new != values.get(path)]
 
     @property
     def quarantined(self) -> list[Row]:

@@ -3,17 +3,19 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from evaltune import events
 from evaltune.errors import counted
-from evaltune.events import OPENING_EVENTS, Event
+from evaltune.gateway.events import CallAttempted, RolloutCompleted
 from evaltune.models.calls import Fault
 from evaltune.report.wording import dollars
 
 if TYPE_CHECKING:
     from rich.text import Text
 
-_STAGES = {"gate": "gate, on validation", "test": "test", "eval": "scoring", "compare": "comparing"}
+_STAGES = {events.BaselineStarted: "baseline", events.GateStarted: "gate, on validation", events.TestStarted: "test"}
+_JOBS = {"eval": "scoring", "compare": "comparing"}
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _BAR_WIDTH = 20
 _RATE_SECONDS = 10
@@ -32,32 +34,33 @@ class Status:
         self._workers = self._throttled = self._failed = 0
         self._readings: deque[tuple[float, float]] = deque()
 
-    def update(self, event: Event) -> None:
-        name, data = event.name, event.data
-        if name == "call":
-            bill, fault, self._workers = data["bill"], data["outcome"].fault, data["workers"]
-            self._used["max_calls"] += bill.calls
-            self._used["max_usd"] += bill.usd
-            self._used["max_tokens"] += bill.tokens
-            self._throttled += fault == Fault.THROTTLED
-            self._failed += fault not in (None, Fault.THROTTLED)
-            if self._stage == "starting":
-                self._stage = data["scope"].phase
-        elif name == "rollout":
-            self._batches[data["scope"].trial_id if self._stage != "sweep" else None] = (data["done"], data["of"])
-        elif name in OPENING_EVENTS:
-            self._open(data, event.spent or {})
-        elif name in ("baseline", "trial"):
-            self._losses = [*self._losses[:1], data.get("best_loss", data["loss"])]
-        elif name == "trial_started":
-            first = self._stage.partition(", trial")[2].strip("s ").partition(" ")[0]
-            trials = f"trials {first} to {data['trial_id']}" if first else f"trial {data['trial_id']}"
-            self._enter(f"{data['phase']}, {trials}", event)
-        elif name == "propose_started":
-            self._enter(f"{data['phase']}, proposing", event)
-        elif name in ("baseline_started", "phase_started", "gate_started", "test_started"):
-            stage = data.get("phase", name.removesuffix("_started"))
-            self._enter(_STAGES.get(stage, stage), event)
+    def update(self, event: events.Event) -> None:
+        match event:
+            case CallAttempted(bill=bill, outcome=outcome):
+                self._workers = event.workers
+                self._used["max_calls"] += bill.calls
+                self._used["max_usd"] += bill.usd
+                self._used["max_tokens"] += bill.tokens
+                self._throttled += outcome.fault == Fault.THROTTLED
+                self._failed += outcome.fault not in (None, Fault.THROTTLED)
+                if self._stage == "starting":
+                    self._stage = event.scope.phase
+            case RolloutCompleted():
+                self._batches[event.scope.trial_id if self._stage != "sweep" else None] = (event.done, event.of)
+            case events.RunStarted() | events.JobStarted() | events.SweepStarted():
+                self._open(event)
+            case events.BaselineCompleted(loss=loss) | events.TrialCompleted(best_loss=loss):
+                self._losses = [*self._losses[:1], loss]
+            case events.TrialStarted():
+                first = self._stage.partition(", trial")[2].strip("s ").partition(" ")[0]
+                trials = f"trials {first} to {event.trial_id}" if first else f"trial {event.trial_id}"
+                self._enter(f"{event.phase}, {trials}", event)
+            case events.ProposeStarted():
+                self._enter(f"{event.phase}, proposing", event)
+            case events.PhaseStarted():
+                self._enter(event.phase, event)
+            case _ if stage := _STAGES.get(type(event)):
+                self._enter(stage, event)
 
     def __str__(self) -> str:
         done, of = self._progress()
@@ -84,18 +87,19 @@ class Status:
             line.no_wrap, line.overflow = True, "ellipsis"
             yield line
 
-    def _open(self, data: Mapping[str, Any], spent: Mapping[str, float]) -> None:
-        self._caps, paid = data["caps"], data.get("paid", ())
-        self._stage = _STAGES.get(data.get("job", ""), data.get("job", "starting"))
+    def _open(self, event: events.RunStarted | events.JobStarted | events.SweepStarted) -> None:
+        self._caps, spent = event.caps, event.spent or {}
+        paid = () if isinstance(event, events.SweepStarted) else event.paid
+        self._stage = "starting" if isinstance(event, events.RunStarted) else _JOBS.get(event.job, event.job)
         self._used = {
             "max_usd": spent.get("usd", 0),
             "max_calls": spent.get("calls", 0),
             "max_tokens": sum(sum(row["tokens"].values()) for row in paid),
-            "max_minutes": data.get("minutes", 0),
+            "max_minutes": event.minutes,
         }
         self._readings = deque()
 
-    def _enter(self, stage: str, event: Event) -> None:
+    def _enter(self, stage: str, event: events.Event) -> None:
         self._stage, self._batches = stage + " (replaying)" * event.replayed, {}
 
     def _progress(self) -> tuple[int, int]:

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from evaltune.errors import counted
-from evaltune.events import Event, Events, Listener
+from evaltune.events import Event, Events, Listener, Notice, SweepStarted, guarded
 from evaltune.gateway.budget import Spend
+from evaltune.gateway.events import CallAttempted
 from evaltune.report.terminal import JSON_STYLES, progress
 
 
@@ -18,15 +19,15 @@ class SweepProgress:
 
     def started(self, name: str, labels: Sequence[str], caps: Mapping[str, float], paid: Spend) -> None:
         self.events.spent = lambda: {"calls": int(paid.calls), "usd": paid.usd}
-        self.events.emit("job_started", job="sweep", sweep=name, runs=labels, caps=caps, minutes=paid.minutes)
+        self.events.emit(SweepStarted(sweep=name, runs=labels, caps=caps, minutes=paid.minutes))
         self.events.spent = lambda: None
         self.events.notice(f"{'Resuming' if paid.calls else 'Starting'} {name}: {counted(len(labels), 'run')}")
 
     def hear(self, run_id: str, event: Event) -> None:
         for listener in self._programs:
-            listener(replace(event, data={**event.data, "run_id": run_id}))
-        warning = event.data["message"] if event.name == "notice" and event.data["warning"] else None
-        if event.name == "call" or (warning and warning not in self._warned):
+            listener(replace(event, run_id=run_id))
+        warning = event.message if isinstance(event, Notice) and event.warning else None
+        if isinstance(event, CallAttempted) or (warning and warning not in self._warned):
             for listener in self._people:
                 listener(event)
         if warning:
@@ -35,6 +36,6 @@ class SweepProgress:
 
 @contextmanager
 def sweep_progress(style: str | None, on_event: Listener | None) -> Iterator[SweepProgress]:
-    own = [on_event] if on_event else []
+    own = [guarded(on_event)] if on_event else []
     with progress(style) as shown:
         yield SweepProgress([*own, *shown], []) if style in JSON_STYLES else SweepProgress(own, shown)

@@ -3,14 +3,15 @@
 import json
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TextIO
+from typing import TextIO
 
 import orjson
 
+from evaltune import events
 from evaltune.errors import counted
-from evaltune.events import DETAIL_EVENTS, Event, Listener
+from evaltune.events import DetailEvent, Event, Listener
 from evaltune.report.status import Status
 from evaltune.report.wording import OUTCOMES, clipped, points, printable, shown_value
 
@@ -34,7 +35,7 @@ def progress(style: str | None) -> Iterator[list[Listener]]:
 def _json_lines(stream: TextIO) -> Listener:
     def write(event: Event) -> None:
         # A finished run has nothing to say but its result, and says it each time.
-        if event.name not in DETAIL_EVENTS and (not event.replayed or event.name == "run_completed"):
+        if not isinstance(event, DetailEvent) and (not event.replayed or isinstance(event, events.RunCompleted)):
             # Written in ASCII: some readers end a line at U+2028, and some pipes are not UTF-8.
             print(json.dumps(orjson.loads(orjson.dumps(event.as_json()))), file=stream, flush=True)
 
@@ -52,7 +53,7 @@ def _live(status: Status) -> Iterator[Listener]:
     def show(event: Event) -> None:
         status.update(event)
         if line := describe(event):
-            one_row = event.name == "trial" and not event.data["error"]
+            one_row = isinstance(event, events.TrialCompleted) and not event.error
             console.print(Text(line, _style(event)), no_wrap=one_row, overflow="ellipsis" if one_row else "fold")
 
     with Live(
@@ -66,53 +67,54 @@ def _live(status: Status) -> Iterator[Listener]:
 
 
 def describe(event: Event) -> str | None:
-    data = event.data
-    match None if event.replayed else event.name:
-        case "notice":
-            line = "Warning: " * data["warning"] + data["message"]
-        case "run_started":
-            line = f"{'Resuming' if data['resumed'] else 'Starting'} run {data['run_id']} of {data['agent']}"
-        case "calibrated" if "min_delta" in data:
-            line = f"Judges passed calibration; min_delta is {data['min_delta']:.3f}"
-        case "calibrated":
-            judges = data["judges"] or {}
+    match event:
+        case DetailEvent() | Event(replayed=True):
+            return None
+        case events.Notice():
+            line = "Warning: " * event.warning + event.message
+        case events.RunStarted():
+            line = f"{'Resuming' if event.resumed else 'Starting'} run {event.run_id} of {event.agent}"
+        case events.Calibrated(min_delta=None):
+            judges = event.judges or {}
             line = "Judges: " + ", ".join(f"{n} {'passed' if j['passed'] else 'failed'}" for n, j in judges.items())
-        case "baseline":
-            line = f"Baseline: loss {data['loss']:.3f} on {counted(data['cases'], 'case')}"
-        case "phase_started":
-            line = f"Cycle {data['cycle'] + 1}, {data['phase']} phase"
-        case "trial":
-            line = _trial_line(data)
-        case "gate":
+        case events.Calibrated():
+            line = f"Judges passed calibration; min_delta is {event.min_delta:.3f}"
+        case events.BaselineCompleted():
+            line = f"Baseline: loss {event.loss:.3f} on {counted(event.cases, 'case')}"
+        case events.PhaseStarted():
+            line = f"Cycle {event.cycle + 1}, {event.phase} phase"
+        case events.TrialCompleted():
+            line = _trial_line(event)
+        case events.GateCompleted():
             # No interval: it is two-sided, so it can include 0 beside a pass.
-            result = f"{points(data['gain'])} points on {counted(data['cases'], 'case')}, "
-            result += f"one-sided p = {data['p_value']:.2g} against a level of {data['alpha']:.3g}"
-            line = f"Gate {'passed' if data['passed'] else 'not passed'}: {result}"
-            line += "".join(f"; red guard: {guard['name']}" for guard in data["guards"] if guard["red"])
+            result = f"{points(event.gain)} points on {counted(event.cases, 'case')}, "
+            result += f"one-sided p = {event.p_value:.2g} against a level of {event.alpha:.3g}"
+            line = f"Gate {'passed' if event.passed else 'not passed'}: {result}"
+            line += "".join(f"; red guard: {guard['name']}" for guard in event.guards if guard["red"])
         case _:
             return None
     return printable(line).rstrip()
 
 
-def _trial_line(trial: Mapping[str, Any]) -> str:
-    values = (f"{path.removeprefix('model.')} {shown_value(value)}" for path, value in trial["params"].items())
-    change = (trial["phase"] != "numeric" and trial["edit_summary"]) or ", ".join(values)
-    error = clipped(trial["error"] or "", _LONGEST_ERROR)
-    if trial["gain"] is None:
+def _trial_line(trial: events.TrialCompleted) -> str:
+    values = (f"{path.removeprefix('model.')} {shown_value(value)}" for path, value in trial.params.items())
+    change = (trial.phase != "numeric" and trial.edit_summary) or ", ".join(values)
+    error = clipped(trial.error or "", _LONGEST_ERROR)
+    if trial.gain is None:
         result = error or clipped(change, _LONGEST_SUMMARY)
     else:
-        result = f"{points(trial['gain']):>6} on {counted(trial['cases'], 'case'):>9}  {change}"
+        result = f"{points(trial.gain):>6} on {counted(trial.cases, 'case'):>9}  {change}"
         result = clipped(result, _LONGEST_SUMMARY) + f"  Error: {error}" * bool(error)
-    return f"  {trial['trial_id']:>3}  {OUTCOMES[trial['outcome']]:<12} {result}"
+    return f"  {trial.trial_id:>3}  {OUTCOMES[trial.outcome]:<12} {result}"
 
 
 def _style(event: Event) -> str:
-    data = event.data
-    if data.get("warning") or data.get("passed") is False:
-        return "yellow"
-    if data.get("accepted") is True or data.get("passed"):
-        return "green"
-    return {"phase_started": "bold", "trial": "dim"}.get(event.name, "")
+    match event:
+        case events.Notice(warning=True) | events.GateCompleted(passed=False):
+            return "yellow"
+        case events.TrialCompleted(accepted=True) | events.GateCompleted():
+            return "green"
+    return {events.PhaseStarted: "bold", events.TrialCompleted: "dim"}.get(type(event), "")
 
 
 def _plain(status: Status) -> Listener:
@@ -121,7 +123,7 @@ def _plain(status: Status) -> Listener:
     def show(event: Event) -> None:
         nonlocal shown
         status.update(event)
-        line = None if event.name in DETAIL_EVENTS else describe(event)
+        line = describe(event)
         if line is None and time.monotonic() - shown > _SECONDS_BETWEEN_PLAIN_STATUS:
             line = f"  {status}"
         if line:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from evaltune.events import Events
+from evaltune.events import Events, RunCompleted, RunStarted
 from evaltune.gateway.gateway import Gateway
 from evaltune.report.journal import history
 from evaltune.report.run_folder import RunFolder
@@ -18,8 +18,7 @@ def announce_start(
     gateway: Gateway, folder: RunFolder, project: Project, splits: Splits, *, sweep: str | None, resumed: bool
 ) -> None:
     events, spec, paid = gateway.events, project.search, gateway.budget.paid
-    events.emit(
-        "run_started",
+    started = RunStarted(
         run_id=folder.run_id,
         agent=project.spec.name,
         sweep=sweep,
@@ -36,6 +35,7 @@ def announce_start(
         stopped_at=events.stopped_at,
         **history(gateway.ledger),
     )
+    events.emit(started)
 
 
 def explain_new_run(events: Events, last: RunFolder, changes: Changes, *, fresh: bool) -> None:
@@ -46,10 +46,10 @@ def explain_new_run(events: Events, last: RunFolder, changes: Changes, *, fresh:
 
 def announce_end(events: Events, folder: RunFolder, summary: Mapping[str, Any]) -> None:
     train = summary["losses"]["train"]
-    events.emit(
-        "run_completed",
+    completed = RunCompleted(
         **{key: summary[key] for key in _RESULT_FIELDS},
         baseline_loss=train["original"],
         best_loss=train["lead" if summary["patch"] else "original"],
         artifacts={path.name: str(path) for path in sorted(folder.path.iterdir()) if path.name[0] != "."},
     )
+    events.emit(completed)

@@ -1,12 +1,10 @@
-"""Who hears a command's events."""
+"""Puts together the listeners of a command's events."""
 
 import logging
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-from evaltune.events import Event, Events, Listener
+from evaltune.events import Events, JobCompleted, JobStarted, Listener, Notice, guarded
 from evaltune.gateway.gateway import Gateway
 from evaltune.report.journal import announce_settled, history
 from evaltune.report.terminal import progress
@@ -18,37 +16,37 @@ from evaltune.telemetry.settings import ignored_keys, read_settings
 @contextmanager
 def listeners(file: AgentFile, options: Options) -> Iterator[list[Listener]]:
     with progress(options.progress) as shown:
-        audience = [options.on_event, *shown] if options.on_event else shown
-        with _telemetry(file, audience) as sent:
-            # First, so that a span is on its way even if a listener of the user's raises.
-            yield [*sent, *audience]
+        others = [guarded(options.on_event), *shown] if options.on_event else shown
+        with _telemetry(file, others) as sent:
+            # First, so that a span is on its way even if the terminal is closed.
+            yield [*sent, *others]
 
 
 @contextmanager
-def traced_job(file: AgentFile, gateway: Gateway, **names: Any) -> Iterator[None]:
+def traced_job(file: AgentFile, gateway: Gateway, *, job: str, run_id: str, agent: str, sweep: str) -> Iterator[None]:
     """Gives telemetry of its own to work that belongs to no run, such as a sweep's final."""
     events, ledger = gateway.events, gateway.ledger
-    audience = list(events.listeners)
-    with _telemetry(file, audience) as heard:
-        own = Events(heard)
+    others = list(events.listeners)
+    with _telemetry(file, others) as sent:
+        own = Events(sent)
         own.spent = events.spent
-        own.emit("job_started", **names, caps={}, **history(ledger))
-        events.listeners = [*heard, *audience]
+        own.emit(JobStarted(job=job, run_id=run_id, agent=agent, sweep=sweep, caps={}, **history(ledger)))
+        events.listeners = [*sent, *others]
         try:
             yield
             announce_settled(own, ledger)
         finally:
-            events.listeners = audience
-            own.emit("job_completed", **names)
+            events.listeners = others
+            own.emit(JobCompleted(job=job, run_id=run_id, agent=agent))
 
 
 @contextmanager
-def _telemetry(file: AgentFile, audience: Sequence[Listener]) -> Iterator[list[Listener]]:
+def _telemetry(file: AgentFile, others: Sequence[Listener]) -> Iterator[list[Listener]]:
     def warn(message: str) -> None:
         # Not through the journal: a run's results are the same with telemetry and without.
-        for listener in audience:
-            listener(Event("notice", {"message": message, "warning": True}, time.time()))
-        if not audience:
+        for listener in others:
+            listener(Notice(message=message, warning=True))
+        if not others:
             logging.getLogger("evaltune").warning(message)
 
     for message in ignored_keys(file.spec.observability):

@@ -5,9 +5,10 @@ import sqlite3
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from evaltune.errors import EvaltuneError, InputError, RunStoppedError
-from evaltune.events import Events
+from evaltune.events import Events, Failed, JobCompleted, JobStarted, RunPaused
 from evaltune.gateway.budget import Budget, CapReachedError
 from evaltune.gateway.fleet import Fleet
 from evaltune.gateway.gateway import Gateway
@@ -102,14 +103,14 @@ def reporting_errors(events: Events) -> Iterator[None]:
                 raise
             raise InputError(f"A {LEDGER} in the output folder is damaged ({error}). Restore or remove it.") from None
     except PausedError:
-        events.emit("run_paused")
+        events.emit(RunPaused())
         raise
     except BaseException as error:
         interrupted = not isinstance(error, Exception)
         kind = "interrupted" if interrupted else type(error).__name__
         with suppress(OSError):
             message = str(error) if isinstance(error, EvaltuneError) else kind
-            events.emit("error", message=message, fatal=True, kind=kind)
+            events.emit(Failed(message=message, kind=kind))
         raise
 
 
@@ -130,7 +131,7 @@ async def one_off(job: str, projects: Sequence[Project], options: Options) -> As
     allotment = history.resume(folder) if resumes else history.start(folder, fresh=options.fresh, keep_caps=False)
     for project in projects:
         project.under(allotment.caps)
-    with folder.locked(), listeners(first.file, options) as heard, reporting_errors(events := Events(heard)):
+    with folder.locked(), listeners(first.file, options) as listening, reporting_errors(events := Events(listening)):
         if not resumes:
             _set_aside(folder)
         again = (folder.path / f"{_PREVIOUS}{LEDGER}").exists()
@@ -140,8 +141,8 @@ async def one_off(job: str, projects: Sequence[Project], options: Options) -> As
                 new_gateway(fleet, allotment, options, events, codes, reuse_code=not again, reuse_unseen=False)
             ) as gateway,
         ):
-            names = {"job": job, "run_id": f"{job}-{folder.run_id}", "agent": first.spec.name}
-            events.emit("job_started", **names, caps=allotment.caps, **journal.history(gateway.ledger))
+            names: dict[str, Any] = {"job": job, "run_id": f"{job}-{folder.run_id}", "agent": first.spec.name}
+            events.emit(JobStarted(**names, caps=allotment.caps, **journal.history(gateway.ledger)))
             allotment.explain(events)
             try:
                 yield gateway
@@ -151,7 +152,7 @@ async def one_off(job: str, projects: Sequence[Project], options: Options) -> As
                     f"{reached.cap} was reached before the end. {allotment.advice(reached.cap)}"
                 ) from None
         (folder.path / FINISHED).touch()
-        events.emit("job_completed", **names)
+        events.emit(JobCompleted(**names))
 
 
 def _set_aside(folder: RunFolder) -> None:

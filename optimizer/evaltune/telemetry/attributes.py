@@ -8,9 +8,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from evaltune.errors import InputError, counted
-from evaltune.gateway.connections import Outcome
+from evaltune.events import Event, TrialStarted
+from evaltune.gateway.events import CallAttempted
 from evaltune.models.api import ModelApi
-from evaltune.models.calls import Bill, Call
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.redactor import Redactor
 
@@ -29,7 +29,8 @@ _OPERATIONS = {"tool": "execute_tool", "agent": "invoke_agent"}
 _SETTINGS = ("temperature", "top_p", "max_tokens")
 
 
-def figures(data: Mapping[str, Any]) -> Attributes:
+def figures(event: Event) -> Attributes:
+    data = event.data
     return {f"evaltune.{key}": data[key] for key in _FIELDS if isinstance(data.get(key), str | int | float)}
 
 
@@ -39,7 +40,7 @@ def public_name(service: str) -> str:
     return urlsplit(service).netloc if "://" in service else service
 
 
-class Changes:
+class ChangeDescriber:
     """Says which axes a trial moved and how, without the words: a model's own summary can quote them."""
 
     def __init__(self, file: AgentFile) -> None:
@@ -49,8 +50,8 @@ class Changes:
         self._choices = {axis.path: axis.range for axis in axes.numeric if axis.type == "categorical"}
         self.lead: Mapping[str, Any] = {}
 
-    def of(self, proposal: Mapping[str, Any]) -> Attributes:
-        changes = proposal["params"]
+    def describe(self, trial: TrialStarted) -> Attributes:
+        changes = trial.params
         shown = {path: self._shown(path, value) for path, value in changes.items()}
         line = "; ".join(
             f"{path}: {self._edit(path, changes[path])}"
@@ -61,7 +62,7 @@ class Changes:
             for path, value in shown.items()
         )
         return {
-            "evaltune.axis": (", ".join(changes) or proposal["textual_axis"] or "")[:_LONGEST_LINE],
+            "evaltune.axis": (", ".join(changes) or trial.textual_axis or "")[:_LONGEST_LINE],
             "evaltune.change": line[:_LONGEST_LINE] or "none",
             **{f"evaltune.param.{path}": value for path, value in shown.items() if path not in self._texts},
         }
@@ -87,8 +88,9 @@ class Changes:
         return f"{words}, {len(old):,} to {counted(len(new), 'character')}"
 
 
-def describe_call(call: Call, outcome: Outcome, bill: Bill) -> tuple[str, Attributes]:
+def describe_call(event: CallAttempted) -> tuple[str, Attributes]:
     """A span's name and attributes in the GenAI conventions. No other span has `gen_ai.usage`."""
+    call, outcome, bill = event.call, event.outcome, event.bill
     service, shown = call.service, public_name(call.service.name)
     found: Attributes = {"evaltune.role": call.role}
     if outcome.fault:

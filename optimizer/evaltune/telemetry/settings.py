@@ -50,8 +50,8 @@ class Settings:
     sample_rate: float
     queue_size: int
     batch_size: int
-    span_seconds: float
-    metric_seconds: float
+    span_millis: float
+    metric_millis: float
 
 
 def read_settings(file: AgentFile) -> Settings | None:
@@ -81,8 +81,8 @@ def read_settings(file: AgentFile) -> Settings | None:
         sample_rate=_sample_rate(block, env),
         queue_size=math.ceil(number("traces", "max_queue_size", "OTEL_BSP_MAX_QUEUE_SIZE")),
         batch_size=math.ceil(number("traces", "max_export_batch_size", "OTEL_BSP_MAX_EXPORT_BATCH_SIZE")),
-        span_seconds=number("traces", "schedule_delay_millis", "OTEL_BSP_SCHEDULE_DELAY") / 1000,
-        metric_seconds=number("metrics", "export_interval_ms", "OTEL_METRIC_EXPORT_INTERVAL") / 1000,
+        span_millis=number("traces", "schedule_delay_millis", "OTEL_BSP_SCHEDULE_DELAY"),
+        metric_millis=number("metrics", "export_interval_ms", "OTEL_METRIC_EXPORT_INTERVAL"),
     )
 
 

@@ -2,20 +2,36 @@
 
 import time
 from collections.abc import Callable
-from importlib.metadata import version
+from pathlib import Path
+from threading import Thread
 
+from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
+from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from evaltune.events import CLOSING_EVENTS, DETAIL_EVENTS, OPENING_EVENTS, Event, Listener
+from evaltune.events import (
+    DetailEvent,
+    Event,
+    Failed,
+    JobCompleted,
+    JobStarted,
+    Listener,
+    RunCompleted,
+    RunPaused,
+    RunStarted,
+)
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.identity import digest
-from evaltune.telemetry.attributes import Changes
-from evaltune.telemetry.channel import Channel
+from evaltune.telemetry.attributes import ChangeDescriber
+from evaltune.telemetry.exporters import QuietExporter, ReceiptExporter
 from evaltune.telemetry.meters import Meters
-from evaltune.telemetry.outbox import Outbox
 from evaltune.telemetry.settings import Settings
 from evaltune.telemetry.spans import Spans
+from evaltune.version import __version__
 
+# The spans of the search are never dropped for want of room.
+_STEP_QUEUE_SIZE = 10**9
 # How long the last spans and totals may take to leave.
 _PATIENCE, _SHORT_PATIENCE = 1.8, 0.1
 # The runs of a sweep share a collector. For this long after it has failed one, the others do not warn of it
@@ -28,68 +44,69 @@ _waited_at: dict[str, float] = {}
 class Telemetry:
     def __init__(self, settings: Settings, file: AgentFile, warn: Callable[[str], None]) -> None:
         self._settings, self._file, self._warn = settings, file, warn
-        self._outbox = Outbox(settings.traces, settings) if settings.traces else None
-        self._metrics = settings.metrics and Channel(settings.metrics, settings.metric_seconds, self._send)
-        self._channels = [c for c in (self._outbox and self._outbox.channel, self._metrics) if c]
+        # Each exporter, with the function that sends its last data.
+        self._exporters: dict[QuietExporter, Callable[[], object]] = {}
         self._listeners: list[Listener] = []
         self._warned = False
 
     def __call__(self, event: Event) -> None:
-        if event.name in OPENING_EVENTS:
-            self._start(event)
-            return
         for listener in self._listeners:
             listener(event)
-        if event.name in CLOSING_EVENTS:
+        if isinstance(event, DetailEvent):
+            return
+        if isinstance(event, RunStarted | JobStarted):
+            self._start(event)
+        elif isinstance(event, RunCompleted | JobCompleted | RunPaused | Failed):
             self._listeners = []
-        elif event.name not in DETAIL_EVENTS:
+        else:
             self._warn_of_failure()
 
     def close(self) -> None:
+        """The SDK would wait 30 s for a collector that hangs, so it shuts down on threads that can be left behind."""
         started = time.monotonic()
-        for channel in self._channels:
-            channel.end()
-        patience = {c: _SHORT_PATIENCE if _lately(_waited_at, c) else _PATIENCE for c in self._channels}
-        for channel in self._channels:
-            channel.close(max(0.0, started + patience[channel] - time.monotonic()))
-            if channel.failed and time.monotonic() - started >= _PATIENCE:
-                _waited_at[channel.destination.endpoint] = time.monotonic()
-        if self._outbox:
-            self._outbox.give_up()
+        threads = {exporter: Thread(target=finish, daemon=True) for exporter, finish in self._exporters.items()}
+        for thread in threads.values():
+            thread.start()
+        patience = {each: _SHORT_PATIENCE if _lately(_waited_at, each) else _PATIENCE for each in threads}
+        for exporter, thread in threads.items():
+            thread.join(max(0.0, started + patience[exporter] - time.monotonic()))
+            if thread.is_alive():
+                exporter.failed = True
+                exporter.shutdown()
+                if patience[exporter] == _PATIENCE:
+                    _waited_at[exporter.destination.endpoint] = time.monotonic()
         self._warn_of_failure()
-        _failed_at.update({c.destination.endpoint: time.monotonic() for c in self._channels if c.failed})
 
-    def _start(self, event: Event) -> None:
+    def _start(self, event: RunStarted | JobStarted) -> None:
+        settings = self._settings
         # The same after a resume, so that each total stays one series.
-        instance = f"driver-{digest(event.data['run_id'], event.data['started_at'])[:12]}"
-        own = {"service.version": version("evaltune"), "service.instance.id": instance}
-        resource = Resource({**self._settings.resource, **own})
-        if self._outbox:
-            changes, rate = Changes(self._file), self._settings.sample_rate
-            self._listeners.append(Spans(event, resource, self._outbox, changes, rate))
-        if self._metrics:
-            self._meters = Meters(event, resource)
-            self._listeners.append(self._meters)
-            self._metrics.wake()
-        for channel in self._channels:
-            channel.start()
-
-    def _send(self) -> None:
-        assert self._metrics
-        self._metrics.send(self._meters.collect())
+        instance = f"driver-{digest(event.run_id, event.started_at)[:12]}"
+        resource = Resource({**settings.resource, "service.version": __version__, "service.instance.id": instance})
+        if to := settings.traces:
+            size = min(settings.batch_size, settings.queue_size)
+            kept = ReceiptExporter(to, size, Path(event.folder) if isinstance(event, RunStarted) else None)
+            steps = BatchSpanProcessor(kept, _STEP_QUEUE_SIZE, schedule_delay_millis=0, max_export_batch_size=size)
+            detail = BatchSpanProcessor(sampled := QuietExporter(to), settings.queue_size, settings.span_millis, size)
+            self._exporters |= {kept: steps.shutdown, sampled: detail.shutdown}
+            changes = ChangeDescriber(self._file)
+            self._listeners.append(Spans(event, resource, steps, detail, changes, settings.sample_rate))
+        if to := settings.metrics:
+            reader = PeriodicExportingMetricReader(exporter := QuietExporter(to), settings.metric_millis)
+            provider = MeterProvider([reader], resource, AlwaysOffExemplarFilter(), shutdown_on_exit=False)
+            self._exporters[exporter] = provider.shutdown
+            self._listeners.append(Meters(event, provider.get_meter("evaltune")))
 
     def _warn_of_failure(self) -> None:
-        failed = [channel for channel in self._channels if channel.failed]
-        if failed and not self._warned:
-            self._warned, to = True, failed[0].destination
-            if not any(_lately(_failed_at, channel) for channel in failed):
-                cause, protocol = failed[0].status or "no answer", "gRPC" if to.grpc else "HTTP"
-                self._warn(
-                    f"Telemetry did not reach the collector at {to.address} over {protocol} "
-                    f"({cause}). The results are not affected."
-                )
-            _failed_at.update({channel.destination.endpoint: time.monotonic() for channel in failed})
+        failed = [exporter for exporter in self._exporters if exporter.failed]
+        if failed and not self._warned and not any(_lately(_failed_at, exporter) for exporter in failed):
+            to, cause = failed[0].destination, next((s for each in failed for s in each.statuses), "no answer")
+            self._warn(
+                f"Telemetry did not reach the collector at {to.address} over {'gRPC' if to.grpc else 'HTTP'} "
+                f"({cause}). The results are not affected."
+            )
+        self._warned |= bool(failed)
+        _failed_at.update({exporter.destination.endpoint: time.monotonic() for exporter in failed})
 
 
-def _lately(times: dict[str, float], channel: Channel) -> bool:
-    return time.monotonic() - times.get(channel.destination.endpoint, -float("inf")) < _MEMORY_SECONDS
+def _lately(times: dict[str, float], exporter: QuietExporter) -> bool:
+    return time.monotonic() - times.get(exporter.destination.endpoint, -float("inf")) < _MEMORY_SECONDS
