@@ -8,11 +8,15 @@ import time
 from collections import Counter
 
 import pytest
+from opentelemetry import metrics, trace
+from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE
+from opentelemetry.sdk.trace import TracerProvider
 
 import evaltune
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.schema.observability import ObservabilitySpec
 from evaltune.telemetry import spans as tracing
+from evaltune.telemetry import telemetry
 from evaltune.telemetry.exporters import RECEIPTS
 from evaltune.telemetry.settings import ignored_keys, read_settings
 from tests.support import desk, router
@@ -200,9 +204,9 @@ def test_a_large_run_samples_and_links_its_rollouts_and_keeps_its_trials(project
     for name, value in {"MOST_DETAIL_IN_TRACE": 50, "BURST": 150, "SPANS_A_SECOND": 0}.items():
         monkeypatch.setattr(tracing, name, value)
     result = evaltune.optimize(project(), workers=0)
-    spans, trace = collector.spans(), collector.spans("evaltune.run")[0].trace
-    main = assert_one_tree([span for span in spans if span.trace == trace])
-    linked = [span for span in spans if span.trace != trace and not span.parent]
+    spans, own = collector.spans(), collector.spans("evaltune.run")[0].trace
+    main = assert_one_tree([span for span in spans if span.trace == own])
+    linked = [span for span in spans if span.trace != own and not span.parent]
     assert linked and all(span.raw.links[0].span_id in main for span in linked)
     assert sum(s.name.startswith(("chat", "evaltune.rollout")) for s in main.values()) <= 50
     assert len(spans) < result.summary["calls"]
@@ -246,6 +250,27 @@ def test_a_collector_in_trouble_costs_one_warning(server, project, protocol, mod
     assert done.returncode == 0
     [warning] = [line for line in done.stderr.splitlines() if not line.startswith(" ")]
     assert warning.startswith("Warning: Telemetry did not reach") and f"({cause})" in warning
+
+
+def test_spans_that_find_no_room_are_dropped_in_silence(server, tmp_path, collector, monkeypatch, caplog):
+    collector.mode = "hang"
+    monkeypatch.setattr(telemetry, "_PATIENCE", 0.2)
+    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "2")
+    evaltune.evaluate(router.write_project(tmp_path, router.agent(server.url), 12), workers=0)
+    assert [record.name for record in caplog.records] == ["evaltune"]
+
+
+def test_the_users_own_tracing_and_preferences_stay_apart(server, tmp_path, collector, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "delta")
+    before = trace.get_tracer_provider(), metrics.get_meter_provider()
+    with TracerProvider(shutdown_on_exit=False).get_tracer("mine").start_as_current_span("mine"):
+        evaltune.evaluate(router.write_project(tmp_path, router.agent(server.url), 4), workers=0)
+    assert (trace.get_tracer_provider(), metrics.get_meter_provider()) == before
+    assert [span.name for span in collector.spans() if not span.parent] == ["evaltune.eval"]
+    *_, (metric, point) = ((m, p) for _, m, p in collector.points() if m.name == "evaltune.call.duration")
+    assert metric.histogram.aggregation_temporality == AGGREGATION_TEMPORALITY_CUMULATIVE
+    assert (metric.unit, point.count, point.explicit_bounds[0], point.explicit_bounds[-1]) == ("s", 4, 0.01, 3600)
+    assert not point.exemplars
 
 
 def test_eval_and_compare_get_a_trace_and_totals(server, project, collector):

@@ -11,7 +11,6 @@ from evaltune.report.advice import change_lines, higher_cap, use_step
 from evaltune.report.escapes import escaped, escaped_json
 from evaltune.report.run_folder import TRIALS, RunFolder
 from evaltune.report.spreadsheet import write_csv
-from evaltune.report.sweep_plot import plot
 from evaltune.report.wording import clipped, cost_sentence, dollars, points, printable, remarks
 
 SWEEP_SUMMARY = "sweep.json"
@@ -37,7 +36,7 @@ def run_labels(cells: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
 
 
 def run_row(summary: Row | None, runs: int) -> dict[str, Any]:
-    """A finished run's part of its row. `runs` is how many had a chance to be lucky."""
+    """A finished run's part of its row. Its significance is corrected for the number of `runs`."""
     if not summary:
         return {"verdict": None, "stop_reason": None, "proven_among_all": False, "test": None}
     look = summary["validation"]
@@ -53,9 +52,12 @@ def run_row(summary: Row | None, runs: int) -> dict[str, Any]:
 
 
 def write_sweep_reports(folder: RunFolder, summary: Row) -> None:
+    # Jinja is slow to import.
+    from evaltune.report.html import render_sweep_svg
+
     winners = {pick["winner"] for pick in summary["picks"]}
     folder.write("sweep.csv", write_csv(_csv_row(row, row["run_id"] in winners) for row in summary["runs"]))
-    folder.write("sweep.svg", plot(summary))
+    folder.write("sweep.svg", render_sweep_svg(summary).encode())
     # Written last: it is what makes a sweep final.
     content = orjson.dumps(summary, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE).decode()
     folder.write(SWEEP_SUMMARY, escaped_json(content).encode())

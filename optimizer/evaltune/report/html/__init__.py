@@ -1,4 +1,4 @@
-"""report.html: one file that needs no network, and can reach none."""
+"""report.html and sweep.svg: single files that need no network, and can reach none."""
 
 import base64
 import hashlib
@@ -15,7 +15,7 @@ from evaltune.report.escapes import escaped
 from evaltune.report.html import charts
 from evaltune.report.knobs import knobs
 from evaltune.report.outcomes import Confusion, case_gain
-from evaltune.report.record import Record
+from evaltune.report.record import Record, Row
 
 _HERE = Path(__file__).parent
 
@@ -38,6 +38,10 @@ def render_html(record: Record) -> str:
             "img-src data:; base-uri 'none'; form-action 'none'",
         )
     )
+
+
+def render_sweep_svg(summary: Row) -> str:
+    return _environment().get_template("sweep.svg.j2").render(sweep=summary["sweep"], plot=charts.sweep_plot(summary))
 
 
 @cache

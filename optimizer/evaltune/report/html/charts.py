@@ -1,4 +1,4 @@
-"""Where things go in the page's charts. The templates draw them."""
+"""Where things go in the charts of a run and of a sweep. The templates draw them."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +12,8 @@ Tick = tuple[float, str]
 # Room around the plot for the labels of its axes.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 22, 22, 30
 _MOST_CHOICES_NAMED = 5
+# Models can differ a hundredfold in price.
+_SPREAD_FOR_LOG_SCALE = 20
 _LOOKS = {"validation": "gate", "test": "test"}
 
 
@@ -50,8 +52,8 @@ class Plot:
     y: Scale
     x_ticks: list[Tick]
     y_ticks: list[Tick]
-    dots: list[tuple[float, float, Row | None]]
-    # The lead's loss, as an SVG path.
+    dots: Sequence[tuple[float, float, Row | None]]
+    # The lead's loss, or a sweep's frontier, as an SVG path.
     line: str = ""
     unit: str = ""
     # Where the search ends, and the gate and the test begin.
@@ -119,9 +121,43 @@ def knob_plot(knob: Knob) -> Plot:
         x = Scale(place(min(values)), place(max(values)), _LEFT + 8, width - _RIGHT)
         ends = [(x(place(value)), f"{value:g}") for value in choices]
         ticks = x.ticks("{:g}".format, finest=knob.axis["type"] == "int") if place is float else ends
-    dots: list[tuple[float, float, Row | None]] = [(x(place(v)), y(gain), None) for v, gain in knob.points]
+    dots = [(x(place(v)), y(gain), None) for v, gain in knob.points]
     gains = y.ticks(lambda gain: f"{100 * gain:+.0f}".replace("-", "−") if gain else "0", finest=0.01)
     return Plot(width, height, x, y, ticks, gains, dots)
+
+
+def sweep_plot(summary: Row) -> Plot:
+    """Cost against quality, with a line through the runs that no other beats on both."""
+    scored = [(number, row) for number, row in enumerate(summary["runs"], 1) if row["final"]]
+    priced = not summary["unpriced"] and any(row["final"]["usd_per_case"] for _, row in scored)
+    runs = {}
+    for number, row in scored:
+        final = row["final"]
+        quality, low, high = (100 * (1 - final[key]) for key in ("loss", "high", "low"))
+        cost = 1000 * final["usd_per_case"] if priced else final["tokens"]
+        figures = {"cost": cost, "quality": quality, "low": low, "high": high}
+        runs[row["run_id"]] = {"number": number, "label": row["label"], "kind": "beaten", **figures}
+    width, height, costs = 590, 410, [run["cost"] for run in runs.values()] or [0]
+    log = 0 < min(costs) <= max(costs) / _SPREAD_FOR_LOG_SCALE
+    place: Callable[[float], float] = math.log10 if log else float
+    ends = (math.floor(place(min(costs))), math.ceil(place(max(costs)))) if log else (0, 1.05 * max(costs) or 1)
+    x = Scale(*ends, _LEFT, width - _RIGHT)
+    y = Scale.around([run[end] for run in runs.values() for end in ("low", "high")] or [0, 100], height - _BOTTOM, _TOP)
+    line = ""
+    # Runs of different picks had different cases or metrics, so each pick has a frontier of its own.
+    for pick in summary["picks"]:
+        frontier: list[Row] = []
+        for run in sorted(filter(None, map(runs.get, pick["runs"])), key=lambda run: (run["cost"], -run["quality"])):
+            last = frontier[-1] if frontier else run
+            if run["quality"] > last["quality"] or (run["cost"], run["quality"]) == (last["cost"], last["quality"]):
+                run["kind"] = "frontier"
+                line += f"{'L' if frontier else 'M'}{x(place(run['cost']))} {y(run['quality'])}"
+                frontier.append(run)
+        runs.get(pick["winner"], {})["kind"] = "winner"
+    ticks = x.ticks(lambda value: f"{10**value if log else value:,g}", finest=log)
+    dots = [(x(place(run["cost"])), y(run["quality"]), run) for run in runs.values()]
+    unit = ("Dollars for 1,000 cases" if priced else "Tokens a case") + " (log scale)" * log
+    return Plot(width, height, x, y, ticks, y.ticks("{:g}".format), dots, line, unit)
 
 
 def gain_scale(results: Iterable[Row], width: int) -> Scale:
