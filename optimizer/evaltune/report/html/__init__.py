@@ -9,13 +9,14 @@ from pathlib import Path
 import jinja2
 
 from evaltune.errors import counted
+from evaltune.events import Json
 from evaltune.report import wording
 from evaltune.report.diffs import word_diff
 from evaltune.report.escapes import escaped
 from evaltune.report.html import charts
 from evaltune.report.knobs import knobs
 from evaltune.report.outcomes import Confusion, case_gain
-from evaltune.report.record import Record, Row
+from evaltune.report.record import Record
 
 _HERE = Path(__file__).parent
 
@@ -40,7 +41,7 @@ def render_html(record: Record) -> str:
     )
 
 
-def render_sweep_svg(summary: Row) -> str:
+def render_sweep_svg(summary: Json) -> str:
     return _environment().get_template("sweep.svg.j2").render(sweep=summary["sweep"], plot=charts.sweep_plot(summary))
 
 

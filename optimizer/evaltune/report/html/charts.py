@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from evaltune.events import Json
 from evaltune.report.knobs import Knob
 from evaltune.report.record import Record, Row
 from evaltune.report.wording import clipped, shown_value
@@ -126,7 +127,7 @@ def knob_plot(knob: Knob) -> Plot:
     return Plot(width, height, x, y, ticks, gains, dots)
 
 
-def sweep_plot(summary: Row) -> Plot:
+def sweep_plot(summary: Json) -> Plot:
     """Cost against quality, with a line through the runs that no other beats on both."""
     scored = [(number, row) for number, row in enumerate(summary["runs"], 1) if row["final"]]
     priced = not summary["unpriced"] and any(row["final"]["usd_per_case"] for _, row in scored)
