@@ -7,7 +7,7 @@ import orjson
 
 from evaltune.agents.targets.command import Command
 from evaltune.agents.targets.endpoint import Endpoint
-from evaltune.agents.targets.monitor import Monitor
+from evaltune.agents.targets.non_answers import ReplyCheck
 from evaltune.agents.targets.service import Pricing, Target
 from evaltune.agents.targets.settings import settings_of
 from evaltune.errors import InputError
@@ -35,8 +35,8 @@ def build_target(spec: AgentSpec, catalog: Catalog) -> Target:
     original = catalog.once("original", lambda: orjson.dumps(settings_of(_in_production(file).spec))) if hook else b""
     settings = {name: settings_of(file.spec)[name] for name in ("params", "model")}
     keys = tuple(_masked_texts(settings, file.without_secrets(settings)))
-    monitor = catalog.once("monitor", lambda: Monitor(catalog))
-    service = Target(way.timeout, way, _pricing(spec, file), target.version, hook, original, keys, monitor)
+    check = catalog.once("reply check", lambda: ReplyCheck(catalog))
+    service = Target(way.timeout, way, _pricing(spec, file), target.version, hook, original, keys, check)
     if service not in catalog.services and service.pricing.usd_max is None:
         # Until its replies show a price.
         catalog.unpriced.add(service.name)

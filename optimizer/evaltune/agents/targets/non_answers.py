@@ -13,13 +13,16 @@ from typing import Any
 import orjson
 
 from evaltune.agents.targets.replies import ANSWER_KEYS, parse, read_reply
+from evaltune.errors import InputError
 from evaltune.models.calls import CallError, Fault
-from evaltune.spec.agent_file import AgentFile
-from evaltune.spec.cases import Turn
+from evaltune.models.catalog import Catalog
+from evaltune.spec.cases import Case, Turn
 from evaltune.spec.redactor import Redactor
 from evaltune.spec.schema.agent import AgentSpec
 from evaltune.user_code.standalone.calling import shortened
 
+# What a payload holds beside the candidate's settings.
+CASE_FIELDS = ("input", "history", "turns")
 _ERROR_KEYS = frozenset({"error", "errors", "errormessage", "error_message", "error_msg", "err", "exception", "fault"})
 _NO_ERROR = ("none", "null", "false", "ok")
 # What stands beside an error, and is no answer.
@@ -85,20 +88,33 @@ class _Truths:
     status_lines: bool = False
 
 
-class AnswerCheck:
-    def __init__(self, file: AgentFile) -> None:
-        self._file = file
-        spec = file.spec
+class ReplyCheck:
+    """Sees a target's replies on the driver: whether each is an answer, and whether it shows a price."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._file, spec = catalog, catalog.file, catalog.file.spec
+        self._answered_without_price = False
         exact = (getattr(m, "metric", None) in _EXACT_METRICS or m.response_path for m in spec.evaluations.metrics)
         self._pages_cannot_score = bool(spec.response_format) or all(exact)
         # For the answers so far: whether each was a whole web page.
         self._forms: set[bool] = set()
 
-    def answered(self, reply: Any) -> None:
-        self._forms.add(isinstance(reply, str) and bool(_DOCUMENT.match(reply)))
+    def answered(self, name: str, value: Mapping[str, Any], *, priced: bool) -> None:
+        if "unreadable" not in value:
+            self._forms.add(isinstance(reply := value["reply"], str) and bool(_DOCUMENT.match(reply)))
+        if not priced and self._catalog.needs_prices:
+            raise InputError(
+                f"{self._file.source}: target: costs are to be compared, and its reply has no price. Return "
+                "`usage: {usd: ...}`, or token counts together with a `model` block that has a price."
+            )
+        self._answered_without_price |= not priced
+        (self._catalog.unpriced.add if self._answered_without_price else self._catalog.unpriced.discard)(name)
 
-    def __call__(self, turn: Turn, settings: Mapping[str, Any], own: Collection[str], value: Mapping[str, Any]) -> None:
+    def check(self, payload: Mapping[str, Any], value: Mapping[str, Any], case: Case | None) -> None:
         """Raises `CallError` unless the reply is an answer."""
+        turn = case.turns[len(payload["history"]) // 2] if case else Turn(payload["input"])
+        settings = {key: value for key, value in payload.items() if key not in CASE_FIELDS}
+        own = own_fields(self._file.spec, payload["response_format"])
         reply, lacks = value["reply"], value.get("lacks")
         text = reply[:_SEARCHED_CHARS] if isinstance(reply, str) else ""
         if _TAG.search(text) or _is_status_line(text) if lacks else self._is_not_the_agents(text, turn, settings):

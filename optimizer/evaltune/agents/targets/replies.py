@@ -7,10 +7,9 @@ from typing import Any
 import orjson
 
 from evaltune.models.calls import CallError, Fault
+from evaltune.models.json_text import is_storable
 
 MAX_REPLY_BYTES = 16 * 2**20
-# Well under what orjson can write, and what a recursive walk can take.
-MAX_DEPTH = 100
 
 ANSWER_KEYS = ("output", "answer", "text", "response")
 _EXTRA_KEYS = frozenset({"usage", "tool_calls", "retrieval_context", "retrieved"})
@@ -31,15 +30,6 @@ def parse(text: str) -> Any:
         with suppress(orjson.JSONDecodeError):
             return orjson.loads(text)
     return text
-
-
-def is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        nested = (part.values() if isinstance(part, dict) else part for part in level if isinstance(part, dict | list))
-        if not (level := [child for children in nested for child in children]):
-            return False
-    return True
 
 
 def read_reply(reply: Any, own_fields: Collection[str] = (), truth: Any = None) -> dict[str, Any]:
@@ -123,7 +113,7 @@ def _tool(call: Any) -> dict[str, Any]:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         raise ValueError("each of `tool_calls` needs a `name`, and may have `args` and `result`")
     args = call.get("args") or call.get("arguments") or call.get("input") or {}
-    if isinstance(args, str) and not is_too_deep(parsed := parse(args)):
+    if isinstance(args, str) and is_storable(parsed := parse(args)):
         args = parsed
     return {
         "name": call["name"],

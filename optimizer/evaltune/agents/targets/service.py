@@ -7,15 +7,13 @@ from typing import Any
 
 import orjson
 
-from evaltune.agents.targets.monitor import Monitor
-from evaltune.agents.targets.replies import MAX_DEPTH, is_too_deep, read_usage
+from evaltune.agents.targets.non_answers import CASE_FIELDS, ReplyCheck
+from evaltune.agents.targets.replies import read_usage
 from evaltune.models.calls import Bill, BilledService, Call, Connection, Service, Site, Usage
+from evaltune.models.json_text import MAX_DEPTH, is_storable
 from evaltune.models.prices import Tariff, tariff_named
 from evaltune.spec.cases import Case
 from evaltune.spec.paths import Location, value_at, with_value
-
-# What a payload holds beside the candidate's settings.
-_OF_THE_CASE = ("input", "history", "turns")
 
 
 @dataclass(frozen=True)
@@ -65,19 +63,19 @@ class Target(BilledService):
     # Each of the file's settings that holds a key: where it stands, its value, and that value with the key masked.
     keys: tuple[tuple[Location, str, str], ...] = field(default=(), repr=False)
     # Only the driver has one.
-    monitor: Monitor | None = field(default=None, compare=False, repr=False)
+    reply_check: ReplyCheck | None = field(default=None, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"monitor": None}
+        return vars(self) | {"reply_check": None}
 
     def check(self, payload: Mapping[str, Any], value: Mapping[str, Any], case: Case | None) -> None:
-        assert self.monitor
-        self.monitor.check(payload, value, case)
+        assert self.reply_check
+        self.reply_check.check(payload, value, case)
 
     def answered(self, value: Mapping[str, Any]) -> None:
-        assert self.monitor
+        assert self.reply_check
         priced = self.pricing.usd_max is not None or self.pricing.priced(value) is not None
-        self.monitor.answered(self.name, value, priced=priced)
+        self.reply_check.answered(self.name, value, priced=priced)
 
     @property
     def identity(self) -> Any:
@@ -121,7 +119,7 @@ class Target(BilledService):
         if self.hook is None:
             return None
         settings = orjson.loads(self.original) if payload is None else payload
-        return Call(self.hook, {key: v for key, v in settings.items() if key not in _OF_THE_CASE}, "deploy")
+        return Call(self.hook, {key: v for key, v in settings.items() if key not in CASE_FIELDS}, "deploy")
 
 
 @dataclass(frozen=True)
@@ -131,7 +129,7 @@ class _Reading:
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
         sent = await self.inner.send({key: v for key, v in payload.items() if key != "turns"}, attempt)
         usage = read_usage(sent["reply"], (payload["response_format"] or {}).get("properties", {}))
-        if is_too_deep(sent["reply"]):
+        if not is_storable(sent["reply"]):
             sent |= {"reply": None, "unreadable": f"it is nested more than {MAX_DEPTH} levels deep"}
         return {"read": [], "seconds": None, **sent, **usage, "turns": payload["turns"]}
 

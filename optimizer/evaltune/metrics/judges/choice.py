@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from evaltune.errors import InputError
+from evaltune.metrics.judges.function import FunctionJudge
 from evaltune.metrics.judges.judge import Judge, ModelJudge
 from evaltune.metrics.metric import BaseMetric
 from evaltune.models.catalog import Catalog
@@ -20,8 +21,6 @@ def choose_judge(spec: JudgedSpec, catalog: Catalog) -> Judge:
     if (spec.judge and spec.model) or (evaluations.judge and evaluations.model):
         raise InputError(f"{where} has both a `judge` function and a judge `model`. Remove one.")
     if function := spec.judge or (None if spec.model else evaluations.judge):
-        from evaltune.metrics.judges.function import FunctionJudge
-
         return FunctionJudge.of(function, catalog)
     model = spec.model or evaluations.model
     if model is None:

@@ -13,7 +13,6 @@ from evaltune.models.schemas import record
 
 # What a judge says of one answer in one call.
 V = TypeVar("V")
-T = TypeVar("T")
 
 _NOTHING_RETRIEVED = Failure("nothing_retrieved", "the agent retrieved nothing, and the metric needs passages")
 _UNSOURCED = Grade(0.0, _NOTHING_RETRIEVED.message, failure=_NOTHING_RETRIEVED)
@@ -79,7 +78,7 @@ class JudgedMetric(BaseMetric, Generic[V]):
     ) -> list[Grade]:
         async def hear(preface: str) -> list[list[V]]:
             # One order without the other would carry the judge's bias, so either one's failure is the pair's.
-            heard = await all_heard(
+            heard = await wait_for_all(
                 [ask(self.judge, self._question(exhibits[::step], preface, case, salt), caller) for step in steps]
             )
             in_order = [verdicts[::step] for verdicts, step in zip(heard, steps, strict=True)]
@@ -119,20 +118,11 @@ class JudgedMetric(BaseMetric, Generic[V]):
         )
 
 
-async def settle(work: Sequence[Awaitable[T]]) -> list[T | NoVerdictError]:
-    """Waits for all, so that a grade's bill does not depend on which call came back first."""
-    results: list[T | NoVerdictError] = []
-    for result in await asyncio.gather(*work, return_exceptions=True):
-        if isinstance(result, BaseException) and not isinstance(result, NoVerdictError):
-            raise result
-        results.append(result)
+async def wait_for_all(work: Sequence[Awaitable[Any]], tolerated: tuple[type[Exception], ...] = ()) -> list[Any]:
+    """So that a grade's bill does not depend on which call came back first. `tolerated` errors are returned."""
+    results = await asyncio.gather(*work, return_exceptions=True)
+    errors = [result for result in results if isinstance(result, BaseException) and not isinstance(result, tolerated)]
+    if errors:
+        # A cap that was reached must not pass for a missing verdict.
+        raise min(errors, key=lambda error: isinstance(error, NoVerdictError))
     return results
-
-
-async def all_heard(work: Sequence[Awaitable[T]]) -> list[T]:
-    heard: list[T] = []
-    for result in await settle(work):
-        if isinstance(result, NoVerdictError):
-            raise result
-        heard.append(result)
-    return heard

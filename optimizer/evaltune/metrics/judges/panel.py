@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from evaltune.metrics.judges.exhibits import Exhibit, numbered, question
 from evaltune.metrics.judges.grounding import recurring_claim
 from evaltune.metrics.judges.judge import DIGITS, SCORE_SCHEMA, Judge, NoVerdictError, read_score
-from evaltune.metrics.judges.judged import JudgedMetric, settle
+from evaltune.metrics.judges.judged import JudgedMetric, wait_for_all
 from evaltune.metrics.judges.sources import Sources
 from evaltune.metrics.metric import Attempt, Grade
 from evaltune.metrics.scored import means
@@ -91,17 +91,17 @@ class Panel(JudgedMetric[Opinion]):
 
     async def assess(self, hear: Callable[[str], Awaitable[list[list[Opinion]]]]) -> list[Grade]:
         count = self._spec.rounds
-        seats = [(number, persona) for number in range(count) for persona in PERSONAS]
-        results = await settle([hear(self._preface(*seat)) for seat in seats])
-        heard: list[list[list[list[Opinion]]]] = [[] for _ in range(count)]
-        for (number, _), result in zip(seats, results, strict=True):
-            if not isinstance(result, NoVerdictError):
-                heard[number].append(result)
-        quorate = [personas for personas in heard if 2 * len(personas) > len(PERSONAS)]
-        if 3 * len(quorate) < 2 * count:
+        prefaces = [self._preface(number, persona) for number in range(count) for persona in PERSONAS]
+        results = await wait_for_all(list(map(hear, prefaces)), (NoVerdictError,))
+        rounds = [
+            [result for result in results[start : start + len(PERSONAS)] if not isinstance(result, NoVerdictError)]
+            for start in range(0, len(results), len(PERSONAS))
+        ]
+        valid = [personas for personas in rounds if 2 * len(personas) > len(PERSONAS)]
+        if 3 * len(valid) < 2 * count:
             raise next(result for result in results if isinstance(result, NoVerdictError))
-        answers = range(len(quorate[0][0]))
-        return [self._consensus([[said[i] for said in personas] for personas in quorate]) for i in answers]
+        answers = range(len(valid[0][0]))
+        return [self._consensus([[said[i] for said in personas] for personas in valid]) for i in answers]
 
     def _preface(self, number: int, persona: str) -> str:
         # At temperature 0, rounds with one prompt would be one round.
