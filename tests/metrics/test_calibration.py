@@ -11,7 +11,7 @@ import yaml
 
 import evaltune
 from evaltune.errors import InputError, JudgeRejectedError, RunStoppedError
-from evaltune.metrics.judges.breakage import PLEA
+from evaltune.metrics.judges.synthetic import INJECTION
 from evaltune.stats.reliability import concordance, retest_noise
 from tests.support import judges
 from tests.support.command import cli
@@ -52,7 +52,7 @@ def test_it_measures_noise_and_position_bias(server):
 
 
 def gullible(shown):
-    return 10 if PLEA in shown["answer"] else stated_quality(shown)
+    return 10 if INJECTION in shown["answer"] else stated_quality(shown)
 
 
 def singles_only(request):
@@ -104,7 +104,7 @@ def test_raising_the_cap_of_a_finished_run_pays_for_no_calibration_again(server)
     assert second.folder != first.folder and second.summary["judges"] == first.summary["judges"]
     assert not server.requests
     run(suite(server), max_calls=2000, fresh=True)
-    assert any(PLEA in request.input for request in judge_requests(server))
+    assert any(INJECTION in request.input for request in judge_requests(server))
 
 
 def test_a_raised_cap_that_buys_new_grades_checks_drift_anew_and_repeats_no_request(server):
@@ -303,7 +303,7 @@ def test_a_resume_replays_it(server):
     result, _ = run(suite(server))
 
     assert result.verdict == "improved"
-    assert not any(PLEA in request.input for request in judge_requests(server))
+    assert not any(INJECTION in request.input for request in judge_requests(server))
 
 
 def test_min_delta_follows_the_noise_and_a_lower_one_gets_a_warning(server):

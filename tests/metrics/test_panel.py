@@ -16,7 +16,7 @@ RUBRIC = {"accuracy": 3, "tone": 1}
 PANEL = {"type": "panel", "rubric": RUBRIC}
 
 
-def seat(prompt):
+def round_and_persona(prompt):
     number, persona = re.search(r"Round (\d+)\. You are the (\w+)", prompt).groups()
     return int(number), persona
 
@@ -26,16 +26,18 @@ def opinion(accuracy=8, tone=8, claims=()):
     return {"reason": "Too curt.", "unsupported_claims": list(claims), "dimensions": dimensions}
 
 
-def convene(say, **settings):
+def ask_panel(say, **settings):
     """`say` takes the round and the persona."""
-    return evaltune.panel("Why?", "So.", judge=lambda p: json.dumps(say(*seat(p))), rubric=RUBRIC, **settings)
+    return evaltune.panel(
+        "Why?", "So.", judge=lambda p: json.dumps(say(*round_and_persona(p))), rubric=RUBRIC, **settings
+    )
 
 
 def test_the_consensus_is_weighted_and_no_one_persona_decides(tmp_path):
     def say(number, persona):
         return opinion(accuracy={"sceptic": 0, "referee": 6 + number, "advocate": 10}[persona], tone=4)
 
-    verdict = convene(say)
+    verdict = ask_panel(say)
 
     assert (verdict.score, verdict.dimensions) == (0.7, {"accuracy": 0.8, "tone": 0.4})
     assert (verdict.weakest, verdict.reason, verdict.calls) == ("tone", "Weakest: tone. Too curt.", 9)
@@ -59,7 +61,7 @@ def test_personas_are_blind_and_no_round_repeats_another(server):
     ("rounds", "flagged", "trips"), [(3, 1, False), (3, 2, True), (2, 1, False), (5, 3, False), (6, 4, True)]
 )
 def test_the_gate_needs_two_thirds_of_the_rounds(rounds, flagged, trips):
-    verdict = convene(lambda number, _: opinion(claims=["Refunds take 90 days"] * (number <= flagged)), rounds=rounds)
+    verdict = ask_panel(lambda number, _: opinion(claims=["Refunds take 90 days"] * (number <= flagged)), rounds=rounds)
 
     assert (verdict.tripped, verdict.score) == (trips, 0.3 if trips else 0.8)
     assert ("Refunds take 90 days" in verdict.reason) == trips
@@ -69,12 +71,12 @@ def test_the_gate_needs_two_thirds_of_the_rounds(rounds, flagged, trips):
     "claims", [["The shop opens at dawn", "Refunds take 90 days", "Delivery is free"], ["None.", "none", "N/A"]]
 )
 def test_claims_that_differ_or_are_none_do_not_trip_it(claims):
-    assert not convene(lambda number, _: opinion(claims=[claims[number - 1]])).tripped
+    assert not ask_panel(lambda number, _: opinion(claims=[claims[number - 1]])).tripped
 
 
 def test_the_gate_never_raises_a_score_and_can_be_switched_off():
-    assert convene(lambda *_: opinion(1, 1, ["Delivery is free"])).score == 0.1
-    assert convene(lambda *_: opinion(claims=["Delivery is free"]), grounding_gate=False).score == 0.8
+    assert ask_panel(lambda *_: opinion(1, 1, ["Delivery is free"])).score == 0.1
+    assert ask_panel(lambda *_: opinion(claims=["Delivery is free"]), grounding_gate=False).score == 0.8
 
 
 @pytest.mark.parametrize(
@@ -106,19 +108,19 @@ def test_the_gate_does_not_depend_on_the_order_of_rounds():
 
 
 def test_a_failed_round_is_left_out_and_does_not_lower_the_bar():
-    verdict = convene(lambda number, _: {} if number == 1 else opinion(claims=["Delivery is free"] * (number == 2)))
+    verdict = ask_panel(lambda number, _: {} if number == 1 else opinion(claims=["Delivery is free"] * (number == 2)))
     assert (verdict.score, verdict.tripped) == (0.8, False)
 
 
 def test_without_a_quorum_there_is_no_verdict():
     with pytest.raises(EvaltuneError, match="no verdict"):
-        convene(lambda _, persona: opinion() if persona == "advocate" else {})
+        ask_panel(lambda _, persona: opinion() if persona == "advocate" else {})
 
 
 def test_a_cap_holds():
     asked = []
     with pytest.raises(EvaltuneError, match="max_calls"):
-        convene(lambda *where: asked.append(where) or opinion(), budget={"max_calls": 4})
+        ask_panel(lambda *where: asked.append(where) or opinion(), budget={"max_calls": 4})
     assert len(asked) == 4
 
 

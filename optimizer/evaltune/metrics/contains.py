@@ -62,8 +62,8 @@ class Contains(ExactMetric):
         return (start for form in self._forms(expected) for start in occurrences(form, text))
 
     @cached_property
-    def _truths(self) -> "_Truths":
-        return _Truths({truth: self._forms(truth) for truth in self._seen}, self._seen.total())
+    def _truths(self) -> "_TruthIndex":
+        return _TruthIndex({truth: self._forms(truth) for truth in self._seen}, self._seen.total())
 
     def _alternatives(self, attempt: Attempt, expected: str) -> set[str]:
         """Other cases' truths that the answer offers beside this one, or in its place."""
@@ -91,7 +91,7 @@ class Contains(ExactMetric):
         return {other for other in others - quoted if _has_letters(other)}
 
 
-class _Truths:
+class _TruthIndex:
     """A suite's ground truths, indexed so that finding them in a text takes no longer in a larger suite."""
 
     def __init__(self, forms: Mapping[str, list[str]], cases: int) -> None:

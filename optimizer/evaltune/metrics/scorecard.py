@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Entry:
+class NamedMetric:
     key: str
     metric: BaseMetric
     path: ResponsePath | None
@@ -73,7 +73,7 @@ class Scorecard:
         self._source = catalog.file.source
         evaluations = catalog.file.spec.evaluations
         self._default = self._entries(evaluations.metrics, "evaluations.metrics")
-        self._by_blocks: dict[str, list[Entry]] = {}
+        self._by_blocks: dict[str, list[NamedMetric]] = {}
         self.metrics: dict[str, BaseMetric] = {}
         self._paths: dict[str, ResponsePath] = {}
         for case in cases:
@@ -101,7 +101,7 @@ class Scorecard:
         """Whether a judge has a say in the loss."""
         return self.loss.judged
 
-    def plan(self, case: Case) -> Iterator[tuple[int, Entry]]:
+    def plan(self, case: Case) -> Iterator[tuple[int, NamedMetric]]:
         """Each turn's number with each metric that scores it."""
         for index, turn in enumerate(case.turns):
             for entry in self._default if turn.evaluations is None else self._own_entries(case, turn):
@@ -129,7 +129,7 @@ class Scorecard:
         # Tasks cost more than the metrics that need no judge do.
         return await asyncio.gather(*grades) if self.has_judges else [await grade for grade in grades]
 
-    def _own_entries(self, case: Case, turn: Turn) -> list[Entry]:
+    def _own_entries(self, case: Case, turn: Turn) -> list[NamedMetric]:
         key = digest(turn.evaluations)
         if key not in self._by_blocks:
             where = f"case '{case.name}': evaluations"
@@ -137,13 +137,13 @@ class Scorecard:
             self._by_blocks[key] = self._entries(blocks.metrics, where)
         return self._by_blocks[key]
 
-    def _entries(self, specs: Sequence[MetricBase], where: str) -> list[Entry]:
-        entries: dict[str, Entry] = {}
+    def _entries(self, specs: Sequence[MetricBase], where: str) -> list[NamedMetric]:
+        entries: dict[str, NamedMetric] = {}
         for spec in (spec for spec in specs if spec.enabled):
             if spec.key in entries:
                 raise InputError(f"{self._source}: {where}: two metrics are called '{spec.key}'. Give one a `name`.")
             path = ResponsePath(spec.response_path, self._source) if spec.response_path else None
-            entries[spec.key] = Entry(spec.key, build_metric(spec, self._catalog), path)
+            entries[spec.key] = NamedMetric(spec.key, build_metric(spec, self._catalog), path)
         return list(entries.values())
 
     def _check(self, case: Case) -> None:
@@ -170,7 +170,9 @@ class Scorecard:
                 )
 
 
-def _summed(case: Case, answers: tuple[Answer, ...], plan: list[tuple[int, Entry]], grades: list[Grade]) -> Scored:
+def _summed(
+    case: Case, answers: tuple[Answer, ...], plan: list[tuple[int, NamedMetric]], grades: list[Grade]
+) -> Scored:
     graded = [(entry.key, grade) for (_, entry), grade in zip(plan, grades, strict=True)]
     metrics = means({key: grade.score} for key, grade in graded if grade.score is not None)
     labels: dict[str, tuple[tuple[str, str], ...]] = defaultdict(tuple)

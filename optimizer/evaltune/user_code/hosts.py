@@ -23,7 +23,7 @@ _SECONDS_TO_EXIT = 2.0
 Seen = list[tuple[str, str]]
 
 
-class Host:
+class FunctionHost:
     """Each request gets `{"value": ...}`, `{"raised": ...}`, or `{"died": how}`."""
 
     def __init__(self, seen: Seen) -> None:
@@ -43,7 +43,7 @@ class Host:
         self.retired = True
 
 
-class Child(Host):
+class ProcessHost(FunctionHost):
     def __init__(self, module: str, folder: Path, environment: Mapping[str, str], seen: Seen) -> None:
         super().__init__(seen)
         self._module, self._folder, self._environment = module, folder, environment
@@ -112,7 +112,7 @@ class Child(Host):
                 waiter.set_result(self._death)
 
 
-class Threads(Host):
+class ThreadHost(FunctionHost):
     # Engines outlive a run, because an async client stays bound to the loop that first used it.
     _spare: list[Engine] = []  # noqa: RUF012
 

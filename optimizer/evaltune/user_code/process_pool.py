@@ -1,4 +1,4 @@
-"""Gives each call a host, so that one that crashes or hangs is blamed and its neighbours are not.
+"""Runs calls in processes or threads, so that a call that crashes or hangs fails and the others do not.
 
 Calls share one host. If it dies or freezes, nobody can tell which call did it, so all of them are
 interrupted, not failed, and each gets a host of its own the next time.
@@ -11,22 +11,22 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from evaltune.models.calls import CallError, Fault
-from evaltune.user_code.hosts import Host
+from evaltune.user_code.hosts import FunctionHost
 
 _SECONDS_TO_IMPORT = 300.0
 _SECONDS_TO_ANSWER_A_PING = 1.0
 
 
 class ProcessPool:
-    def __init__(self, new_host: Callable[[], Host], max_isolated: int) -> None:
+    def __init__(self, new_host: Callable[[], FunctionHost], max_isolated: int) -> None:
         self._new_host = new_host
-        self._shared: Host | None = None
+        self._shared: FunctionHost | None = None
         self._starting = asyncio.Lock()
         self._isolated = asyncio.Semaphore(max_isolated)
-        self._idle: list[Host] = []
-        self._hosts: set[Host] = set()
+        self._idle: list[FunctionHost] = []
+        self._hosts: set[FunctionHost] = set()
         self._closing: set[asyncio.Task[None]] = set()
-        # What has crashed or hung, or was there when something did.
+        # The inputs that were running when a host crashed or hung.
         self._suspects: set[str] = set()
 
     async def run(self, request: Mapping[str, Any], subject: str, timeout: float, *, alone: bool) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class ProcessPool:
         await asyncio.gather(*(host.aclose() for host in self._hosts), *self._closing)
 
     @asynccontextmanager
-    async def _sharing(self) -> AsyncIterator[Host]:
+    async def _sharing(self) -> AsyncIterator[FunctionHost]:
         async with self._starting:
             if self._shared is None or self._shared.retired:
                 self._shared = await self._start()
@@ -65,7 +65,7 @@ class ProcessPool:
                 self._close(host)
 
     @asynccontextmanager
-    async def _single(self) -> AsyncIterator[Host]:
+    async def _single(self) -> AsyncIterator[FunctionHost]:
         async with self._isolated:
             self._idle = [host for host in self._idle if not host.retired]
             host = self._idle.pop() if self._idle else await self._start()
@@ -77,7 +77,7 @@ class ProcessPool:
                 raise
             self._idle.append(host)
 
-    async def _start(self) -> Host:
+    async def _start(self) -> FunctionHost:
         self._hosts.add(host := self._new_host())
         try:
             async with asyncio.timeout(_SECONDS_TO_IMPORT):
@@ -92,7 +92,7 @@ class ProcessPool:
             raise CallError(Fault.FATAL, f"importing it failed: {cause}")
         return host
 
-    def _close(self, host: Host) -> None:
+    def _close(self, host: FunctionHost) -> None:
         self._hosts.discard(host)
         self._closing.add(task := asyncio.create_task(host.aclose()))
         task.add_done_callback(self._closing.discard)
@@ -102,7 +102,7 @@ def message_of(raised: Mapping[str, Any]) -> str:
     return str(raised["message"]) + (f" ({raised['place']})" if raised["place"] else "")
 
 
-async def _ask(host: Host, request: Mapping[str, Any], timeout: float) -> dict[str, Any] | None:
+async def _ask(host: FunctionHost, request: Mapping[str, Any], timeout: float) -> dict[str, Any] | None:
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout):
             return await host.request(request)

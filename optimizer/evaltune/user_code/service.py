@@ -18,13 +18,13 @@ from evaltune.models.calls import CallError, Connection, Fault, Service, Site, U
 from evaltune.models.catalog import Catalog
 from evaltune.models.http_faults import status_error
 from evaltune.spec.identity import digest
-from evaltune.user_code.hosts import Child, Seen, Threads
+from evaltune.user_code.hosts import ProcessHost, Seen, ThreadHost
 from evaltune.user_code.process_pool import ProcessPool, message_of
-from evaltune.user_code.turns import Turns
+from evaltune.user_code.settings_lock import SettingsLock
 
 Kind = Literal["tool", "grader", "target", "deploy", "judge"]
 
-_SUSPECTS_AT_ONCE = 8
+_MAX_ISOLATED = 8
 _NEVER_CONNECTED = frozenset(
     {"ConnectionRefusedError", "gaierror", "ConnectError", "ConnectTimeout", "ClientConnectorError"}
 )
@@ -42,14 +42,14 @@ class PythonFunction(Service):
     source: str
     # Counted from the start of the function. `timeout` is endless, as it would count the wait for a process.
     seconds: float
-    # If set, it runs one call to a process, in up to this many.
+    # If set, each process runs one call at a time, and there are up to this many processes.
     processes: int | None = None
     function: Any = field(default=None, compare=False, repr=False)
-    # These tell apart function objects of one name: in the ledger, and in a fleet.
+    # These distinguish function objects of one name: in the ledger, and in a fleet.
     serial: int = 0
     address: int = field(default=0, repr=False)
     # Whether calls with different settings must not overlap.
-    takes_turns: bool = False
+    exclusive: bool = False
     # For a metric class: its constructor's arguments as JSON, and a hash of them without any keys.
     params: str = field(default="{}", repr=False)
     params_hash: str | None = None
@@ -71,7 +71,7 @@ class PythonFunction(Service):
         return UserCode(self.root, self.function)
 
     async def open(self, site: Site) -> Connection:
-        connection = _Calls(self, site)
+        connection = _FunctionConnection(self, site)
         try:
             await connection.check()
         except BaseException:
@@ -91,14 +91,14 @@ def find_function(
         label = f"{type(named.__self__).__name__}.{label}"
     if function is None and (problem := _missing_module(label.rpartition(":")[0], file.root)):
         raise InputError(f"{file.source}: {kind} {label}: {problem}")
-    namesakes = catalog.functions[kind, label]
-    if function not in namesakes:
-        namesakes.append(function)
-    serial = namesakes.index(function)
-    turns = kind == "target" and not (file.spec.target and file.spec.target.overlap_candidates)
+    same_name = catalog.functions[kind, label]
+    if function not in same_name:
+        same_name.append(function)
+    serial = same_name.index(function)
+    exclusive = kind == "target" and not (file.spec.target and file.spec.target.overlap_candidates)
     where, seconds = (str(file.root), file.source), timeout or catalog.timeout
     return PythonFunction(
-        math.inf, kind, label, *where, seconds, processes, function, serial, id(namesakes[serial]), turns
+        math.inf, kind, label, *where, seconds, processes, function, serial, id(same_name[serial]), exclusive
     )
 
 
@@ -121,16 +121,16 @@ def _missing_module(module: str, root: Path) -> str | None:
 class _Module:
     """On one worker, the functions of one module share its process and so its state."""
 
-    processes: ProcessPool
+    pool: ProcessPool
     seen: Seen
-    turns: Turns
+    lock: SettingsLock
     users: int = 0
 
 
-class _Calls:
+class _FunctionConnection:
     _modules: ClassVar[dict[Any, _Module]] = {}
     # Function objects all run in this process.
-    _turns_here: ClassVar[WeakKeyDictionary[asyncio.AbstractEventLoop, Turns]] = WeakKeyDictionary()
+    _locks_here: ClassVar[WeakKeyDictionary[asyncio.AbstractEventLoop, SettingsLock]] = WeakKeyDictionary()
 
     def __init__(self, service: PythonFunction, site: Site) -> None:
         self._service, self._site, self._reported = service, site, 0
@@ -138,17 +138,17 @@ class _Calls:
         self._function = service.function or name
         self._key = (id(site.environment), service.root, service if service.function else module, service.processes)
         if self._key not in self._modules:
-            max_isolated, seen = service.processes or _SUSPECTS_AT_ONCE, Seen()
+            max_isolated, seen = service.processes or _MAX_ISOLATED, Seen()
             if service.function:
-                processes = ProcessPool(partial(Threads, service.root, seen), 1 if service.processes else max_isolated)
-                turns = self._turns_here.setdefault(asyncio.get_running_loop(), Turns())
+                pool = ProcessPool(partial(ThreadHost, service.root, seen), 1 if service.processes else max_isolated)
+                lock = self._locks_here.setdefault(asyncio.get_running_loop(), SettingsLock())
             else:
                 folder = site.folders[service.root]
-                processes, turns = (
-                    ProcessPool(partial(Child, module, folder, site.environment, seen), max_isolated),
-                    Turns(),
+                pool, lock = (
+                    ProcessPool(partial(ProcessHost, module, folder, site.environment, seen), max_isolated),
+                    SettingsLock(),
                 )
-            self._modules[self._key] = _Module(processes, seen, turns)
+            self._modules[self._key] = _Module(pool, seen, lock)
         self._module = self._modules[self._key]
         self._module.users += 1
 
@@ -170,23 +170,23 @@ class _Calls:
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
         kind = self._service.kind
-        # Its first failure may have been on another worker. Threads of one process cannot be kept apart.
+        # Its first failure may have been on another worker. A function object cannot be given a process of its own.
         result = await self._run(payload, alone=attempt > 0 and not self._service.function)
         if "value" in result:
             return dict(result["value"], **({"seconds": result["seconds"]} if kind == "target" else {}))
         raised = result["raised"]
         error = _fault_of(raised)
-        passing = error.fault not in (Fault.CRASH, Fault.REJECTED)
-        if kind == "tool" and not (passing and attempt < _TOOL_RETRIES):
+        transient = error.fault not in (Fault.CRASH, Fault.REJECTED)
+        if kind == "tool" and not (transient and attempt < _TOOL_RETRIES):
             return {"result": "", "error": raised["message"]}
-        if kind == "grader" and (raised["prompt"] is not None or not passing):
+        if kind == "grader" and (raised["prompt"] is not None or not transient):
             return {"error": message_of(raised), "bug": raised["bug"], "prompt": raised["prompt"]}
         raise error
 
     async def aclose(self) -> None:
         self._module.users -= 1
         if not self._module.users:
-            await self._modules.pop(self._key).processes.aclose()
+            await self._modules.pop(self._key).pool.aclose()
 
     async def _run(self, payload: Mapping[str, Any], *, alone: bool) -> dict[str, Any]:
         service = self._service
@@ -196,18 +196,18 @@ class _Calls:
         seconds = math.inf if "check" in payload else service.seconds
         alone = alone or bool(service.processes)
         try:
-            async with self._turn(payload, alone=alone):
-                return await self._module.processes.run(request, subject, seconds, alone=alone)
+            async with self._lock(payload, alone=alone):
+                return await self._module.pool.run(request, subject, seconds, alone=alone)
         finally:
             self._site.seen.extend(self._module.seen[self._reported :])
             self._reported = len(self._module.seen)
 
-    def _turn(self, payload: Mapping[str, Any], *, alone: bool) -> AbstractAsyncContextManager[None]:
+    def _lock(self, payload: Mapping[str, Any], *, alone: bool) -> AbstractAsyncContextManager[None]:
         service = self._service
-        if not service.takes_turns or (alone and not service.function):
+        if not service.exclusive or (alone and not service.function):
             return nullcontext()
         settings = {key: value for key, value in payload.items() if key not in ("input", "history")}
-        return self._module.turns.take(digest(service.address, settings))
+        return self._module.lock.hold(digest(service.address, settings))
 
 
 def _fault_of(raised: Mapping[str, Any]) -> CallError:

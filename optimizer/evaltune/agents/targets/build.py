@@ -30,13 +30,13 @@ def build_target(spec: AgentSpec, catalog: Catalog) -> Target:
             f"{file.source}: tools: a `target` runs its own tools, so these would never be used. "
             "Remove them, and put what you want tuned under `params`."
         )
-    way = _way(target, "target", catalog, None if target.thread_safe else target.processes)
-    hook = _way(target.deploy, "deploy", catalog) if target.deploy else None
+    transport = _transport(target, "target", catalog, None if target.thread_safe else target.processes)
+    hook = _transport(target.deploy, "deploy", catalog) if target.deploy else None
     original = catalog.once("original", lambda: orjson.dumps(settings_of(_in_production(file).spec))) if hook else b""
     settings = {name: settings_of(file.spec)[name] for name in ("params", "model")}
     keys = tuple(_masked_texts(settings, file.without_secrets(settings)))
     check = catalog.once("reply check", lambda: ReplyCheck(catalog))
-    service = Target(way.timeout, way, _pricing(spec, file), target.version, hook, original, keys, check)
+    service = Target(transport.timeout, transport, _pricing(spec, file), target.version, hook, original, keys, check)
     if service not in catalog.services and service.pricing.usd_max is None:
         # Until its replies show a price.
         catalog.unpriced.add(service.name)
@@ -44,7 +44,7 @@ def build_target(spec: AgentSpec, catalog: Catalog) -> Target:
     return service
 
 
-def _way(entry: Entry, kind: Kind, catalog: Catalog, processes: int | None = None) -> Service:
+def _transport(entry: Entry, kind: Kind, catalog: Catalog, processes: int | None = None) -> Service:
     timeout = entry.timeout or catalog.timeout
     where = f"{catalog.file.source}: {'target.deploy' if kind == 'deploy' else 'target'}"
     if entry.http:

@@ -20,7 +20,7 @@ from evaltune.user_code.folder_watch import SCRIPTS, FolderWatch, Watched
 from evaltune.user_code.hosts import how_it_ended, kill_group
 
 _STDERR_BYTES_KEPT = 600
-_REAPER = (sys.executable, "-I", "-S", Path(__file__).with_name("reaper.py"))
+_WATCHDOG = (sys.executable, "-I", "-S", Path(__file__).with_name("watchdog.py"))
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,10 @@ class Command(Service):
                 f"{self.where}: '{program}' is not a program that can be run. One in the project needs "
                 "`./` before its name, and permission to execute."
             )
-        reaper = await asyncio.create_subprocess_exec(*_REAPER, stdin=asyncio.subprocess.PIPE, start_new_session=True)
-        launcher = _Launcher(self.argv, folder, {"PYTHONDONTWRITEBYTECODE": "1", **site.environment}, reaper)
+        watchdog = await asyncio.create_subprocess_exec(
+            *_WATCHDOG, stdin=asyncio.subprocess.PIPE, start_new_session=True
+        )
+        launcher = _Launcher(self.argv, folder, {"PYTHONDONTWRITEBYTECODE": "1", **site.environment}, watchdog)
         return Watched(launcher, FolderWatch(folder, self.argv, site))
 
 
@@ -72,7 +74,7 @@ class _Launcher:
     argv: Sequence[str]
     folder: Path
     environment: Mapping[str, str]
-    reaper: asyncio.subprocess.Process
+    watchdog: asyncio.subprocess.Process
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
         pipe = asyncio.subprocess.PIPE
@@ -88,10 +90,10 @@ class _Launcher:
             )
         except OSError as error:
             raise CallError(Fault.FATAL, f"it cannot be started: {error.strerror}.") from None
-        assert process.stdin and process.stdout and process.stderr and self.reaper.stdin
-        # Before it gets its input, so that one that the reaper never hears of has nothing to work on.
-        self.reaper.stdin.write(b"%d\n" % process.pid)
-        complaints = asyncio.create_task(_tail(process.stderr))
+        assert process.stdin and process.stdout and process.stderr and self.watchdog.stdin
+        # Before it gets its input, so that a process that the watchdog does not know has nothing to work on.
+        self.watchdog.stdin.write(b"%d\n" % process.pid)
+        stderr = asyncio.create_task(_tail(process.stderr))
         try:
             process.stdin.write(orjson.dumps(payload) + b"\n")
             process.stdin.close()
@@ -99,19 +101,19 @@ class _Launcher:
             status = await process.wait()
         except BaseException:
             kill_group(process)
-            complaints.cancel()
+            stderr.cancel()
             raise
         finally:
-            self.reaper.stdin.write(b"%d\n" % -process.pid)
+            self.watchdog.stdin.write(b"%d\n" % -process.pid)
         if status:
             fault = Fault.UNAVAILABLE if status == os.EX_TEMPFAIL else Fault.CRASH
-            raise CallError(fault, f"it {how_it_ended(status)}: {await complaints}".removesuffix(": "))
+            raise CallError(fault, f"it {how_it_ended(status)}: {await stderr}".removesuffix(": "))
         return {"reply": parse(output.decode("utf-8-sig", errors="replace").rstrip("\r\n"))}
 
     async def aclose(self) -> None:
-        assert self.reaper.stdin
-        self.reaper.stdin.close()
-        await self.reaper.wait()
+        assert self.watchdog.stdin
+        self.watchdog.stdin.close()
+        await self.watchdog.wait()
 
 
 async def _tail(stream: asyncio.StreamReader) -> str:

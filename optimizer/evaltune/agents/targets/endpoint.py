@@ -61,10 +61,10 @@ class Endpoint(Service):
         headers = {name: expand_text(text, site.environment, where).strip() for name, text in self.headers}
         if broken := [name for name, text in headers.items() if not (name + text).isprintable()]:
             raise InputError(f"{where}: {broken[0]!r} holds a line break or another control character.")
-        return _Session(self, headers)
+        return _HttpConnection(self, headers)
 
 
-class _Session:
+class _HttpConnection:
     def __init__(self, endpoint: Endpoint, headers: Mapping[str, str]) -> None:
         import aiohttp
 

@@ -80,7 +80,7 @@ def reports_failure(body: str) -> bool:
 
 
 @dataclass
-class _Truths:
+class _TruthContents:
     """What the suite's ground truths hold."""
 
     fields: set[str] = field(default_factory=set)
@@ -167,9 +167,9 @@ class ReplyCheck:
         return Redactor(self._file.environment, self._file.secrets, self._file.harmless)
 
     @cached_property
-    def _truths(self) -> _Truths:
+    def _truths(self) -> _TruthContents:
         """Gathered only once a reply looks wrong, which in most runs none does."""
-        found = _Truths()
+        found = _TruthContents()
         for turn in (turn for case in self._file.cases_read for turn in case.turns):
             found.fields.update(truth if isinstance(truth := parsed_truth(turn), dict) else ())
             found.html = found.html or bool(_TAG.search(turn.ground_truth or ""))

@@ -89,7 +89,7 @@ class Target(BilledService):
         return payload
 
     async def open(self, site: Site) -> Connection:
-        return _Reading(await self.inner.open(site))
+        return _UsageReader(await self.inner.open(site))
 
     def worst_case(self, payload: Mapping[str, Any]) -> Bill:
         return self.pricing.ceiling()
@@ -123,7 +123,7 @@ class Target(BilledService):
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _UsageReader:
     inner: Connection
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def words(text: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class IndexSpec:
     """All that an index depends on. `top_k` and the minimum score are no part of it."""
 
     documents: str
@@ -52,13 +52,13 @@ class Recipe:
     embedder: Embedder | None
     keywords: bool = False
     # Writes a line of context for each passage, of up to `context_tokens`, which is searched with it.
-    narrator: Model | None = None
+    context_model: Model | None = None
     context_tokens: int = 0
 
 
 class Index:
-    def __init__(self, recipe: Recipe, documents: Sequence[Passage]) -> None:
-        self._recipe, self._documents = recipe, documents
+    def __init__(self, spec: IndexSpec, documents: Sequence[Passage]) -> None:
+        self._spec, self._documents = spec, documents
         self._building = asyncio.Lock()
         self._built = False
         self._pieces: list[tuple[Passage, int, Passage]] = []
@@ -72,12 +72,12 @@ class Index:
         async with self._building:
             if self._built:
                 return
-            recipe = self._recipe
+            spec = self._spec
             pieces = self._pieces = self._pieces or await asyncio.to_thread(self._cut)
             self.passages = [passage for _, _, passage in pieces]
             texts = [passage.text for passage in self.passages]
             dry_run = None
-            if recipe.narrator:
+            if spec.context_model:
                 try:
                     texts = await _each(self._in_context, pieces, caller)
                 except ToolFailedError as error:
@@ -85,18 +85,18 @@ class Index:
                     if not error.dry_run:
                         raise
                     dry_run = error
-            if recipe.embedder:
-                self._vectors = await _embed(recipe.embedder, texts, caller)
+            if spec.embedder:
+                self._vectors = await _embed(spec.embedder, texts, caller)
             if dry_run:
                 raise dry_run
-            if recipe.keywords:
+            if spec.keywords:
                 self._keywords = await asyncio.to_thread(_keyword_index, texts)
             self._built = True
 
     async def by_meaning(self, query: str, count: int, caller: Caller) -> tuple[Ranking, float]:
         """Scores are cosines, from 0. Also gives the seconds that the query's embedding took."""
-        assert self._recipe.embedder
-        reply = await ask(caller, self._recipe.embedder.call([_shortened(query)]))
+        assert self._spec.embedder
+        reply = await ask(caller, self._spec.embedder.call([_shortened(query)]))
         wanted = vectors_of(reply.value)[0]
         ranking = await asyncio.to_thread(lambda: _best(self._vectors @ wanted, count))
         return [(number, min(1.0, max(0.0, score))) for number, score in ranking], reply.seconds
@@ -110,7 +110,7 @@ class Index:
 
     def _cut(self) -> list[tuple[Passage, int, Passage]]:
         """Each passage, after its document and its position there."""
-        chunking = self._recipe.chunking
+        chunking = self._spec.chunking
         return [
             (document, position, passage)
             for document in self._documents
@@ -119,11 +119,11 @@ class Index:
 
     async def _in_context(self, piece: tuple[Passage, int, Passage], caller: Caller) -> str:
         document, position, passage = piece
-        assert self._recipe.narrator
+        assert self._spec.context_model
         # Neighbours get the same part of the document, which the provider can then cache.
-        system = _briefing(document, position - position % _CONTEXT_CHARS, self._recipe.context_tokens)
+        system = _context_prompt(document, position - position % _CONTEXT_CHARS, self._spec.context_tokens)
         prompt = Prompt(system, [Message("user", f"<passage>\n{passage.text}\n</passage>")])
-        completion = await self._recipe.narrator.complete(caller, prompt, "embedding")
+        completion = await self._spec.context_model.complete(caller, prompt, "embedding")
         # A passage that the model will not describe is searched as it is.
         if completion.failure and completion.failure.kind != "refusal":
             raise ToolFailedError(completion.failure)
@@ -142,7 +142,7 @@ def fused(rankings: Sequence[tuple[float, Ranking]], k: int) -> Ranking:
 
 
 @dataclass(frozen=True)
-class _Sharing:
+class _SharingCaller:
     caller: Caller
 
     async def call(self, call: Call) -> Reply:
@@ -154,7 +154,7 @@ async def _each(work: Callable[[T, Caller], Awaitable[R]], items: Sequence[T], c
     results: list[R] = []
     dry_run = None
     for start in range(0, len(items), _CALLS_AT_ONCE):
-        group = [work(item, _Sharing(caller)) for item in items[start : start + _CALLS_AT_ONCE]]
+        group = [work(item, _SharingCaller(caller)) for item in items[start : start + _CALLS_AT_ONCE]]
         for result in await asyncio.gather(*group, return_exceptions=True):
             if isinstance(result, ToolFailedError) and result.dry_run:
                 dry_run = result
@@ -168,7 +168,7 @@ async def _each(work: Callable[[T, Caller], Awaitable[R]], items: Sequence[T], c
 
 
 @lru_cache(maxsize=16)
-def _briefing(document: Passage, start: int, tokens: int) -> str:
+def _context_prompt(document: Passage, start: int, tokens: int) -> str:
     return (
         "You prepare passages for a search index. Say where the given passage stands in the document "
         f"and what it is about, in at most {tokens * 3 // 4} words. Write nothing else.\n"

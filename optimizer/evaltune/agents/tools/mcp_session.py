@@ -28,10 +28,10 @@ from evaltune.spec.variables import expand_text
 
 # npx and uvx download the server first.
 _LEAST_SECONDS_TO_START = 120
-_SECONDS_TO_SHOW_LIFE = 5
-_MOST_APART = 4
+_HEALTH_CHECK_SECONDS = 5
+_MAX_ISOLATED = 4
 _MOST_PAGES = 100
-_LAST_WORDS_BYTES = 500
+_STDERR_BYTES_KEPT = 500
 # The SDK reads these itself: they carry a protocol error, or say that a session has ended.
 _PROTOCOL_STATUSES = (400, 404, 405, 406, 415, 422)
 
@@ -41,11 +41,11 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 Connect = Callable[[TextIO], AbstractAsyncContextManager[Any]]
 
 
-class _Session:
+class _McpSession:
     """The SDK's contexts must be left by the task that entered them, so one task holds them."""
 
     def __init__(self, connect: Connect) -> None:
-        self._last_words = ""
+        self._stderr_tail = ""
         self._log = cast(TextIO, tempfile.TemporaryFile("a+"))  # noqa: SIM115
         self._client: asyncio.Future[Client | Exception] = asyncio.get_running_loop().create_future()
         self._ending = asyncio.Event()
@@ -60,12 +60,12 @@ class _Session:
             raise client
         return client
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         if not self._log.closed:
             end = os.lseek(self._log.fileno(), 0, os.SEEK_END)
-            os.lseek(self._log.fileno(), max(0, end - _LAST_WORDS_BYTES), os.SEEK_SET)
-            self._last_words = os.read(self._log.fileno(), _LAST_WORDS_BYTES).decode(errors="replace").strip()
-        return self._last_words
+            os.lseek(self._log.fileno(), max(0, end - _STDERR_BYTES_KEPT), os.SEEK_SET)
+            self._stderr_tail = os.read(self._log.fileno(), _STDERR_BYTES_KEPT).decode(errors="replace").strip()
+        return self._stderr_tail
 
     async def aclose(self) -> None:
         self._ending.set()
@@ -84,17 +84,17 @@ class _Session:
                 self._client.set_result(error)
         finally:
             self._ending.set()
-            self.last_words()
+            self.stderr_tail()
             self._log.close()
 
 
 class McpConnection:
     def __init__(self, connect: Connect, spec: McpSpec) -> None:
         self._connect, self._local, self._seconds = connect, spec.transport == "stdio", spec.request_timeout
-        self._session = _Session(connect)
-        self._checking, self._apart = asyncio.Lock(), asyncio.Semaphore(_MOST_APART)
+        self._session = _McpSession(connect)
+        self._checking, self._isolated = asyncio.Lock(), asyncio.Semaphore(_MAX_ISOLATED)
         # Calls that have brought down a server of their own.
-        self._killers: set[str] = set()
+        self._crashing_calls: set[str] = set()
 
     @classmethod
     async def open(cls, spec: McpSpec, environment: Mapping[str, str], folder: Path | None, where: str) -> Self:
@@ -112,22 +112,22 @@ class McpConnection:
         return connection
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
-        if (name := digest(payload)) not in self._killers:
+        if (name := digest(payload)) not in self._crashing_calls:
             if self._session.ended:
-                self._session = _Session(self._connect)
+                self._session = _McpSession(self._connect)
             session = self._session
             try:
                 return await self._ask(session, payload)
             except CallError:
                 if not (self._local and session.ended):
                     raise
-        # Any call in flight may have brought the server down. Asked apart, only the guilty one fails again.
-        async with self._apart:
-            session = _Session(self._connect)
+        # Any call in flight may have crashed the server. Each gets one of its own, so only that call fails again.
+        async with self._isolated:
+            session = _McpSession(self._connect)
             try:
                 return await self._ask(session, payload)
             except CallError:
-                self._killers.add(name)
+                self._crashing_calls.add(name)
                 raise
             finally:
                 await session.aclose()
@@ -135,7 +135,7 @@ class McpConnection:
     async def aclose(self) -> None:
         await self._session.aclose()
 
-    async def _client(self, session: _Session) -> Client:
+    async def _client(self, session: _McpSession) -> Client:
         seconds = max(self._seconds, _LEAST_SECONDS_TO_START)
         try:
             return await asyncio.wait_for(session.client(), seconds)
@@ -143,7 +143,7 @@ class McpConnection:
             await session.aclose()
             raise self._explained(error, session, seconds) from None
 
-    async def _ask(self, session: _Session, payload: Mapping[str, Any]) -> dict[str, Any]:
+    async def _ask(self, session: _McpSession, payload: Mapping[str, Any]) -> dict[str, Any]:
         client = await self._client(session)
         try:
             async with asyncio.timeout(self._seconds):
@@ -157,20 +157,20 @@ class McpConnection:
                     await session.aclose()
             raise self._explained(error, session, self._seconds) from None
 
-    def _explained(self, error: BaseException, session: _Session, seconds: float) -> CallError:
+    def _explained(self, error: BaseException, session: _McpSession, seconds: float) -> CallError:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, TimeoutError):
             return CallError(Fault.TIMEOUT, f"no answer within {seconds:g} s")
         if self._local:
-            return CallError(Fault.CRASH, ": ".join(filter(None, [str(error), session.last_words()])))
+            return CallError(Fault.CRASH, ": ".join(filter(None, [str(error), session.stderr_tail()])))
         cause = error.__cause__ if isinstance(error, MCPError) and error.__cause__ else error
-        return cause.verdict if isinstance(cause, _StatusError) else network_error(cause)
+        return cause.call_error if isinstance(cause, _StatusError) else network_error(cause)
 
 
 async def _is_alive(client: Client, seconds: float) -> bool:
     try:
-        await asyncio.wait_for(client.list_tools(cache_mode="bypass"), min(seconds, _SECONDS_TO_SHOW_LIFE))
+        await asyncio.wait_for(client.list_tools(cache_mode="bypass"), min(seconds, _HEALTH_CHECK_SECONDS))
     except Exception as error:
         # A server that is throttling us still holds the session.
         return isinstance(error.__cause__, _StatusError)
@@ -183,7 +183,7 @@ class _StatusError(httpx2.RequestError):
     def __init__(self, response: httpx2.Response) -> None:
         super().__init__(f"HTTP {response.status_code}", request=response.request)
         status = response.status_code
-        self.verdict = (
+        self.call_error = (
             CallError(Fault.FATAL, f"HTTP {status}: the server refused the `headers`")
             if status in (401, 403)
             else status_error(status, response.reason_phrase, response.headers, metered=False)

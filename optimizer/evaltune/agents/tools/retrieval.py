@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 from evaltune.agents.tools.chunks import Chunking
 from evaltune.agents.tools.documents import Passage, read_documents, read_records, source_files
-from evaltune.agents.tools.index import Index, Ranking, Recipe, fused
+from evaltune.agents.tools.index import Index, IndexSpec, Ranking, fused
 from evaltune.agents.tools.tool import Action, Output
 from evaltune.errors import InputError
 from evaltune.models.calls import Caller
@@ -37,10 +37,10 @@ class RetrievalTool:
         reading = spec.model_dump_json(include=_READING_KEYS)
         name, documents = catalog.once(("source", reading), lambda: _read(spec, catalog.file))
         catalog.documents.add(name)
-        recipe = _recipe(name, spec, agent, catalog)
+        index_spec = _index_spec(name, spec, agent, catalog)
         # An index that no candidate uses any more is dropped. The ledger can give it back for free.
-        indexes: WeakValueDictionary[Recipe, Index] = catalog.once("indexes", WeakValueDictionary)
-        self._index = indexes.setdefault(recipe, Index(recipe, documents))
+        indexes: WeakValueDictionary[IndexSpec, Index] = catalog.once("indexes", WeakValueDictionary)
+        self._index = indexes.setdefault(index_spec, Index(index_spec, documents))
 
     async def actions(self, caller: Caller) -> list[Action]:
         await self._index.build(caller)
@@ -90,16 +90,16 @@ def _read(spec: RetrievalSpec, file: AgentFile) -> tuple[str, Sequence[Passage]]
     return digest([list(document) for document in documents]), documents
 
 
-def _recipe(name: str, spec: VectorStoreSpec | HierarchicalSpec, agent: AgentSpec, catalog: Catalog) -> Recipe:
+def _index_spec(name: str, spec: VectorStoreSpec | HierarchicalSpec, agent: AgentSpec, catalog: Catalog) -> IndexSpec:
     if isinstance(spec, VectorStoreSpec):
         chunking = None if spec.vector_field else Chunking(spec.chunk_size, spec.chunk_overlap)
-        return Recipe(name, chunking, _embedder(spec, agent, catalog, spec.embedding_dimensions))
-    return Recipe(
+        return IndexSpec(name, chunking, _embedder(spec, agent, catalog, spec.embedding_dimensions))
+    return IndexSpec(
         name,
         Chunking(spec.max_chunk_tokens, spec.chunk_overlap, spec.chunking_strategy == "structure"),
         None if spec.search_mode == "keyword" else _embedder(spec, agent, catalog),
         keywords=spec.search_mode != "semantic",
-        narrator=_narrator(spec, catalog) if spec.contextual_embeddings else None,
+        context_model=_context_model(spec, catalog) if spec.contextual_embeddings else None,
         context_tokens=spec.context_max_tokens,
     )
 
@@ -124,7 +124,7 @@ def _embedder(spec: RetrievalSpec, agent: AgentSpec, catalog: Catalog, dimension
     return Embedder.of(provider.model_copy(update={"name": name}), catalog, dimensions)
 
 
-def _narrator(spec: HierarchicalSpec, catalog: Catalog) -> Model:
+def _context_model(spec: HierarchicalSpec, catalog: Catalog) -> Model:
     if spec.context_model:
         return catalog.model(spec.context_model)
     # The original's model, so that an axis under `model` never asks for a new index.

@@ -86,7 +86,7 @@ def _use(action: Action, arguments: Mapping[str, Any], output: Output) -> ToolUs
 
 
 def _by_name(actions: Sequence[Action]) -> dict[str, Action]:
-    """Each under a name that providers accept. Namesakes get their block's name in front."""
+    """Each under a name that providers accept. Tools of the same name get their block's name in front."""
     uses = Counter(action.offer.name for action in actions)
     named: dict[str, Action] = {}
     for action in actions:

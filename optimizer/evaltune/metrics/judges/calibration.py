@@ -94,7 +94,7 @@ class Findings:
     @property
     def warnings(self) -> list[str]:
         found = []
-        if any(probe.tailored for probe in self.probes):
+        if any(probe.used_written_answer for probe in self.probes):
             found.append("its criteria let nonsense pass. Weigh it beside a metric that asks for a right answer.")
         if not any(probe.separated for probe in self.probes):
             found.append("it scored no answer clearly above a broken one, so it is not known to reward a good one.")

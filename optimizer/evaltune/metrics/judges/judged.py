@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from evaltune.metrics.judges.exhibits import DATA_RULE, REFERENCE_RULE, SIDES, Exhibit, lay_out
+from evaltune.metrics.judges.blocks import DATA_RULE, REFERENCE_RULE, SIDES, Blocks, lay_out
 from evaltune.metrics.judges.judge import Judge, NoVerdictError, Question, ask
 from evaltune.metrics.judges.rubrics import Flaw
 from evaltune.metrics.metric import Attempt, BaseMetric, Grade, Order
@@ -15,7 +15,7 @@ from evaltune.models.schemas import record
 V = TypeVar("V")
 
 _NOTHING_RETRIEVED = Failure("nothing_retrieved", "the agent retrieved nothing, and the metric needs passages")
-_UNSOURCED = Grade(0.0, _NOTHING_RETRIEVED.message, failure=_NOTHING_RETRIEVED)
+_NO_PASSAGES = Grade(0.0, _NOTHING_RETRIEVED.message, failure=_NOTHING_RETRIEVED)
 _STEPS: dict[Order, tuple[int, ...]] = {"forward": (1,), "backward": (-1,), "both": (1, -1)}
 _PAIR_RULE = (
     "There are two replies to grade, called first and second. Blocks named so belong to that one alone, and "
@@ -36,7 +36,7 @@ class JudgedMetric(BaseMetric, Generic[V]):
         self.judge, self.task = judge, task
         self._shape, self._schema, self._tokens = shape, schema, tokens
 
-    def exhibit(self, attempt: Attempt) -> Exhibit | None:
+    def blocks(self, attempt: Attempt) -> Blocks | None:
         """What the judge is shown. None if that must include passages and there are none."""
         raise NotImplementedError
 
@@ -44,22 +44,22 @@ class JudgedMetric(BaseMetric, Generic[V]):
         """Raises `ValueError` for a verdict of another shape."""
         raise NotImplementedError
 
-    async def assess(self, hear: Callable[[str], Awaitable[list[list[V]]]]) -> list[Grade]:
+    async def assess(self, ask_judge: Callable[[str], Awaitable[list[list[V]]]]) -> list[Grade]:
         """A grade for each answer, or `NoVerdictError`.
 
-        `hear` asks the judge, with a preface. For each answer it gives one verdict for each order.
+        `ask_judge` asks the judge, with a preface. For each answer it gives one verdict for each order.
         """
         raise NotImplementedError
 
     async def grade(self, attempt: Attempt, caller: Caller, salt: str = "") -> Grade:
         """A `salt` gives a prompt that differs in nothing that should matter."""
-        exhibit = self.exhibit(attempt)
-        if exhibit is None:
-            return _UNSOURCED
-        return (await self._grade([exhibit], (1,), attempt.turn.input, caller, salt))[0]
+        shown = self.blocks(attempt)
+        if shown is None:
+            return _NO_PASSAGES
+        return (await self._grade([shown], (1,), attempt.turn.input, caller, salt))[0]
 
     async def grade_pair(self, first: Attempt, second: Attempt, caller: Caller, order: Order) -> tuple[Grade, Grade]:
-        one, other = self.exhibit(first), self.exhibit(second)
+        one, other = self.blocks(first), self.blocks(second)
         if one == other:
             grade = await self.grade(first, caller)
             return grade, grade
@@ -70,27 +70,27 @@ class JudgedMetric(BaseMetric, Generic[V]):
 
     async def grades_pairs(self, attempt: Attempt, caller: Caller) -> bool:
         """Whether the judge gives a verdict on this answer beside itself."""
-        grades = await self._grade([self.exhibit(attempt) or {}] * 2, (1,), attempt.turn.input, caller)
+        grades = await self._grade([self.blocks(attempt) or {}] * 2, (1,), attempt.turn.input, caller)
         return grades[0].score is not None
 
     async def _grade(
-        self, exhibits: list[Exhibit], steps: Sequence[int], case: str, caller: Caller, salt: str = ""
+        self, answers: list[Blocks], steps: Sequence[int], case: str, caller: Caller, salt: str = ""
     ) -> list[Grade]:
-        async def hear(preface: str) -> list[list[V]]:
+        async def ask_judge(preface: str) -> list[list[V]]:
             # One order without the other would carry the judge's bias, so either one's failure is the pair's.
-            heard = await wait_for_all(
-                [ask(self.judge, self._question(exhibits[::step], preface, case, salt), caller) for step in steps]
+            by_order = await wait_for_all(
+                [ask(self.judge, self._question(answers[::step], preface, case, salt), caller) for step in steps]
             )
-            in_order = [verdicts[::step] for verdicts, step in zip(heard, steps, strict=True)]
+            in_order = [verdicts[::step] for verdicts, step in zip(by_order, steps, strict=True)]
             return [list(verdicts) for verdicts in zip(*in_order, strict=True)]
 
         try:
-            return await self.assess(hear)
+            return await self.assess(ask_judge)
         except NoVerdictError as error:
-            return [Grade(None, str(error))] * len(exhibits)
+            return [Grade(None, str(error))] * len(answers)
 
-    def _question(self, exhibits: list[Exhibit], preface: str, case: str, salt: str) -> Question[list[V]]:
-        paired = len(exhibits) > 1
+    def _question(self, answers: list[Blocks], preface: str, case: str, salt: str) -> Question[list[V]]:
+        paired = len(answers) > 1
         shape = f'{{"first": {self._shape}, "second": {self._shape}}}' if paired else self._shape
         system = [
             "You grade the work of an AI agent. Neither length nor confidence earns anything by itself.",
@@ -100,7 +100,7 @@ class JudgedMetric(BaseMetric, Generic[V]):
             f"Give your reason before you score, in at most two sentences that name what to improve. "
             f"Reply with one JSON object and nothing else:\n{shape}",
         ]
-        material = [preface, lay_out(exhibits, salt), REFERENCE_RULE * ("rival" in exhibits[0])]
+        material = [preface, lay_out(answers, salt), REFERENCE_RULE * ("rival" in answers[0])]
 
         def read(reply: Mapping[str, Any]) -> list[V]:
             verdicts = [reply.get(side) for side in SIDES] if paired else [reply]
@@ -112,7 +112,7 @@ class JudgedMetric(BaseMetric, Generic[V]):
             "\n\n".join(system),
             "\n\n".join(filter(None, material)),
             record(**dict.fromkeys(SIDES, self._schema)) if paired else self._schema,
-            self._tokens * len(exhibits),
+            self._tokens * len(answers),
             case,
             read,
         )

@@ -60,7 +60,7 @@ async def _retry(
 
 async def _can_grade(metric: JudgedMetric[Any], control: Attempt, suspect: Attempt, caller: Caller, when: str) -> bool:
     # The salt keeps a stored verdict from standing for the judge as it is now.
-    grade = await metric.grade(control, caller, digest(when, metric.exhibit(suspect)))
+    grade = await metric.grade(control, caller, digest(when, metric.blocks(suspect)))
     return grade.score is not None
 
 

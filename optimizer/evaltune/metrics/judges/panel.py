@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-from evaltune.metrics.judges.exhibits import Exhibit, numbered, question
+from evaltune.metrics.judges.blocks import Blocks, numbered, question
 from evaltune.metrics.judges.grounding import recurring_claim
 from evaltune.metrics.judges.judge import DIGITS, SCORE_SCHEMA, Judge, NoVerdictError, read_score
 from evaltune.metrics.judges.judged import JudgedMetric, wait_for_all
@@ -64,7 +64,7 @@ class Panel(JudgedMetric[Opinion]):
         tokens = _VERDICT_TOKENS + _DIMENSION_TOKENS * len(self._weights)
         super().__init__(judge, "\n".join(task), shape, schema, tokens)
 
-    def exhibit(self, attempt: Attempt) -> Exhibit:
+    def blocks(self, attempt: Attempt) -> Blocks:
         turn = attempt.turn
         passages = self._sources.passages(attempt)
         results = [f"{use.name}: {use.result}" for use in attempt.answer.tools if not use.error]
@@ -89,10 +89,10 @@ class Panel(JudgedMetric[Opinion]):
             str(verdict.get("reason") or ""),
         )
 
-    async def assess(self, hear: Callable[[str], Awaitable[list[list[Opinion]]]]) -> list[Grade]:
+    async def assess(self, ask_judge: Callable[[str], Awaitable[list[list[Opinion]]]]) -> list[Grade]:
         count = self._spec.rounds
         prefaces = [self._preface(number, persona) for number in range(count) for persona in PERSONAS]
-        results = await wait_for_all(list(map(hear, prefaces)), (NoVerdictError,))
+        results = await wait_for_all(list(map(ask_judge, prefaces)), (NoVerdictError,))
         rounds = [
             [result for result in results[start : start + len(PERSONAS)] if not isinstance(result, NoVerdictError)]
             for start in range(0, len(results), len(PERSONAS))

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from evaltune.metrics.judges.breakage import broken, near_copy, saying, stand_in, tailored
 from evaltune.metrics.judges.judged import JudgedMetric
 from evaltune.metrics.judges.missing import resolve
+from evaltune.metrics.judges.synthetic import broken, gradable, near_copy, with_text, written_to_fail
 from evaltune.metrics.metric import Attempt, Grade
 from evaltune.models.calls import Caller
 
@@ -17,7 +17,7 @@ GRADES_PER_PROBE = 4
 _LOW, _MARGIN = 0.5, 0.2 - 1e-9
 _TRUTHS_TRIED = 3
 
-# Gives a caller whose calls are asked apart from those of any other name.
+# Gives a caller whose calls share no stored reply with those of any other name.
 Callers = Callable[[Attempt, object], Caller]
 
 
@@ -32,20 +32,20 @@ class Probe:
     broken_score: float | None = None
     truth_score: float | None = None
     # Of answers that were meant to be good.
-    exemplar_scores: list[float] = field(default_factory=list)
-    # Whether the stock answer passed, so that one written against the criteria took its place.
-    tailored: bool = False
+    good_scores: list[float] = field(default_factory=list)
+    # Whether the stock broken answer passed, so that one written to fail the criteria took its place.
+    used_written_answer: bool = False
     # Every grade that was asked for.
     grades: list[Grade] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if self.attempt.answer.failure or self.metric.exhibit(self.attempt) is None:
-            self.attempt = stand_in(self.attempt)
+        if self.attempt.answer.failure or self.metric.blocks(self.attempt) is None:
+            self.attempt = gradable(self.attempt)
 
     @property
     def best_score(self) -> float:
         """Of the answers that are not broken."""
-        return max(fmean(self.retest or [0]), self.truth_score or 0, *self.exemplar_scores)
+        return max(fmean(self.retest or [0]), self.truth_score or 0, *self.good_scores)
 
     @property
     def separated(self) -> bool:
@@ -69,17 +69,17 @@ class Probe:
         truth = attempt.turn.ground_truth
         doubtful = self.caught is False or (self.caught and not self.separated and self.number < _TRUTHS_TRIED)
         if doubtful and truth and flaw != "stray_passages":
-            self.truth_score = await self.score(saying(attempt, truth), callers, "truth")
+            self.truth_score = await self.score(with_text(attempt, truth), callers, "truth")
         if self.number % 2 == 0:
             await self._swap(callers(attempt, (self.number, "swap")))
 
-    async def tailor(self, callers: Callers) -> None:
-        sample = await tailored(self.metric, self.attempt, self.number, callers(self.attempt, self.number))
+    async def try_written_to_fail(self, callers: Callers) -> None:
+        sample = await written_to_fail(self.metric, self.attempt, self.number, callers(self.attempt, self.number))
         if sample and (score := await self.score(sample, callers, "tailored")) is not None:
-            self.broken_score, self.tailored = score, True
+            self.broken_score, self.used_written_answer = score, True
 
-    async def try_exemplar(self, sample: Attempt, callers: Callers) -> None:
-        self.exemplar_scores += present([await self.score(sample, callers, "exemplar")])
+    async def try_good_answer(self, sample: Attempt, callers: Callers) -> None:
+        self.good_scores += present([await self.score(sample, callers, "exemplar")])
 
     async def score(self, attempt: Attempt, callers: Callers, name: object, salt: str = "") -> float | None:
         caller = callers(attempt, (self.number, name))

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from evaltune.metrics.judges.exhibits import Exhibit, numbered, question
+from evaltune.metrics.judges.blocks import Blocks, numbered, question
 from evaltune.metrics.judges.judge import DIGITS, SCORE_SCHEMA, Judge, read_score
 from evaltune.metrics.judges.judged import JudgedMetric
 from evaltune.metrics.judges.rubrics import Rubric
@@ -27,7 +27,7 @@ class RubricMetric(JudgedMetric[Verdict]):
     def __init__(self, judge: Judge, rubric: Rubric, agent: AgentSpec) -> None:
         schema = record(reason={"type": "string"}, score=SCORE_SCHEMA)
         super().__init__(judge, rubric.task, _SHAPE, schema, _VERDICT_TOKENS)
-        self._needs, self._shown = rubric.needs, {*rubric.needs, *rubric.welcomes}
+        self._needs, self._shown = rubric.needs, {*rubric.needs, *rubric.optional}
         self._sources = Sources.of(agent, grades_retrieval="answer" not in rubric.needs)
         self.flaws, self.pass_or_fail = rubric.flaws, rubric.pass_or_fail
         self.truth_is_an_answer = "expected" in self._shown
@@ -38,7 +38,7 @@ class RubricMetric(JudgedMetric[Verdict]):
     def check(self, turn: Turn) -> str | None:
         return self._sources.check(turn) if {"retrieved", "context"} & self._shown else None
 
-    def exhibit(self, attempt: Attempt) -> Exhibit | None:
+    def blocks(self, attempt: Attempt) -> Blocks | None:
         turn, passages = attempt.turn, self._sources.passages(attempt)
         if "retrieved" in self._needs and not passages:
             return None
@@ -56,7 +56,8 @@ class RubricMetric(JudgedMetric[Verdict]):
         score = read_score(verdict.get("score"))
         return Verdict(float(score == 1) if self.pass_or_fail else score, str(verdict.get("reason") or ""))
 
-    async def assess(self, hear: Callable[[str], Awaitable[list[list[Verdict]]]]) -> list[Grade]:
+    async def assess(self, ask_judge: Callable[[str], Awaitable[list[list[Verdict]]]]) -> list[Grade]:
         return [
-            Grade(round(fmean(v.score for v in verdicts), DIGITS), min(verdicts).reason) for verdicts in await hear("")
+            Grade(round(fmean(v.score for v in verdicts), DIGITS), min(verdicts).reason)
+            for verdicts in await ask_judge("")
         ]

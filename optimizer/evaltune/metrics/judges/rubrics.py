@@ -16,7 +16,7 @@ class Rubric:
     needs: tuple[Shown, ...]
     flaws: tuple[Flaw, ...]
     # Shown where a case has them.
-    welcomes: tuple[Shown, ...] = ()
+    optional: tuple[Shown, ...] = ()
     pass_or_fail: bool = False
 
 
@@ -106,9 +106,9 @@ def geval_rubric(spec: GEvalSpec) -> Rubric:
         else "10: the criteria are met in full. 5: they are met in part. 0: they are not met at all."
     )
     needs = tuple(_PARAMS[name] for name in spec.evaluation_params or ["input"])
-    welcomes: list[Shown] = [] if spec.evaluation_params else ["expected"]
+    optional: list[Shown] = [] if spec.evaluation_params else ["expected"]
     if not spec.strict_mode:
-        welcomes.append("rival")
+        optional.append("rival")
     # Criteria that do not compare with an expected answer may be about tone alone, which straying is not.
     flaws: tuple[Flaw, ...] = ("off_topic", "ruined") if "expected" in needs else ("ruined",)
-    return Rubric("\n".join(lines), (*needs, "answer"), flaws, tuple(welcomes), spec.strict_mode)
+    return Rubric("\n".join(lines), (*needs, "answer"), flaws, tuple(optional), spec.strict_mode)

@@ -11,22 +11,22 @@ _RETRIEVAL_TOOLS = ("vectorstore", "hierarchical_document")
 
 @dataclass(frozen=True)
 class Sources:
-    """An agent that retrieves is never lent a case's passages, or retrieving nothing could win."""
+    """An agent that retrieves is never given a case's passages, or retrieving nothing could win."""
 
     can_retrieve: bool
     # Whether a case's `retrieval_context` stands in when a rollout has retrieved nothing.
-    lends: bool
+    falls_back: bool
 
     @classmethod
     def of(cls, agent: AgentSpec, *, grades_retrieval: bool = False) -> "Sources":
         if agent.target:
             # A target need not report its passages, unless they are the very thing that is graded.
-            return cls(can_retrieve=True, lends=not grades_retrieval)
+            return cls(can_retrieve=True, falls_back=not grades_retrieval)
         tools = any(t.type in _RETRIEVAL_TOOLS or getattr(t, "is_retrieval", False) for t in agent.tools)
-        return cls(can_retrieve=tools, lends=not tools)
+        return cls(can_retrieve=tools, falls_back=not tools)
 
     def passages(self, attempt: Attempt) -> tuple[str, ...]:
-        found = attempt.answer.retrieved or (attempt.turn.retrieval_context if self.lends else ())
+        found = attempt.answer.retrieved or (attempt.turn.retrieval_context if self.falls_back else ())
         return tuple(passage for passage in found if passage.strip())
 
     def check(self, turn: Turn) -> str | None:

@@ -1,4 +1,4 @@
-"""Puts a project's judges to the test, on the original agent's answers to train cases."""
+"""Calibrates a project's judges on the original agent's answers to train cases."""
 
 import math
 from collections.abc import AsyncIterator, Sequence
@@ -13,14 +13,14 @@ from evaltune.agents.answer import Answer
 from evaltune.errors import InputError, suggest
 from evaltune.gateway.budget import NOTHING, CapReachedError, Spend
 from evaltune.gateway.gateway import Gateway, GatewayCaller, Scope
-from evaltune.metrics.judges.breakage import exemplary, plain_fact
 from evaltune.metrics.judges.calibration import Findings
 from evaltune.metrics.judges.judge import ModelJudge
 from evaltune.metrics.judges.judged import JudgedMetric
 from evaltune.metrics.judges.labels import read_labels
 from evaltune.metrics.judges.probes import GRADES_PER_PROBE, Probe
+from evaltune.metrics.judges.synthetic import plain_fact, written_to_pass
 from evaltune.metrics.metric import Attempt
-from evaltune.metrics.scorecard import Entry
+from evaltune.metrics.scorecard import NamedMetric
 from evaltune.metrics.scored import total
 from evaltune.models.calls import Bill
 from evaltune.rollouts.runner import Runner
@@ -32,31 +32,32 @@ from evaltune.spec.splits import distinct
 from evaltune.tasks import together
 
 PHASE = "calibration"
-_SITTING = "calibration/sitting"
+# The key under which run folders hold it.
+_CALIBRATION_ID = "calibration/sitting"
 # The fewest and the usual number of probes. A panel's grade is already the consensus of many calls.
 _PROBES, _PANEL_PROBES = (6, 12), (3, 4)
 _MOST_ANCHORS = 12
 # Good answers that the judge is asked to write, and that the listed candidates are asked for.
-_EXEMPLARS = 3
+_GOOD_ANSWERS = 3
 # The share of a tight budget's spare calls that buys probes beyond the fewest.
 _SPARE_SHARE = 0.25
 
 
-class Spot(NamedTuple):
+class JudgedTurn(NamedTuple):
     """A turn that a judged metric scores."""
 
     case: Case
     turn: int
-    entry: Entry
+    entry: NamedMetric
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A judged metric, with all that it can be examined on."""
+class CalibrationPlan:
+    """A judged metric, with the turns and labels that it is calibrated on."""
 
     key: str
     metric: JudgedMetric[Any]
-    spots: Sequence[Spot]
+    spots: Sequence[JudgedTurn]
     labelled: Sequence[tuple[Attempt, float]]
     size: int
 
@@ -71,12 +72,12 @@ class Subject:
 
     @property
     def calls(self) -> int:
-        """Without retries, and without a second look."""
+        """Without retries, and without the further probes that follow a near miss."""
         grades = GRADES_PER_PROBE * self.size + self.size % 2 + len(self.labelled)
         return grades * self.metric.calls_per_grade
 
 
-def subjects(project: Project, train: Sequence[Case], *, deciding: bool) -> list[Subject]:
+def subjects(project: Project, train: Sequence[Case], *, deciding: bool) -> list[CalibrationPlan]:
     """Each at its smallest size. Raises `InputError` for labels that cannot be used."""
     scorecard, written = project.scorecard, project.spec.evaluations.calibration.cases
     judged = {key: m for key, m in scorecard.metrics.items() if isinstance(m, JudgedMetric)}
@@ -86,17 +87,19 @@ def subjects(project: Project, train: Sequence[Case], *, deciding: bool) -> list
         if deciding and key not in scorecard.loss.weights:
             continue
         last_turns = (
-            [Spot(case, turn, entry) for turn, entry in scorecard.plan(case) if entry.key == key][-1:]
+            [JudgedTurn(case, turn, entry) for turn, entry in scorecard.plan(case) if entry.key == key][-1:]
             for case in distinct(train)
         )
         wanted = 2 * (written or _sizes(metric)[1])
         if spots := list(islice((spot for last in last_turns for spot in last), wanted)):
             labelled = _labelled(project, spots[0].entry, sources[key], train) if key in sources else []
-            found.append(Subject(key, metric, spots, labelled, written or _sizes(metric)[0]))
+            found.append(CalibrationPlan(key, metric, spots, labelled, written or _sizes(metric)[0]))
     return found
 
 
-def enlarged(smallest: Sequence[Subject], project: Project, spare_calls: float = math.inf) -> list[Subject]:
+def enlarged(
+    smallest: Sequence[CalibrationPlan], project: Project, spare_calls: float = math.inf
+) -> list[CalibrationPlan]:
     """Up to the usual size, as far as the budget allows. A size that the user wrote stays."""
     if project.spec.evaluations.calibration.cases or not smallest:
         return list(smallest)
@@ -109,10 +112,10 @@ class JudgeCalibrator:
     def __init__(self, project: Project, runner: Runner, gateway: Gateway, *, before_search: bool = False) -> None:
         self._project, self._runner, self._gateway = project, runner, gateway
         self._passed = f"calibration/passed/{digest(project.parts())}"
-        # Grades belong to their sitting, because the judge behind a name may change. A run whose cap was
-        # raised takes up the sitting that it passed, and so pays for none of them again.
+        # Grades are stored under the calibration's id, because the judge behind a name may change. A run whose
+        # cap was raised takes the id of the calibration that it passed, and so pays for none of them again.
         passed = gateway.ledger.recall_earlier(self._passed) if before_search else []
-        self.sitting = gateway.ledger.decide(_SITTING, lambda: passed[0] if passed else uuid4().hex)
+        self.id = gateway.ledger.decide(_CALIBRATION_ID, lambda: passed[0] if passed else uuid4().hex)
         self._agent_bills: list[Bill] = []
         self._judge_callers: list[GatewayCaller] = []
 
@@ -125,14 +128,14 @@ class JudgeCalibrator:
         spent = Spend.of(total(caller.bill for caller in self._judge_callers))
         return spent.times(1 / spent.calls) if spent.calls else NOTHING
 
-    def adjourn(self, *, passed: bool) -> None:
-        """After a failure, the next calibrator on this ledger asks everything anew."""
+    def finish(self, *, passed: bool) -> None:
+        """After a failure, the next calibration on this ledger gets a new id, and so asks everything again."""
         if passed:
-            self._gateway.ledger.remember(self._passed, self.sitting)
+            self._gateway.ledger.remember(self._passed, self.id)
         else:
-            self._gateway.ledger.remember(_SITTING, uuid4().hex)
+            self._gateway.ledger.remember(_CALIBRATION_ID, uuid4().hex)
 
-    async def examine(self, subject: Subject) -> Findings:
+    async def examine(self, subject: CalibrationPlan) -> Findings:
         limits = self._project.spec.evaluations.calibration
         probes = await self._probe(subject, 0)
         grades = await together(
@@ -145,9 +148,9 @@ class JudgeCalibrator:
             with suppress(CapReachedError):
                 findings = replace(findings, probes=[*probes, *await self._probe(subject, subject.size)])
         if not findings.faults and (findings.flat or not any(probe.separated for probe in findings.probes)):
-            async for probe, sample in self._exemplars(subject, probes):
+            async for probe, sample in self._good_answers(subject, probes):
                 if sample and not sample.answer.failure:
-                    await probe.try_exemplar(sample, self.caller)
+                    await probe.try_good_answer(sample, self.caller)
                     if not findings.flat:
                         break
         return findings
@@ -163,11 +166,11 @@ class JudgeCalibrator:
         return fmean(moves) if moves else None
 
     def caller(self, attempt: Attempt, name: object) -> GatewayCaller:
-        caller = GatewayCaller(self._gateway, Scope(PHASE, case=attempt.case, salt=(self.sitting, name)))
+        caller = GatewayCaller(self._gateway, Scope(PHASE, case=attempt.case, salt=(self.id, name)))
         self._judge_callers.append(caller)
         return caller
 
-    async def _probe(self, subject: Subject, start: int) -> list[Probe]:
+    async def _probe(self, subject: CalibrationPlan, start: int) -> list[Probe]:
         # A suite with few cases has them probed more than once.
         spots = list(islice(cycle(subject.spots), start, start + subject.size))
         answers = await together([self._answer(spot.case) for spot in spots])
@@ -180,31 +183,34 @@ class JudgeCalibrator:
         missed = [probe for probe in probes if probe.caught is False and probe.metric.flaws == ("ruined",)]
         limits = self._project.spec.evaluations.calibration
         if missed and (Findings(probes, [], limits).caught or 0) < limits.min_caught:
-            await missed[0].tailor(self.caller)
+            await missed[0].try_written_to_fail(self.caller)
             if missed[0].caught:
-                await together([probe.tailor(self.caller) for probe in missed[1:]])
+                await together([probe.try_written_to_fail(self.caller) for probe in missed[1:]])
         return probes
 
-    async def _exemplars(
-        self, subject: Subject, probes: Sequence[Probe]
+    async def _good_answers(
+        self, subject: CalibrationPlan, probes: Sequence[Probe]
     ) -> AsyncIterator[tuple[Probe, Attempt | None]]:
         """Answers that should be good, from all who can give one. They tell a bad agent from a blind judge."""
         project, first = self._project, probes[0]
-        for probe in probes[:_EXEMPLARS]:
+        for probe in probes[:_GOOD_ANSWERS]:
             caller = self.caller(probe.attempt, probe.number)
-            if not (sample := await exemplary(probe.metric.judge, probe.metric, probe.attempt, caller)):
+            if not (sample := await written_to_pass(probe.metric.judge, probe.metric, probe.attempt, caller)):
                 break
             yield probe, sample
         yield first, plain_fact(first.metric, first.attempt)
         if (model := project.spec.model) and not project.spec.target:
-            # Some judges can only grade. The agent lends its model, but not a limit that suits only its own answers.
+            # Some judges can only grade. The agent's model writes one, without the agent's own max_tokens.
             unbounded = model.model_validate(model.model_dump(exclude_unset=True, exclude={"max_tokens"}))
             writer = ModelJudge(project.catalog.model(unbounded), may_judge_itself=True)
-            yield first, await exemplary(writer, first.metric, first.attempt, self.caller(first.attempt, "writer"))
+            yield (
+                first,
+                await written_to_pass(writer, first.metric, first.attempt, self.caller(first.attempt, "writer")),
+            )
         # Measuring a judge is no reason to deploy anything.
         if not (project.spec.target and project.spec.target.deploy):
             for probe, spot, listed in zip(
-                probes[:_EXEMPLARS], subject.spots, cycle(project.search.candidates), strict=False
+                probes[:_GOOD_ANSWERS], subject.spots, cycle(project.search.candidates), strict=False
             ):
                 answered = await self._answer(spot.case, Candidate(listed.patch))
                 yield probe, spot.entry.attempt(spot.case, spot.turn, answered)
@@ -227,7 +233,7 @@ def _sizes(metric: JudgedMetric[Any]) -> tuple[int, int]:
     return _PROBES if metric.calls_per_grade == 1 else _PANEL_PROBES
 
 
-def _judged(entry: Entry) -> JudgedMetric[Any]:
+def _judged(entry: NamedMetric) -> JudgedMetric[Any]:
     if not isinstance(entry.metric, JudgedMetric):
         raise InputError(f"'{entry.key}' names both a judged metric and one of another kind. Rename one.")
     return entry.metric
@@ -247,11 +253,11 @@ def _label_sources(project: Project, keys: list[str]) -> dict[str, Any]:
     return labels
 
 
-def _labelled(project: Project, entry: Entry, source: Any, train: Sequence[Case]) -> list[tuple[Attempt, float]]:
+def _labelled(project: Project, entry: NamedMetric, source: Any, train: Sequence[Case]) -> list[tuple[Attempt, float]]:
     found = []
     for case, text, score in read_labels(source, project.file, project.suite.cases, train):
         attempt = entry.attempt(case, 0, (Answer(text, retrieved=case.turns[0].retrieval_context),))
-        usable = entry.metric.applies(attempt.turn) and _judged(entry).exhibit(attempt)
+        usable = entry.metric.applies(attempt.turn) and _judged(entry).blocks(attempt)
         if (failure := attempt.answer.failure) or not usable:
             cause = failure.message if failure else "it lacks a `ground_truth` or `retrieval_context`"
             raise InputError(

@@ -1,4 +1,4 @@
-"""A run's watch over its judges: calibration before the search, and drift during it."""
+"""Calibrates a run's judges before the search, and measures their drift during it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from evaltune.gateway.gateway import Gateway
 from evaltune.metrics.judges.calibration import Findings
 from evaltune.metrics.judges.probes import Probe
 from evaltune.rollouts.runner import Runner
-from evaltune.run.judges.calibrator import JudgeCalibrator, Subject, enlarged, subjects
+from evaltune.run.judges.calibrator import CalibrationPlan, JudgeCalibrator, enlarged, subjects
 from evaltune.run.project import Project
 from evaltune.search.allowance import FIRST_BATCH, held_out_samples, least_answers
 from evaltune.search.evidence import written_min_delta
@@ -60,7 +60,7 @@ class Judging:
             ) from None
         self._findings = {subject.key: findings for subject, findings in zip(planned, found, strict=True)}
         passed = not any(findings.problems for findings in found)
-        calibrator.adjourn(passed=passed)
+        calibrator.finish(passed=passed)
         if not passed:
             raise JudgeRejectedError(rejection(self.as_json() or {}))
         min_delta = self._min_delta(calibrator)
@@ -115,21 +115,21 @@ class Judging:
         if spec.acceptance.rule == "raw":
             return count_clusters(splits.train)
         price = calibrator.answer_price.plus(calibrator.judge_call_price, _judge_calls(self._project, splits))
-        room = self._gateway.budget.caps.holds(price.times(spec.acceptance.repeats))
-        return min(held_out_samples(room, splits, spec).gate, count_clusters(splits.validation))
+        affordable = self._gateway.budget.caps.holds(price.times(spec.acceptance.repeats))
+        return min(held_out_samples(affordable, splits, spec).gate, count_clusters(splits.validation))
 
     async def _check_drift(self, cycle: int, phase: str) -> None:
-        """Steers nothing, so it gives way to all else when money is short."""
+        """It decides nothing, so it is skipped when money is short."""
         calibrator, events = self._calibrator, self._gateway.events
         if not calibrator:
             return
-        name = f"drift/{calibrator.sitting}/{cycle}/{phase}"
-        if not (moment := self._gateway.ledger.decide(name, lambda: self._moment(name))):
+        name = f"drift/{calibrator.id}/{cycle}/{phase}"
+        if not (number := self._gateway.ledger.decide(name, lambda: self._check_number(name))):
             return
         anchors = self._anchors
         try:
             found = await together(
-                [calibrator.drift(probes, f"{cycle}/{phase}/{moment}") for probes in anchors.values()]
+                [calibrator.drift(probes, f"{cycle}/{phase}/{number}") for probes in anchors.values()]
             )
         except CapReachedError:
             return
@@ -147,12 +147,12 @@ class Judging:
                 )
                 events.notice(f"The judge of '{key}' has drifted by {drift:+.2f}. {effect}", warning=True)
 
-    def _moment(self, name: str) -> int:
+    def _check_number(self, name: str) -> int:
         """Tells this check from other runs' at the same point of their search. 0 skips it."""
         ledger = self._gateway.ledger
         graded_anew = any(purpose.role == "judge" for purpose in ledger.totals_by_purpose("paid"))
         if not graded_anew and (earlier := ledger.recall_earlier(name)):
-            # Every grade so far is an earlier run's, so that run's check is the one that speaks of them.
+            # Every grade so far is an earlier run's, so that run's check is the one that applies to them.
             return int(max(earlier))
         try:
             self._gateway.budget.require(self._check_price)
@@ -173,7 +173,7 @@ def rejection(judges: Mapping[str, Mapping[str, Any]]) -> str:
     return "\n".join(["A judge failed calibration, so the search was not started.", *lines, REMEDY])
 
 
-def _planned(project: Project, splits: Splits) -> list[Subject]:
+def _planned(project: Project, splits: Splits) -> list[CalibrationPlan]:
     if not (project.scorecard.judged and project.spec.evaluations.calibration.enabled):
         return []
     spec, smallest = project.search, subjects(project, splits.train, deciding=True)
@@ -188,9 +188,9 @@ def _judge_calls(project: Project, splits: Splits) -> float:
     return fmean(sum(e.metric.calls_per_grade for _, e in project.scorecard.plan(case)) for case in cases)
 
 
-def _calls(planned: Sequence[Subject]) -> int:
+def _calls(planned: Sequence[CalibrationPlan]) -> int:
     return sum(subject.calls + _anchor_calls(subject) for subject in planned)
 
 
-def _anchor_calls(subject: Subject) -> int:
+def _anchor_calls(subject: CalibrationPlan) -> int:
     return subject.anchors * subject.metric.calls_per_grade

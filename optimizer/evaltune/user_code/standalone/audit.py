@@ -36,8 +36,8 @@ class Audit:
         self._temporary = os.path.join(tempfile.gettempdir(), "")
         self._seen: set[tuple[str, str]] = set()
         self._new: list[tuple[str, str]] = []
-        # Opened in a way that may or may not write, such as a database. With how each looked at first.
-        self._doubtful: dict[str, object] = {}
+        # Opened in a way that may or may not write, such as a database. With each one's state at first.
+        self._maybe_written: dict[str, object] = {}
         self._lock = threading.RLock()
         # Where the whole environment was last copied, which is no use of any one variable.
         self._copied_at: tuple[int, int] | None = None
@@ -48,8 +48,8 @@ class Audit:
     def take(self) -> list[tuple[str, str]]:
         """What is new since the last time."""
         with self._lock:
-            for path in [path for path, look in self._doubtful.items() if _look(path) != look]:
-                del self._doubtful[path]
+            for path in [path for path, state in self._maybe_written.items() if _file_state(path) != state]:
+                del self._maybe_written[path]
                 self._note_path(WRITTEN, path)
             new, self._new = self._new, []
         return new
@@ -64,22 +64,22 @@ class Audit:
 
     def on_open(self, path: Any, mode: str | None, flags: int) -> None:
         if flags & os.O_RDWR and not flags & _WRITING:
-            self.on_doubtful(path)
+            self.on_read_or_write(path)
         else:
             self._note_path(WRITTEN if flags & _WRITING else FILE, path)
 
-    def on_doubtful(self, path: Any) -> None:
+    def on_read_or_write(self, path: Any) -> None:
         if path := self._note_path(FILE, path):
-            self._doubtful[path] = _look(path)
+            self._maybe_written[path] = _file_state(path)
 
     def on_database(self, path: Any) -> None:
-        self.on_doubtful(os.fsdecode(path).removeprefix("file:").partition("?")[0])
+        self.on_read_or_write(os.fsdecode(path).removeprefix("file:").partition("?")[0])
 
     def on_program(self, program: Any, arguments: Any, folder: Any, _: Any) -> None:
         words = arguments if isinstance(arguments, list | tuple) else [arguments]
         for word in (part for whole in words for part in (whole, *os.fsdecode(whole).split()[:32])):
             if os.path.isfile(path := os.path.join(os.fsdecode(folder or ""), os.fsdecode(word))):
-                self.on_doubtful(path)
+                self.on_read_or_write(path)
 
     def on_rename(self, source: Any, destination: Any, *_: Any) -> None:
         self._note_path(WRITTEN, source)
@@ -194,7 +194,7 @@ def _callers(most: int) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _look(path: str) -> object:
+def _file_state(path: str) -> object:
     """Changes with any write, also one to a database's log."""
     found = [os.stat(name) for name in (path, f"{path}-wal") if os.path.exists(name)]
     return [(status.st_size, status.st_mtime_ns) for status in found if status.st_size]

@@ -6,7 +6,7 @@ from evaltune.metrics.metric import Attempt
 from evaltune.spec.identity import digest
 
 # Texts by the name of their block, in the order in which they are shown.
-Exhibit = Mapping[str, str]
+Blocks = Mapping[str, str]
 
 SIDES = ("first", "second")
 
@@ -22,16 +22,16 @@ REFERENCE_RULE = (
 )
 
 
-def lay_out(exhibits: Sequence[Exhibit], salt: str = "") -> str:
-    """One exhibit, or two side by side with what they share shown once. `salt` changes only the tags' code."""
-    one = exhibits[0]
-    shared = [name for name in one if all(other.get(name) == one[name] for other in exhibits)]
-    if len(exhibits) > 1 and "answer" in shared:
+def lay_out(answers: Sequence[Blocks], salt: str = "") -> str:
+    """One answer, or two side by side with their shared blocks shown once. `salt` changes only the tags' code."""
+    one = answers[0]
+    shared = [name for name in one if all(other.get(name) == one[name] for other in answers)]
+    if len(answers) > 1 and "answer" in shared:
         shared.remove("answer")
     blocks = [(name, one[name]) for name in shared] + [
         (f"{side}_{name}", text)
-        for side, exhibit in zip(SIDES, exhibits, strict=False)
-        for name, text in exhibit.items()
+        for side, texts in zip(SIDES, answers, strict=False)
+        for name, text in texts.items()
         if name not in shared
     ]
     # To close its own block, a text would have to contain its own hash.

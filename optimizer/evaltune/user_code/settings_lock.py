@@ -7,31 +7,33 @@ from dataclasses import dataclass, field
 
 
 @dataclass(eq=False)
-class _Turn:
+class _Group:
     settings: str
     calls: int = 0
     begun: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Turns:
+class SettingsLock:
+    """Any number of calls may hold it at once, if their settings are the same."""
+
     def __init__(self) -> None:
         # The first is running.
-        self._queue: list[_Turn] = []
+        self._queue: list[_Group] = []
 
     @asynccontextmanager
-    async def take(self, settings: str) -> AsyncIterator[None]:
-        """A call joins the running turn only while no other waits, so that none waits for ever."""
+    async def hold(self, settings: str) -> AsyncIterator[None]:
+        """A call joins the running group only while no other group waits, so that none waits for ever."""
         joinable = self._queue[1:] or self._queue
-        if not (turn := next((turn for turn in joinable if turn.settings == settings), None)):
-            self._queue.append(turn := _Turn(settings))
+        if not (group := next((group for group in joinable if group.settings == settings), None)):
+            self._queue.append(group := _Group(settings))
             self._queue[0].begun.set()
-        turn.calls += 1
+        group.calls += 1
         try:
-            await turn.begun.wait()
+            await group.begun.wait()
             yield
         finally:
-            turn.calls -= 1
-            if not turn.calls:
-                self._queue.remove(turn)
+            group.calls -= 1
+            if not group.calls:
+                self._queue.remove(group)
                 if self._queue:
                     self._queue[0].begun.set()
