@@ -215,9 +215,9 @@ def test_context_is_written_once_for_each_passage_and_is_searched_but_not_shown(
 
 def test_anthropic_uses_the_embedding_provider(tmp_path, server, embeddings):
     provider = {"provider": "ollama", "name": "nomic-embed-text", "endpoint": server.url}
-    cases = write_facts(tmp_path, 2)
+    cases, tool = write_facts(tmp_path, 2), store(top_k=2)
     path = write_agent(
-        tmp_path, server.url, [store()], cases, provider="anthropic", metrics=CONTAINS, embedding_provider=provider
+        tmp_path, server.url, [tool], cases, provider="anthropic", metrics=CONTAINS, embedding_provider=provider
     )
     assert evaltune.evaluate(path, workers=0).loss == 0
     assert {request["model"] for request in embeddings.requests} == {"nomic-embed-text"}
