@@ -21,6 +21,11 @@ ROOM = 400_000
 SHORT = {"max_cycles": 1, "numeric_phase": {"max_trials": 3}, "textual_phase": {"max_trials": 2}}
 
 
+@pytest.fixture
+def fast(monkeypatch):
+    return fast_clock(monkeypatch)
+
+
 def calm_and_troubled(server, troubled):
     path = project(server.url, 60, axes=TEXT | HEAT, execution={"parallel_test_cases": 64}, **SHORT)
     calm = evaltune.optimize(path, workers=0, output_dir="calm")
@@ -31,7 +36,7 @@ def calm_and_troubled(server, troubled):
     return answers, len(server.answered) - answers
 
 
-def test_a_fifth_of_calls_refused_or_cut_changes_nothing(server):
+def test_a_fifth_of_calls_refused_or_cut_changes_nothing(server, fast):
     dice = Dice()
 
     def handler(request):
@@ -43,7 +48,7 @@ def test_a_fifth_of_calls_refused_or_cut_changes_nothing(server):
     assert calm <= troubled <= calm + 1
 
 
-def test_a_candidate_that_alone_is_throttled_keeps_its_score(server):
+def test_a_candidate_that_alone_is_throttled_keeps_its_score(server, fast):
     refused = set()
 
     def handler(request):
@@ -92,7 +97,7 @@ def test_a_failing_case_that_many_others_overtook_needs_no_answer_paid_twice(ser
     assert len(server.answered) == 39
 
 
-def test_a_case_that_is_known_to_fail_needs_no_further_answer_paid_twice(server):
+def test_a_case_that_is_known_to_fail_needs_no_further_answer_paid_twice(server, fast):
     async def handler(request):
         # Every pass is of the same six cases, and this one fails when the five others have been answered.
         while "<3>" in request.input and len({r.input for r in server.answered if r.system == request.system}) < 5:
@@ -155,7 +160,7 @@ def test_an_outage_stops_the_run_and_is_never_scored(server, fault):
     assert evaluate(server.url, 400).loss == 0
 
 
-def test_an_outage_on_the_very_last_call_is_not_blamed_on_it(server):
+def test_an_outage_on_the_very_last_call_is_not_blamed_on_it(server, fast):
     async def handler(request):
         while "<9>" in request.input and len(server.answered) < 9:
             await asyncio.sleep(0.01)
@@ -163,12 +168,12 @@ def test_an_outage_on_the_very_last_call_is_not_blamed_on_it(server):
 
     server.handler = handler
     with pytest.raises(RunStoppedError, match="max_outage"):
-        evaluate(server.url, 10, execution={"max_outage": 2})
+        evaluate(server.url, 10, execution={"max_outage": 10})
 
 
-def test_an_outage_that_ends_is_waited_out(server):
+def test_an_outage_that_ends_is_waited_out(server, fast):
     def handler(request):
-        down = server.requests[20:] and request.arrived < server.requests[20].arrived + 1
+        down = server.requests[20:] and request.arrived < server.requests[20].arrived + 10 / fast.speed
         return Fail(500) if down else right(request)
 
     server.handler = handler
@@ -188,10 +193,10 @@ def test_a_wait_beyond_max_outage_stops_at_once(server):
 
 @pytest.mark.parametrize("cap", [{"max_calls": 300}, {"max_usd": 0.04}, {"max_tokens": 30_000}], ids=str)
 @pytest.mark.parametrize("answers", [0, 25])
-def test_cut_calls_stop_a_capped_run_resumably_and_leave_it_money_for_a_gain(server, cap, answers):
+def test_cut_calls_stop_a_capped_run_resumably_and_leave_it_money_for_a_gain(server, fast, cap, answers):
     calls = itertools.count()
     server.handler = lambda request: router(request) if next(calls) < answers else CUT
-    settings = {"budget": cap, "execution": {"max_outage": 1.5}}
+    settings = {"budget": cap, "execution": {"max_outage": 10}}
     with pytest.raises(RunStoppedError, match="outage"):
         optimize(server.url, **settings)
     (folder,) = run_folders()
@@ -207,7 +212,7 @@ def test_a_cap_that_lost_calls_use_up_is_no_verdict(server):
         evaluate(server.url, 12, budget={"max_calls": 12}, execution={"parallel_test_cases": 1})
 
 
-def test_a_short_spell_that_takes_the_last_money_of_the_search_still_ends_in_a_verdict(server):
+def test_a_short_outage_that_takes_the_last_money_of_the_search_still_ends_in_a_verdict(server, fast):
     server.handler = lambda request: learner(request, gain=0.15)
     path = project(server.url, 200, budget={"max_calls": 200}, execution={"parallel_test_cases": 1})
     calm = evaltune.optimize(path, workers=0).summary
@@ -232,13 +237,13 @@ def test_calls_in_flight_hold_at_most_half_of_the_cap(server):
     assert server.most_in_flight <= 10
 
 
-def test_a_capped_run_outlasts_a_short_string_of_cuts(server):
+def test_a_capped_run_outlasts_a_short_string_of_cuts(server, fast):
     calls = itertools.count()
     server.handler = lambda request: CUT if 5 <= next(calls) < 16 else right(request)
     assert evaluate(server.url, 40, budget={"max_calls": 100}, execution={"parallel_test_cases": 1}).loss == 0
 
 
-def test_a_candidate_whose_calls_are_all_cut_is_no_outage_under_a_cap(server):
+def test_a_candidate_whose_calls_are_all_cut_is_no_outage_under_a_cap(server, fast):
     server.handler = lambda request: CUT if request.system == "cursed" else router(request)
     candidates = [{"instructions.inline": "plain"}, {"instructions.inline": "cursed"}]
     settings = {"axes": {}, "candidates": candidates, "acceptance": {"rule": "raw"}}

@@ -5,10 +5,13 @@ import random
 from contextlib import closing
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from evaltune.gateway.budget import NOTHING, Budget, CapReachedError, Spend
 from evaltune.gateway.ledger import Ledger, Purpose
 from evaltune.models.calls import FREE, Bill, Failure, Reply, Usage
+from tests.support.timing import ControlledClock
 
 PURPOSE = Purpose("agent", "model", "baseline")
 
@@ -54,6 +57,58 @@ def test_no_order_of_calls_passes_a_cap_or_leaves_one_waiting(seed):
     # At most one call has borrowed from what was set aside, and that one not a whole call.
     spare = budget.left.plus(budget.set_aside, -1)
     assert spare.calls >= 0 and spare.tokens >= -100 and spare.usd >= -0.1
+
+
+@given(st.lists(st.integers(1, 400), min_size=1, max_size=30), st.integers(400, 2000))
+def test_calls_in_flight_hold_at_most_half_of_a_cap_unless_one_goes_alone(sizes, cap):
+    budget, in_flight = Budget({"max_tokens": cap}), []
+
+    async def call(tokens):
+        await budget.reserve(worst := Spend(1, tokens), at_risk=True)
+        in_flight.append(tokens)
+        assert len(in_flight) == 1 or sum(in_flight) <= cap / 2
+        await asyncio.sleep(0)
+        in_flight.remove(tokens)
+        budget.settle(worst, NOTHING)
+
+    async def main():
+        await asyncio.wait_for(asyncio.gather(*map(call, sizes)), 20)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_minutes_count_time_at_work_over_all_resumes_and_not_between_them(tmp_path, seed):
+    dice, clock, worked = random.Random(seed), ControlledClock(), 0
+    clock.seconds = 0
+    while worked <= 600:
+        clock.seconds += dice.randint(0, 10_000)
+        with closing(Ledger(tmp_path / "ledger.sqlite", clock=clock)) as ledger:
+            budget = Budget({"max_minutes": 10}, *ledger.spent(), clock=clock)
+            asyncio.run(budget.reserve(NOTHING))
+            budget.settle(NOTHING, NOTHING)
+            clock.seconds += (seconds := dice.uniform(1, 300))
+            worked += seconds
+            assert budget.minutes_left == pytest.approx(10 - worked / 60)
+    with pytest.raises(CapReachedError, match="max_minutes"):
+        asyncio.run(budget.reserve(NOTHING))
+
+
+def test_the_last_word_on_a_decision_is_the_one_on_disk(tmp_path):
+    dice, expected = random.Random(0), {}
+    for _ in range(10):
+        with closing(Ledger(tmp_path / "ledger.sqlite")) as ledger:
+            assert ledger.recall_all("x/") == expected
+            for value in range(8):
+                if dice.random() < 0.2:
+                    ledger.commit()
+                name = dice.choice("ab")
+                if dice.random() < 0.4:
+                    ledger.forget(f"x/{name}")
+                    expected.pop(name, None)
+                else:
+                    ledger.remember(f"x/{name}", value)
+                    expected[name] = value
 
 
 @pytest.mark.parametrize("seed", range(5))

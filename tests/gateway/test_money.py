@@ -90,8 +90,8 @@ def test_a_cap_that_falls_inside_a_trial_leaves_the_gate_and_the_test_their_mone
     """From its second rewrite on, the agent's answers cost several times as much as was planned for."""
 
     def handler(request):
-        dear = request.role == "agent" and request.system.count("Step.") >= 2
-        return Say(learner(request, 0.38), usage=(190, 0, 0, 64) if dear else (50, 0, 0, 4), delay=0.01)
+        expensive = request.role == "agent" and request.system.count("Step.") >= 2
+        return Say(learner(request, 0.38), usage=(190, 0, 0, 64) if expensive else (50, 0, 0, 4), delay=0.01)
 
     server.handler = handler
     summary = optimize(server.url, 400, budget={"max_tokens": 15_000}).summary

@@ -78,7 +78,7 @@ def test_a_false_ceiling_is_reported_and_rising_bills_stay_under_the_cap_across_
     assert f"its {next(iter(ceiling))} is" in warnings_of(events)[0]
 
 
-def test_a_candidate_that_is_dearer_than_the_ceiling_shows_it_with_one_call():
+def test_a_candidate_that_costs_more_than_the_ceiling_shows_it_with_one_call():
     search = {"candidates": [{"params.level": 9}], "budget": {"max_usd": 3}}
     path = project(
         billing("0.01 if config.params.level == 1 else 0.5"), cases=60, target={"cost_max": 0.01}, search=search
@@ -96,7 +96,7 @@ def test_a_cap_that_calls_in_flight_have_passed_is_reported_with_the_final_amoun
     assert f"max_usd was passed: ${billed():.4f} was spent of $1.0000" in " ".join(warnings_of(events))
 
 
-def test_a_model_server_that_sets_a_new_record_on_each_call_stays_under_the_cap(server):
+def test_a_model_server_that_bills_more_on_each_call_stays_under_the_cap(server):
     tokens, events = (int(20_000 * 1.5**n) for n in itertools.count()), []
     server.handler = lambda request: Say(evals.right(request), usage=(next(tokens), 0, 0, 0))
     with suppress(RunStoppedError):

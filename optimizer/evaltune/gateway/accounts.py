@@ -22,10 +22,10 @@ _IN_FLIGHT, _WARNING = "in_flight", "warning/"
 class Reservation(NamedTuple):
     charge: int
     bill: Bill
+    # The worst case that the service gave, which `bill` exceeds after an overrun.
+    stated: Bill
     # Made by an earlier process, so the budget counts it as paid already.
     inherited: bool = False
-    # The worst case that the service gave, which `bill` exceeds after an overrun.
-    stated: Bill | None = None
 
 
 class CallAttempt(NamedTuple):
@@ -70,7 +70,7 @@ class Accounts:
         if at_risk:
             self._in_flight[charge] = service, stated
             self._note_in_flight()
-        return Reservation(charge, worst, stated=stated)
+        return Reservation(charge, worst, stated)
 
     def settle(self, reservation: Reservation, service: Service, outcome: Outcome | None) -> Bill:
         """What the call counts as. With no outcome it was lost in flight, and keeps its reservation."""
@@ -80,16 +80,16 @@ class Accounts:
             refused = Bill(calls=1) if outcome.fault == Fault.REJECTED else FREE
             bill = refused if outcome.fault and not outcome.value else service.bill(outcome.value)
             self.ledger.settle(reservation.charge, bill)
-            stated = reservation.stated or reservation.bill
-            self.warn(f"overrun/{service.name}", self._overruns.note(service, stated, bill, self.budget.caps))
+            if warning := self._overruns.note(service, reservation.stated, bill, self.budget.caps):
+                self.warn(f"overrun/{service.name}", warning)
         self._count(reservation, bill, lost=outcome is None)
         if self._overruns:
             self._warn_of_passed_caps()
         return bill
 
-    def warn(self, topic: str, message: str | None) -> None:
+    def warn(self, topic: str, message: str) -> None:
         """Keeps the latest message on a topic for the result."""
-        if message and self.ledger.recall(_WARNING + topic) != message:
+        if self.ledger.recall(_WARNING + topic) != message:
             self.ledger.remember(_WARNING + topic, message)
             self._new_warnings[topic] = message
 

@@ -178,7 +178,7 @@ class Batches:
             if not (service := services.get(record["service"])):
                 continue
             reservations = {
-                key: Reservation(charge, bill_of(amounts), inherited=True)
+                key: Reservation(charge, bill_of(amounts), bill_of(amounts), inherited=True)
                 for key, (charge, amounts) in record["reservations"].items()
             }
             batch = _Batch(service, name, record["id"], record["submitted_at"], reservations)

@@ -146,8 +146,8 @@ class Budget:
 
     @property
     def _spendable(self) -> Spend:
-        taken = self.paid.plus(self._reused.at_least(self.carried)).plus(self.held).plus(self.set_aside)
-        return self.caps.plus(taken, -1)
+        units = zip(self.caps, self.paid, map(max, self._reused, self.carried), self.held, self.set_aside, strict=True)
+        return Spend._make([cap - (paid + earlier + held + aside) for cap, paid, earlier, held, aside in units])
 
     def _has_room(self, worst: Spend, *, at_risk: bool) -> bool:
         wanted = self._reserved.plus(worst)

@@ -110,26 +110,28 @@ class Connections:
         service, project = self._members[job.service]
         redact = self._redactors[project]
         timestamp, began = self._clock.timestamp(), self._clock.now()
+        value: Mapping[str, Any] = {}
+        fault, message, retry_after = None, "", None
         try:
             connection = self._connections.get(job.service) or await self._open(job.service)
             async with self._clock.timeout(service.timeout):
-                value = await connection.send(job.payload, job.attempt)
-            outcome = Outcome(redact.reply(value))
+                answer = await connection.send(job.payload, job.attempt)
+            value = redact.reply(answer)
         except CallError as error:
-            outcome = Outcome({}, error.fault, error.message, error.retry_after)
+            fault, message, retry_after = error.fault, error.message, error.retry_after
         except TimeoutError:
-            outcome = Outcome({}, Fault.TIMEOUT, f"no answer within {service.timeout:g} s")
+            fault, message = Fault.TIMEOUT, f"no answer within {service.timeout:g} s"
         except EvaltuneError as error:
-            outcome = Outcome({}, Fault.FATAL, str(error))
+            fault, message = Fault.FATAL, str(error)
         except Exception as error:
-            outcome = Outcome({}, Fault.CUT, f"{type(error).__name__}: {error}")
-        seconds = service.latency(outcome.value, self._clock.now() - began)
+            fault, message = Fault.CUT, f"{type(error).__name__}: {error}"
+        seconds = service.latency(value, self._clock.now() - began)
         # Shortened last, because half of a key would no longer be recognized.
-        message = outcome.message and redact(outcome.message[: 10 * _LONGEST_MESSAGE])[:_LONGEST_MESSAGE]
+        message = message and redact(message[: 10 * _LONGEST_MESSAGE])[:_LONGEST_MESSAGE]
+        seen: Sequence[tuple[str, str]] = ()
         if (site := self._sites.get(job.service)) and site.seen:
-            outcome = outcome._replace(seen=site.seen[:])
-            site.seen.clear()
-        return outcome._replace(message=message, started=timestamp, seconds=seconds, worker=self._place.name)
+            seen, site.seen[:] = site.seen[:], []
+        return Outcome(value, fault, message, retry_after, timestamp, seconds, self._place.name, seen)
 
     async def aclose(self) -> None:
         await self._resources.aclose()

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping
 from functools import cache, partial
 from typing import Any
 
-from evaltune.errors import RunStoppedError
+from evaltune.errors import RunStoppedError, counted
 from evaltune.events import Events
 from evaltune.gateway.accounts import Accounts
 from evaltune.gateway.batches import Batches
@@ -51,7 +51,8 @@ class Gateway:
         self._batches = Batches(fleet, self._accounts, sender, events)
         self.deployments = DeploymentLock(fleet, ledger, budget.clock)
         self._pending: dict[str | None, PendingCall] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        # Also those of calls that nobody waits for any more.
+        self._tasks: dict[asyncio.Task[None], PendingCall] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._stopped: RunStoppedError | None = None
 
@@ -108,8 +109,14 @@ class Gateway:
     async def aclose(self) -> None:
         self._stop(RunStoppedError("The run has ended."))
         try:
-            await self._sender.drain()
-            if under_way := self._tasks | self._batches.submissions:
+            if paid_for := [task for task, each in self._tasks.items() if each.sending and each.call.service.billed]:
+                self.events.notice(
+                    f"Waiting for {counted(len(paid_for), 'call')} in flight, so that their answers are kept. "
+                    f"Ctrl-C leaves at once, and a resume then pays for them again.{self._sender.job_advice()}",
+                    warning=True,
+                )
+                await asyncio.wait(paid_for)
+            if under_way := self._tasks.keys() | self._batches.submissions:
                 await asyncio.wait(under_way, timeout=_GRACE_SECONDS)
         finally:
             if self._timer:
@@ -132,8 +139,7 @@ class Gateway:
             self._tick()
         self._pending[pending.key] = pending
         pending.task = task = asyncio.create_task(self._run(pending))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks[task] = pending
 
     async def _run(self, pending: PendingCall) -> None:
         try:
@@ -145,6 +151,8 @@ class Gateway:
         except Exception as error:
             self._end(pending, error)
         finally:
+            assert pending.task
+            del self._tasks[pending.task]
             self._end(pending, None)
 
     async def _obtain(self, pending: PendingCall) -> Reply | None:
@@ -181,6 +189,8 @@ class Gateway:
         assert pending.task
         self._end(pending, error)
         pending.task.cancel()
+        # A task that is cancelled before its first step never runs its `finally`.
+        pending.task.add_done_callback(lambda task: self._tasks.pop(task, None))
 
     def _stop(self, reason: RunStoppedError) -> None:
         """Starts no more calls, and lets those in flight finish."""

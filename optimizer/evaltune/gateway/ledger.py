@@ -43,6 +43,7 @@ _AMOUNTS = ("calls", *Usage._fields, "usd", "list_usd")
 _SUMS = ", ".join(f"TOTAL({column})" for column in _AMOUNTS)
 _CHARGE = f"INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?{', ?' * len(_AMOUNTS)})"
 _SETTLE = f"UPDATE charges SET state = 'paid', {', '.join(f'{column} = ?' for column in _AMOUNTS)} WHERE id = ?"
+_DECIDE = "INSERT OR REPLACE INTO decisions VALUES (?, ?)"
 _SPENT = "state IN ('paid', 'open')"
 _MINUTES = "minutes"
 
@@ -73,10 +74,10 @@ class Ledger:
                 raise damaged(path, str(error)) from None
             raise
         # In memory, because most questions are answered with no, and must not wait for a commit.
-        self._keys: set[str] = {
-            key for (key,) in db.execute("SELECT key FROM replies UNION ALL SELECT key FROM scores")
-        }
+        self._keys = {key for (key,) in db.execute("SELECT key FROM replies UNION ALL SELECT key FROM scores")}
         self._decisions: dict[str, bytes] = dict(db.execute("SELECT name, value FROM decisions"))
+        # Decisions that are not written yet. Some change with every call, and only the latest value is needed.
+        self._unwritten: dict[str, bytes] = {}
         self._charges = itertools.count(1 + (db.execute("SELECT MAX(id) FROM charges").fetchone()[0] or 0))
         self._writes: list[tuple[str, Sequence[Any]]] = []
         self._thread = ThreadPoolExecutor(1, "ledger")
@@ -185,11 +186,11 @@ class Ledger:
         return chosen  # type: ignore[no-any-return]
 
     def remember(self, name: str, value: Any) -> None:
-        self._decisions[name] = encoded = orjson.dumps(value)
-        self._write("INSERT OR REPLACE INTO decisions VALUES (?, ?)", name, encoded)
+        self._decisions[name] = self._unwritten[name] = orjson.dumps(value)
 
     def forget(self, name: str) -> None:
         if self._decisions.pop(name, None):
+            self._unwritten.pop(name, None)
             self._write("DELETE FROM decisions WHERE name = ?", name)
 
     def recall(self, name: str) -> Any:
@@ -200,7 +201,8 @@ class Ledger:
         return {name[len(prefix) :]: self.recall(name) for name in self._decisions if name.startswith(prefix)}
 
     def recall_earlier(self, name: str) -> list[Any]:
-        return [value for db in self._earlier if (value := _recall(db, name)) is not None]
+        rows = (row for db in self._earlier for row in db.execute("SELECT value FROM decisions WHERE name = ?", [name]))
+        return [value for (blob,) in rows if (value := orjson.loads(blob)) is not None]
 
     async def committed(self) -> None:
         """Returns once all that was written before is on disk."""
@@ -243,7 +245,8 @@ class Ledger:
             if self._committing:
                 self._committing.result()
                 self._committing = None
-            writes, self._writes = self._writes, []
+            writes = self._writes + [(_DECIDE, decision) for decision in self._unwritten.items()]
+            self._writes, self._unwritten = [], {}
             for statement, values in writes:
                 self._db.execute(statement, values)
         except sqlite3.Error as error:
@@ -293,11 +296,6 @@ def _scores(db: sqlite3.Connection, key: str) -> StoredScores | None:
         if row := db.execute("SELECT scores, calls FROM scores WHERE key = ?", (key,)).fetchone():
             return row[0], orjson.loads(row[1])
     return None
-
-
-def _recall(db: sqlite3.Connection, name: str) -> Any:
-    row = db.execute("SELECT value FROM decisions WHERE name = ?", (name,)).fetchone()
-    return orjson.loads(row[0]) if row else None
 
 
 def amounts_of(bill: Bill) -> tuple[float, ...]:

@@ -61,7 +61,8 @@ class Retries:
                 # A cap that is reached ends the run for good, with a verdict that the outage would have decided.
                 breaker.stop_if_too_much_is_lost()
                 raise
-            if pending.costly_probe and breaker.costly_probes:
+            # Nothing more is sent for a call that nobody waits for. A health check has no key, and no waiter.
+            if pending.costly_probe and breaker.costly_probes and (pending.wanted or not pending.key):
                 if breaker.costly_probes == 1:
                     # All the calls that wait may be one candidate's, and fail on their own.
                     await self._health_check(pending)

@@ -37,10 +37,7 @@ class Sender:
         self._fleet, self._accounts, self._events = fleet, accounts, events
         self._ledger, self._clock = accounts.ledger, accounts.budget.clock
         self._first_calls = _FirstCalls(self._clock)
-        # Services that have answered, and the billed calls that are with a worker.
         self._answered: set[str] = set()
-        self._sending: set[PendingCall] = set()
-        self._returned = asyncio.Event()
 
     async def attempt(self, pending: PendingCall, breaker: CircuitBreaker, *, urgent: bool) -> CallAttempt:
         """Its reply, if it has one, is on disk when this returns."""
@@ -48,7 +45,7 @@ class Sender:
             self._accounts.lost_before = 0
             self._events.notice(
                 f"{counted(lost, 'call was', 'calls were')} in flight when this run last stopped. They count at "
-                f"their worst-case price, and those that are still needed are sent again.{self._job_advice()}",
+                f"their worst-case price, and those that are still needed are sent again.{self.job_advice()}",
                 warning=True,
             )
         if not pending.call.service.billed:
@@ -71,24 +68,13 @@ class Sender:
         call, (outcome, bill, _) = pending.call, attempt
         if not outcome.fault:
             self._accounts.itemize(pending, outcome)
-            self._accounts.warn(f"estimate/{call.service.name}", call.service.billing_warning(outcome.value))
+            if warning := call.service.billing_warning(outcome.value):
+                self._accounts.warn(f"estimate/{call.service.name}", warning)
         for warning in self._accounts.take_warnings():
             self._events.notice(warning, warning=True)
         self._events.emit("call", call=call, scope=pending.scope, outcome=outcome, bill=bill, workers=self._fleet.size)
 
-    async def drain(self) -> None:
-        """Waits for the answers that are being paid for. Each call ends by its own time-out."""
-        if self._sending:
-            self._events.notice(
-                f"Waiting for {counted(len(self._sending), 'call')} in flight, so that their answers are kept. "
-                f"Ctrl-C leaves at once, and a resume then pays for them again.{self._job_advice()}",
-                warning=True,
-            )
-        while self._sending:
-            self._returned.clear()
-            await self._returned.wait()
-
-    def _job_advice(self) -> str:
+    def job_advice(self) -> str:
         timeouts = [file.spec.target.timeout or 0 for c in self._fleet.catalogs if (file := c.file).spec.target]
         longest, seconds = max([self._fleet.execution.llm_timeout, *timeouts]), stop_wait_seconds()
         if seconds is None or seconds >= longest:
@@ -147,11 +133,8 @@ class Sender:
                 accounts.release(reservation)
                 raise
             try:
-                self._sending.add(pending)
                 outcome = _checked(pending, await self._send(pending))
             finally:
-                self._sending.discard(pending)
-                self._returned.set()
                 bill = accounts.settle(reservation, service, outcome)
             breaker.record(pending, attempt := CallAttempt.of(outcome, bill))
         finally:

@@ -68,9 +68,9 @@ class AnthropicApi(ModelApi):
                 for tool in prompt.tools
             ]
         if model.takes_sampling:
-            # These models refuse a request that has both. At 1, or with no heat, top_p changes nothing.
-            by_heat = model.top_p in (None, 1) or model.temperature == 0
-            body |= {"temperature": model.temperature} if by_heat else {"top_p": model.top_p}
+            # These models refuse a request that has both. At 1, or at temperature 0, top_p changes nothing.
+            by_temperature = model.top_p in (None, 1) or model.temperature == 0
+            body |= {"temperature": model.temperature} if by_temperature else {"top_p": model.top_p}
         output: dict[str, Any] = {"effort": model.effort} if model.effort else {}
         if prompt.schema:
             output["format"] = {"type": "json_schema", "schema": closed(as_object(prompt.schema))}

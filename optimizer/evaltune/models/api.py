@@ -23,7 +23,7 @@ _PREAMBLE_TOKENS = 1024
 # Rounding up lets many calls share one cached price.
 _TOKEN_STEP = 64
 # So many replies that no model wrote, and never one that a model did, mean a wrong address.
-_STRANGE_REPLIES = 8
+_INVALID_REPLIES = 8
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class SdkConnection:
     path: str
     condense: Callable[[Any], dict[str, Any]]
     _answered: bool = False
-    _strange_replies: int = 0
+    _invalid_replies: int = 0
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
         with self.faults(payload):
@@ -122,7 +122,7 @@ class SdkConnection:
         try:
             value = self.condense(orjson.loads(body))
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise self._strange(body) from None
+            raise self._invalid(body) from None
         self._answered = True
         if not any(value.get("usage", [True])):
             # Counted as nothing, it would slip under every cap.
@@ -139,11 +139,11 @@ class SdkConnection:
         except self.sdk.APIConnectionError as error:
             raise network_error(error) from None
 
-    def _strange(self, body: bytes) -> CallError:
+    def _invalid(self, body: bytes) -> CallError:
         """A proxy's page, say. It may have been billed, like any answer that did not arrive."""
-        self._strange_replies += 1
+        self._invalid_replies += 1
         message = f"the reply is not a model's answer: {body!r}"
-        if self._answered or self._strange_replies < _STRANGE_REPLIES:
+        if self._answered or self._invalid_replies < _INVALID_REPLIES:
             return CallError(Fault.CUT, message)
         return CallError(Fault.FATAL, f"no model answers there. Check `endpoint`; {message}")
 
