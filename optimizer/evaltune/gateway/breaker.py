@@ -15,8 +15,7 @@ from evaltune.gateway.accounts import CallAttempt
 from evaltune.gateway.budget import NOTHING, Budget, Spend
 from evaltune.gateway.connections import LOST, Outcome
 from evaltune.gateway.crashes import Crashes, Streak
-from evaltune.gateway.limiter.pace import CallResult, Dispatch
-from evaltune.gateway.pending import PendingCall
+from evaltune.gateway.pending import CallResult, Dispatch, PendingCall
 from evaltune.models.calls import Call, Fault
 
 # First attempts that must fail in a row, in the order of sending, to open it.

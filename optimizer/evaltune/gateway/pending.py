@@ -3,11 +3,14 @@
 import asyncio
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from evaltune.gateway.ledger import Purpose
 from evaltune.models.calls import Call, Reply
 from evaltune.spec.cases import Case
+
+# `throttled` is a 429 or 529. `failed` is a network error, another 5xx or a time-out. `unused` was never sent.
+CallResult = Literal["ok", "throttled", "failed", "unused"]
 
 
 class Studied(NamedTuple):
@@ -66,3 +69,17 @@ class PendingCall:
     def purpose(self) -> Purpose:
         call, scope = self.call, self.scope
         return Purpose(call.role, call.service.name, scope.phase, scope.case.tags if scope.case else ())
+
+
+@dataclass(slots=True)
+class Dispatch:
+    """One attempt, as the limiter and the circuit breaker see it."""
+
+    time: float
+    others: int  # in flight when it was sent
+    retry: bool  # it has failed before, maybe for reasons of its own, so its refusal is no evidence
+    number: int = 0  # among its circuit breaker's first attempts
+    costly_probe: bool = False
+    interval: object = None  # in which the limiter sent it
+    index: int = 0  # among that interval's calls
+    refused: bool = False

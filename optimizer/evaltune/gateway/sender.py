@@ -15,8 +15,7 @@ from evaltune.gateway.clock import Clock
 from evaltune.gateway.connections import Outcome
 from evaltune.gateway.crashes import EXCEPTIONS
 from evaltune.gateway.fleet import Fleet
-from evaltune.gateway.limiter.pace import CallResult
-from evaltune.gateway.pending import PendingCall
+from evaltune.gateway.pending import CallResult, PendingCall
 from evaltune.models.calls import FREE, Call, CallError, Fault
 from evaltune_cluster.jobs import STOP_WAIT, stop_wait_seconds
 

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from evaltune.gateway.breaker import BreakerState, CircuitBreaker
 from evaltune.gateway.clock import Clock, default_clock
-from evaltune.gateway.limiter.pace import CallResult, Dispatch, Pace, Spacing
+from evaltune.gateway.limiter.pace import Pace, Spacing
+from evaltune.gateway.pending import CallResult, Dispatch
 
 _MINUTE = 60.0
 _PROBE_CHOICES = 16

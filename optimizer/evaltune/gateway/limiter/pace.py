@@ -1,6 +1,6 @@
 """Find a limit that the server does not state, from nothing but its refusals.
 
-Time is cut into intervals. An interval ends when refusals bunch up more than chance explains. The server was
+Time is cut into intervals. One ends when refusals bunch up more than chance explains. The server was
 saturated at both of its ends, so what it accepted in between measures its rate. The next interval starts just
 under that rate and creeps over it. Where refusals may be mere noise, a short trial at a much lower rate
 decides: if they go on all the same, slowing down is useless, and the lane returns to full speed.
@@ -12,12 +12,9 @@ import bisect
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Literal
 
 from evaltune.gateway.limiter.width import Width
-
-# `throttled` is a 429 or 529. `failed` is a network error, another 5xx or a time-out. `unused` was never sent.
-CallResult = Literal["ok", "throttled", "failed", "unused"]
+from evaltune.gateway.pending import Dispatch
 
 _SLOW_START_CALLS = 256
 _HARMLESS_SHARE = 0.01
@@ -45,18 +42,6 @@ class Spacing:
 
     def give_back(self, rate: float) -> None:
         self.opens_at -= 1 / rate
-
-
-@dataclass(slots=True)
-class Dispatch:
-    time: float
-    others: int  # in flight when it was sent
-    retry: bool  # it has failed before, maybe for reasons of its own, so its refusal is no evidence
-    number: int = 0  # among its circuit breaker's first attempts
-    costly_probe: bool = False
-    interval: _Interval | None = None
-    index: int = 0  # among its interval's calls
-    refused: bool = False
 
 
 @dataclass
@@ -120,8 +105,8 @@ class Pace:
 
     def accepted(self, call: Dispatch) -> None:
         self.width.accepted(call.others)
-        if call.retry and call.interval:
-            call.interval.retries_accepted += 1
+        if call.retry and call.interval is self._interval:
+            self._interval.retries_accepted += 1
 
     def refused(self, call: Dispatch, now: float) -> None:
         interval, call.refused = self._interval, True
