@@ -12,48 +12,49 @@ import tempfile
 import threading
 import time
 from collections.abc import Awaitable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from evaltune_cluster import shipping
-from evaltune_cluster.channel import HEARTBEAT_SECONDS, Channel, Message
+from evaltune_cluster.channel import HEARTBEAT_SECONDS, Message, MessageChannel
 from evaltune_cluster.objects import Packed, unpack
-from evaltune_cluster.pool import Place, Worker
+from evaltune_cluster.pool import Place, PoolWorker
 
 # The two jobs that are not the worker's own.
 PREPARE, CLOSE = "prepare", "close"
 
 
-class Setup(NamedTuple):
+class ActorSetup(NamedTuple):
     """All that an actor needs to build its worker. It may hold secrets."""
 
     make_worker: Packed
     roots: Mapping[str, Path]
     # On the driver's own machine: its environment and working directory. None on a joined cluster.
-    surroundings: tuple[Mapping[str, str], str] | None
+    local_environment: tuple[Mapping[str, str], str] | None
     lease: float  # jobs that took longer than this to arrive are not started
     stuck_after: float
 
 
-class Host:
-    _channel: Channel
+class ActorRuntime:
+    _channel: MessageChannel
 
-    def __init__(self, name: str, setup: Setup, archives: Mapping[str, bytes]) -> None:
+    def __init__(self, name: str, setup: ActorSetup, archives: Mapping[str, bytes]) -> None:
         self._name, self._setup, self._folders = name, setup, setup.roots
         self._copies: tempfile.TemporaryDirectory[str] | None = None
-        if setup.surroundings:
-            environment, directory = setup.surroundings
+        if setup.local_environment:
+            environment, directory = setup.local_environment
             os.environ.update(environment)
             os.chdir(directory)
         else:
             self._copies = tempfile.TemporaryDirectory(prefix="evaltune-", ignore_cleanup_errors=True)
             self._folders = shipping.unpack(archives, Path(self._copies.name))
-        self._worker: Worker | None = None
+        self._worker: PoolWorker | None = None
         self._outgoing: list[Message] = []
-        self._news = threading.Condition()
+        self._has_messages = threading.Condition()
         self._latest_call = 0
         self._loop = asyncio.new_event_loop()
-        self._loop.call_soon(lambda: setattr(self, "_channel", Channel(self._post, self._handle)))
+        self._loop.call_soon(lambda: setattr(self, "_channel", MessageChannel(self._post, self._handle)))
         self._beat()
         threading.Thread(target=self._serve, name="worker", daemon=True).start()
 
@@ -68,10 +69,10 @@ class Host:
             raise TimeoutError("a job has blocked its event loop")
         if messages:
             self._loop.call_soon_threadsafe(self._receive, pickle.loads(messages), heard)
-        with self._news:
+        with self._has_messages:
             self._latest_call = max(self._latest_call, call)
-            self._news.notify_all()
-            self._news.wait_for(lambda: self._outgoing or self._latest_call > call, HEARTBEAT_SECONDS)
+            self._has_messages.notify_all()
+            self._has_messages.wait_for(lambda: self._outgoing or self._latest_call > call, HEARTBEAT_SECONDS)
             outgoing, self._outgoing = self._outgoing, []
         return time.monotonic(), pickle.dumps(outgoing) if outgoing else b""
 
@@ -92,6 +93,8 @@ class Host:
     def _handle(self, job: Any) -> Awaitable[Any]:
         if job in (PREPARE, CLOSE):
             return self._prepare() if job == PREPARE else self._close()
+        if isinstance(job, partial):
+            return asyncio.to_thread(job)
         assert self._worker
         return self._worker.run(job)
 
@@ -113,7 +116,7 @@ class Host:
                 self._copies.cleanup()
 
     def _post(self, message: Message) -> None:
-        with self._news:
+        with self._has_messages:
             self._outgoing.append(message)
             first = len(self._outgoing) == 1
         if first:
@@ -121,5 +124,5 @@ class Host:
             self._loop.call_soon(self._announce)
 
     def _announce(self) -> None:
-        with self._news:
-            self._news.notify_all()
+        with self._has_messages:
+            self._has_messages.notify_all()

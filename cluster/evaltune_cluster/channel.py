@@ -17,7 +17,7 @@ REQUEST, RESPONSE, ERROR, CANCEL = range(4)
 Message = tuple[int, int, Any]
 
 
-class Channel:
+class MessageChannel:
     """One end. `post` queues a message for the other end, and `handle` serves that end's requests."""
 
     def __init__(self, post: Callable[[Message], None], handle: Callable[[Any], Awaitable[Any]]) -> None:

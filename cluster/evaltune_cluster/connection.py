@@ -19,47 +19,39 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from evaltune_cluster import private_api
 from evaltune_cluster.errors import ClusterError
 
 T = TypeVar("T")
 
-# Ray reads these from the environment when it is imported, which may have happened already.
-_DRIVER_CONSTANTS = {
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,  # it would take over SIGTERM
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,  # `uv run` would upload the working directory, `.env` and all
-}
-_NODE_SETTINGS = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # the user's code keeps its GPUs
-}
 _REACH_SECONDS = 5
 
 
 @dataclass
-class _Session:
+class _RaySession:
     address: str | None
     remote: bool = False
     users: int = 0
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
 
-_session: _Session | None = None
+_session: _RaySession | None = None
 _calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 _thread_lock = threading.Lock()
 
 
-class Connection:
-    """One pool's hold on Ray."""
+class RayConnection:
+    """One pool's use of the connection."""
 
-    def __init__(self) -> None:
+    def __init__(self, notify: Callable[[str], object]) -> None:
+        self._notify = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, notify)
         self.remote = False
         self._held = False
 
@@ -83,7 +75,7 @@ class Connection:
         global _session
         address = None if address == "local" else address
         if _session is None:
-            _session = _connect(address, cpus)
+            _session = _connect(address, cpus, self._notify)
         elif address not in (None, "auto", _session.address):
             raise ClusterError(f"Cannot join {address}: another run in this process uses a different Ray.")
         _session.users += 1
@@ -99,54 +91,55 @@ class Connection:
                 ending.undo.close()
 
 
-def _connect(address: str | None, cpus: int) -> _Session:
+def _connect(address: str | None, cpus: int, notify: Callable[[str], object]) -> _RaySession:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        return _borrow(address)
+        return _use_existing(address)
     with contextlib.ExitStack() as undo:
         if address:
             _join(address, undo)
         else:
-            _embed(cpus, undo)
-        return _Session(address, remote=address is not None, undo=undo.pop_all())
+            _embed(cpus, notify, undo)
+        return _RaySession(address, remote=address is not None, undo=undo.pop_all())
 
 
-def _borrow(address: str | None) -> _Session:
+def _use_existing(address: str | None) -> _RaySession:
     import ray
 
-    node = ray._private.worker._global_node
-    if node is None:
+    if (started_here := private_api.started_here()) is None:
         raise ClusterError("This process uses Ray Client. Run evaltune on the cluster, with `ray job submit`.")
-    if address not in (None, "auto") and str(address).rpartition(":")[2] != node.gcs_address.rpartition(":")[2]:
+    head = ray.get_runtime_context().gcs_address
+    if address not in (None, "auto") and str(address).rpartition(":")[2] != head.rpartition(":")[2]:
         raise ClusterError(
-            f"Cannot join {address}: this process is connected to Ray at {node.gcs_address}. "
+            f"Cannot join {address}: this process is connected to Ray at {head}. "
             "Call ray.shutdown() first, or give no address."
         )
-    return _Session(address, remote=not node.is_head())
+    return _RaySession(address, remote=not started_here)
 
 
-def _embed(cpus: int, undo: contextlib.ExitStack) -> None:
-    login = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    start = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+def _embed(cpus: int, notify: Callable[[str], object], undo: contextlib.ExitStack) -> None:
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    start = "import sys; sys.path.append(sys.argv[1]); from evaltune_cluster import embedded; embedded.main()"
     node = subprocess.Popen(
-        [sys.executable, "-P", "-c", start, str(Path(__file__).with_name("embedded.py")), str(cpus)],
+        [sys.executable, "-P", "-c", start, str(Path(__file__).parents[1]), str(cpus)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env={**os.environ, **_NODE_SETTINGS, **login},
+        env={**os.environ, **private_api.NODE_VARIABLES, **token},
         start_new_session=True,
         text=True,
     )
     undo.enter_context(node)
     undo.callback(node.terminate)  # A forked child of the driver may hold the pipe open.
-    undo.enter_context(_constants({"ENABLE_RAY_CLUSTER": False}))  # This imports Ray while the node starts.
+    undo.enter_context(private_api.constants(private_api.LOOPBACK_CONSTANTS))  # This imports Ray while the node starts.
     assert node.stdout
     reply = node.stdout.readline().strip()
     if not reply or reply.startswith("!"):
         cause = reply.lstrip("! ") or "its process ended"
         raise ClusterError(f"Ray did not start: {cause}. Use --workers 0 to run without it.")
-    undo.callback(_reload_login)
-    undo.enter_context(_overridden(os.environ, login))
-    _reload_login()
+    undo.callback(private_api.reload_token)
+    undo.enter_context(private_api.overridden(os.environ, token))
+    if not private_api.reload_token():
+        notify("Before version 2.52 Ray has no tokens, so other users of this machine can reach this run's workers.")
     try:
         _init(reply, undo)
     except Exception as error:
@@ -154,21 +147,17 @@ def _embed(cpus: int, undo: contextlib.ExitStack) -> None:
 
 
 def _join(address: str, undo: contextlib.ExitStack) -> None:
-    import ray
-    from ray._private import services
-
     if "://" in address:
         raise ClusterError(
             f"Cannot join {address}: give the head's HOST:PORT (port 6379 by default) or `auto`, "
             "on a machine of the cluster. From elsewhere, use `ray job submit`."
         )
     try:
-        head = services.canonicalize_bootstrap_address(address)
+        head = private_api.head_address(address)
         # Ray would try a silent address for minutes, and aborts the process on a machine with no node.
         where = urlsplit(f"//{head}")
         socket.create_connection((where.hostname, where.port or 0), _REACH_SECONDS).close()
-        nodes = ray._raylet.GcsClient(head).get_all_node_info(timeout=_REACH_SECONDS).values()
-        if not any(node.state == node.ALIVE and os.path.exists(node.raylet_socket_name) for node in nodes):
+        if not private_api.has_node_here(head, _REACH_SECONDS):
             raise ConnectionError(
                 f"this machine is not one of its nodes. Run `ray start --address={head} --num-cpus=0` "
                 "here first, or use `ray job submit`"
@@ -182,39 +171,12 @@ def _join(address: str, undo: contextlib.ExitStack) -> None:
 def _init(address: str, undo: contextlib.ExitStack) -> None:
     import ray
 
-    undo.enter_context(_constants(_DRIVER_CONSTANTS))
-    undo.callback(ray.shutdown)
+    undo.enter_context(private_api.constants(private_api.DRIVER_CONSTANTS))
+    undo.callback(private_api.sigterm_kept()(ray.shutdown))
     if not faulthandler.is_enabled():
         undo.callback(faulthandler.disable)
-    # That listener prints to stdout, which is for results. The pool tells of lost workers itself.
-    with _overridden(vars(ray._private.worker), {"listen_error_messages": lambda *_: None}):
+    with private_api.no_error_listener(), private_api.sigterm_kept():
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-
-
-def _reload_login() -> None:
-    """Ray reads its authentication settings once, and keeps them."""
-    import ray
-
-    ray._raylet.Config.initialize("")
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
-
-
-def _constants(values: Mapping[str, bool]) -> contextlib.AbstractContextManager[None]:
-    from ray._private import ray_constants
-
-    return _overridden(vars(ray_constants), values)
-
-
-@contextlib.contextmanager
-def _overridden(settings: MutableMapping[str, T], values: Mapping[str, T]) -> Iterator[None]:
-    before = {name: settings[name] for name in values if name in settings}
-    settings.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            settings.pop(name, None)
-        settings.update(before)
 
 
 def _in_order(function: Callable[[], T]) -> asyncio.Future[T]:

@@ -13,9 +13,10 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
-from typing import Any
 
 import psutil
+
+from evaltune_cluster import private_api
 
 _END_SECONDS = 5
 _OBJECT_STORE_BYTES = 200 * 2**20
@@ -23,14 +24,15 @@ _OBJECT_STORE_BYTES = 200 * 2**20
 _LONGEST_TEMP_DIR = 16
 
 
-def main(cpus: int) -> None:
+def main() -> None:
+    cpus = int(sys.argv[-1])
     reply = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     parent = tempfile.gettempdir()
     scratch = Path(tempfile.mkdtemp(prefix="evaltune", dir=parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp"))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        node = _start_node(cpus, scratch)
+        node = private_api.start_node(cpus, _OBJECT_STORE_BYTES, str(scratch))
         print(node.gcs_address, file=reply, flush=True)
         sys.stdin.read()
     except Exception as error:
@@ -40,33 +42,6 @@ def main(cpus: int) -> None:
         _end_session()
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
-
-
-def _start_node(cpus: int, scratch: Path) -> Any:
-    from ray._private import node, parameter, utils
-
-    class PrivateNode(node.Node):  # type: ignore[misc]
-        def start_api_server(self, **_: Any) -> None:
-            """Start no dashboard process: even when disabled, it calls cloud metadata addresses."""
-
-    # This puts the node's agent in its minimal mode, which starts faster and serves no metrics.
-    utils.get_dashboard_dependency_error = ImportError
-    parameters = parameter.RayParams(
-        num_cpus=cpus,
-        num_gpus=0,
-        object_store_memory=_OBJECT_STORE_BYTES,
-        temp_dir=str(scratch),
-        include_dashboard=False,
-        include_log_monitor=False,
-        no_monitor=True,
-        _system_config={
-            "enable_metrics_collection": False,
-            "task_events_report_interval_ms": 0,
-            # Ray would kill workers when other programs fill the machine's memory.
-            "memory_monitor_refresh_ms": 0,
-        },
-    )
-    return PrivateNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True)
 
 
 def _end_session() -> None:
@@ -85,7 +60,3 @@ def _end_session() -> None:
         if not running:
             return
         time.sleep(0.02)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))

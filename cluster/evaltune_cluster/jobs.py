@@ -2,13 +2,13 @@
 
 import os
 
+from evaltune_cluster.private_api import JOB_VARIABLE
+
 STOP_WAIT = "RAY_JOB_STOP_WAIT_TIME_S"
 _DEFAULT_STOP_WAIT = "3"
-# Ray's job supervisor sets it for the command that it starts, which also inherits the supervisor's `STOP_WAIT`.
-_IN_A_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
 def stop_wait_seconds() -> int | None:
     """How long `ray job stop` waits between SIGTERM and SIGKILL. None outside a job."""
     seconds = os.environ.get(STOP_WAIT, _DEFAULT_STOP_WAIT)
-    return int(seconds) if _IN_A_JOB in os.environ and seconds.isdecimal() else None
+    return int(seconds) if JOB_VARIABLE in os.environ and seconds.isdecimal() else None

@@ -9,7 +9,7 @@ import pickle
 from concurrent.futures import Future
 from typing import Any
 
-from evaltune_cluster.channel import HEARTBEAT_SECONDS, REQUEST, Channel, Message
+from evaltune_cluster.channel import HEARTBEAT_SECONDS, REQUEST, Message, MessageChannel
 from evaltune_cluster.errors import NotStartedError, WorkerLostError
 from evaltune_cluster.pool import Serve
 
@@ -45,13 +45,13 @@ def actor_class() -> type:
         def load(self, name: str, setup: Any, archives: Any) -> float:
             import time
 
-            from evaltune_cluster.actor import Host
+            from evaltune_cluster.actor import ActorRuntime
 
-            self.host = Host(name, setup, archives)
+            self.runtime = ActorRuntime(name, setup, archives)
             return time.monotonic()
 
         def exchange(self, call: int, heard: float, messages: bytes) -> tuple[float, bytes]:
-            return self.host.exchange(call, heard, messages)
+            return self.runtime.exchange(call, heard, messages)
 
     return EvaltuneWorker
 
@@ -90,7 +90,7 @@ class Link:
         self._heard = clock
         self._loop = asyncio.get_running_loop()
         self.lost: asyncio.Future[str] = self._loop.create_future()
-        self._channel = Channel(self._post, lambda request: serve(request, self))
+        self._channel = MessageChannel(self._post, lambda request: serve(request, self))
         self._calls = itertools.count(1)
         self._unsent: list[Message] = []
         self._open_calls = 0

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from evaltune_cluster.private_api import cloudpickle
+
 
 class Packed(NamedTuple):
     data: bytes
@@ -16,10 +18,9 @@ class Packed(NamedTuple):
 def pack(value: Any, name_of: Callable[[Any], Any] = lambda _: None) -> Packed:
     """An object for which `name_of` gives a name is left out, because the receiver has it."""
     import numpy as np
-    from ray import cloudpickle
 
     data, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    pickler = cloudpickle.CloudPickler(data, protocol=5, buffer_callback=buffers.append)
+    pickler = cloudpickle().CloudPickler(data, protocol=5, buffer_callback=buffers.append)
     pickler.persistent_id = name_of
     pickler.dump(value)
     return Packed(data.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
@@ -40,15 +41,13 @@ def from_store(reference: Packed) -> Packed:
 
 def make_sendable(function: object, modules: Collection[ModuleType]) -> str | None:
     """From now on `modules` are pickled whole, for workers that cannot import them. Says why that fails, if it does."""
-    from ray import cloudpickle
-
     for module in modules:
-        cloudpickle.register_pickle_by_value(module)
+        cloudpickle().register_pickle_by_value(module)
     try:
-        cloudpickle.dumps(function)
+        cloudpickle().dumps(function)
     except Exception as error:
         for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
+            cloudpickle().unregister_pickle_by_value(module)
         # A worker that imports the module makes its own clients and locks.
         return make_sendable(function, ()) if modules else str(error)
     return None

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from evaltune_cluster.objects import Packed
+from evaltune_cluster.rate_shares import RateUsage
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Folder:
     files: Callable[[], Iterable[Path]]
 
 
-class Worker(Protocol):
+class PoolWorker(Protocol):
     async def prepare(self) -> str | None:
         """Get ready; or say why this worker cannot work."""
 
@@ -40,7 +41,7 @@ class Worker(Protocol):
     async def aclose(self) -> None: ...
 
 
-MakeWorker = Callable[[Place], Worker]
+WorkerFactory = Callable[[Place], PoolWorker]
 # Takes a worker's request, and what stands for that worker in `Pool.run`.
 Serve = Callable[[Any, Hashable], Awaitable[Any]]
 
@@ -48,6 +49,8 @@ Serve = Callable[[Any, Hashable], Awaitable[Any]]
 class Pool(Protocol):
     # Whether jobs and responses are handed over as they are. Otherwise they are pickled.
     in_process: bool
+    # Whether it has joined a cluster, which other drivers may use too.
+    remote: bool
 
     @property
     def size(self) -> int:
@@ -56,11 +59,15 @@ class Pool(Protocol):
     async def run(self, job: Any, worker: Hashable = None) -> Any:
         """Runs a job on `worker` if that is alive, and otherwise on the least loaded one.
 
+        On a `remote` pool, a job that is a `functools.partial` is simply called in the worker's process.
         Raises WorkerLostError if the worker dies, and ClusterError once there has been no worker for
-        `patience` seconds. Cancelling the call cancels the job.
+        `max_wait` seconds. Cancelling the call cancels the job.
         """
 
     async def store(self, value: Packed) -> Packed:
         """Puts it in Ray's object store, and gives a small reference for `objects.from_store`."""
+
+    async def rate_shares(self, usage: RateUsage) -> Mapping[str, float]:
+        """Reports this driver's use of each rate limit to the cluster, and gives its share of each."""
 
     async def aclose(self) -> None: ...

@@ -4,23 +4,23 @@ from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any
 
 from evaltune_cluster.errors import ClusterError
-from evaltune_cluster.pool import Folder, MakeWorker, Place, Pool, Serve, Worker
+from evaltune_cluster.pool import Folder, Place, Pool, PoolWorker, Serve, WorkerFactory
 
 
 async def open_pool(
-    recipe: Callable[[bool], Awaitable[MakeWorker]],
+    get_factory: Callable[[bool], Awaitable[WorkerFactory]],
     serve: Serve,
     *,
     workers: int | None,
     address: str | None,
     folders: Mapping[str, Folder],
-    patience: float,
+    max_wait: float,
     notify: Callable[[str], None],
 ) -> Pool:
     """Start workers and return once they are prepared.
 
     `workers=0` needs no Ray. None means one for each CPU, and at most four on a machine.
-    `recipe` is told whether the workers are remote, which shows only once Ray is joined. What it returns may
+    `get_factory` is told whether the workers are remote, which shows only once Ray is joined. What it returns may
     hold secrets: it travels only in a method call.
     """
     pool: Any
@@ -29,9 +29,9 @@ async def open_pool(
     else:
         from evaltune_cluster.actor_pool import ActorPool
 
-        pool = ActorPool(workers=workers, address=address, patience=patience, notify=notify)
+        pool = ActorPool(workers=workers, address=address, max_wait=max_wait, notify=notify)
     try:
-        await pool.open(recipe, serve, folders)
+        await pool.open(get_factory, serve, folders)
     except BaseException:
         await pool.aclose()
         raise
@@ -39,14 +39,14 @@ async def open_pool(
 
 
 class _InProcess:
-    size, in_process = 1, True
-    _worker: Worker | None = None
+    size, in_process, remote = 1, True, False
+    _worker: PoolWorker | None = None
 
     async def open(
-        self, recipe: Callable[[bool], Awaitable[MakeWorker]], serve: Serve, folders: Mapping[str, Folder]
+        self, get_factory: Callable[[bool], Awaitable[WorkerFactory]], serve: Serve, folders: Mapping[str, Folder]
     ) -> None:
         roots = {name: folder.root for name, folder in folders.items()}
-        self._worker = (await recipe(False))(Place("driver", roots, False, lambda request: serve(request, None)))
+        self._worker = (await get_factory(False))(Place("driver", roots, False, lambda request: serve(request, None)))
         if problem := await self._worker.prepare():
             raise ClusterError(problem)
 

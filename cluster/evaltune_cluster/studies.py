@@ -36,11 +36,11 @@ class StudyStorage:
     """
 
     def __init__(
-        self, location: Path | str | Sync, patience: float = 0, notify: Callable[[str], None] | None = None
+        self, location: Path | str | Sync, max_wait: float = 0, notify: Callable[[str], None] | None = None
     ) -> None:
-        """A database that is down is waited for, up to `patience` seconds."""
+        """A database that is down is waited for, up to `max_wait` seconds."""
         self.url = location if isinstance(location, str) else None
-        self._location, self._patience, self._notify = location, patience, notify
+        self._location, self._max_wait, self._notify = location, max_wait, notify
         self._opening, self._writing = threading.Lock(), threading.Lock()
         self._storage: BaseStorage | None = None
         self._records: list[Record] = []
@@ -111,7 +111,7 @@ class StudyStorage:
             with self._explained():
                 return work(self._open())
 
-        deadline, pause = time.monotonic() + self._patience, _FIRST_PAUSE
+        deadline, pause = time.monotonic() + self._max_wait, _FIRST_PAUSE
         while True:
             try:
                 return await asyncio.to_thread(attempt)
@@ -119,7 +119,7 @@ class StudyStorage:
                 if not self.url or time.monotonic() > deadline:
                     raise
                 if pause == _FIRST_PAUSE and self._notify:
-                    self._notify(f"{error} Waiting for it, for up to {self._patience:g} s (execution.max_outage).")
+                    self._notify(f"{error} Waiting for it, for up to {self._max_wait:g} s (execution.max_outage).")
             await asyncio.sleep(min(pause, max(0.0, deadline - time.monotonic())))
             pause = min(2 * pause, _LONGEST_PAUSE)
 

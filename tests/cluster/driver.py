@@ -43,14 +43,14 @@ def say(**event):
     print(json.dumps(event), flush=True)
 
 
-async def drive(workers=None, address=None, patience=60, needs="PATH", files=()):
+async def drive(workers=None, address=None, max_wait=60, needs="PATH", files=()):
     from evaltune_cluster.errors import ClusterError, WorkerLostError
     from evaltune_cluster.pool import Folder
     from evaltune_cluster.start import open_pool
 
     async def answer(job):
         try:
-            say(done=await pool.run(job))
+            say(done=await (pool.rate_shares(job["usage"]) if "usage" in job else pool.run(job)))
         except WorkerLostError as error:
             say(lost=str(error))
         except ClusterError as error:
@@ -68,7 +68,7 @@ async def drive(workers=None, address=None, patience=60, needs="PATH", files=())
             workers=workers,
             address=address,
             folders={"project": Folder(Path.cwd(), lambda: map(Path, files))},
-            patience=patience,
+            max_wait=max_wait,
             notify=lambda message: say(note=message),
         )
     except ClusterError as error:

@@ -13,6 +13,7 @@ those see an empty directory in place of each `hidden` one.
 
 import contextlib
 import ctypes
+import json
 import os
 import secrets
 import shlex
@@ -82,11 +83,11 @@ class Node:
                     found.append(process)
         return found
 
-    def workers(self):
+    def workers(self, kind="EvaltuneWorker"):
         found = []
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
-                if "EvaltuneWorker" in "".join(process.cmdline()[:1]):
+                if kind in "".join(process.cmdline()[:1]):
                     found.append(process)
         return found
 
@@ -148,6 +149,13 @@ class Machines:
         if wait:
             node.wait()
         return node
+
+    def ask(self, expression):
+        """The value of a Python expression, for a driver on the head that has imported `ray`."""
+        code = f"import json, ray; ray.init('auto'); print('=', json.dumps({expression}))"
+        said = subprocess.run(self.on_head([sys.executable, "-c", code]), capture_output=True, text=True)
+        assert said.returncode == 0, said.stderr
+        return next(json.loads(line[2:]) for line in said.stdout.splitlines() if line.startswith("= "))
 
     def on_head(self, command):
         """`command`, made to run on the head with the cluster's token. It keeps its process id."""

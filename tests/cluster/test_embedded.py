@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from evaltune_cluster import link
-from evaltune_cluster.actor import PREPARE, Host, Setup
+from evaltune_cluster.actor import PREPARE, ActorRuntime, ActorSetup
 from evaltune_cluster.channel import ERROR, REQUEST, RESPONSE
 from evaltune_cluster.errors import ClusterError, NotStartedError, WorkerLostError
 from evaltune_cluster.objects import from_store, pack, unpack
@@ -23,6 +23,23 @@ from evaltune_cluster.pool import Folder
 from evaltune_cluster.start import open_pool
 from tests.cluster.driver import Driver
 from tests.cluster.machines import wait_until
+
+WATCHER = """
+import sys
+
+def note(address):
+    with open({log!r}, "a") as log:
+        print(address, file=log)
+
+def watch(event, arguments):
+    if event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        note(arguments[0])
+    elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        note(arguments[1][0])
+
+note("watching")
+sys.addaudithook(watch)
+"""
 
 
 class Caller:
@@ -60,7 +77,7 @@ async def opened(workers, make_worker=Caller, address=None, notify=print):
         return await pools[0].run(request, worker)
 
     pools = [
-        await open_pool(recipe, serve, workers=workers, address=address, folders=folders, patience=60, notify=notify)
+        await open_pool(recipe, serve, workers=workers, address=address, folders=folders, max_wait=60, notify=notify)
     ]
     return pools[0]
 
@@ -206,7 +223,10 @@ def test_embedded_ray_is_private_survives_ctrl_c_and_ends_with_its_driver(tmp_pa
     project.mkdir()
     home.mkdir()
     (project / "cluster.py").write_text("raise SystemExit('the user has a file of this name')")
-    with Driver(project, workers=1, env={"HOME": str(home), "SECRET": "sk-hunter2"}) as driver:
+    # Every Python process of this Ray notes the addresses that it looks up or connects to.
+    (tmp_path / "sitecustomize.py").write_text(WATCHER.format(log=str(tmp_path / "addresses")))
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    with Driver(project, workers=1, env={"HOME": str(home), "SECRET": "sk-hunter2", "PYTHONPATH": path}) as driver:
         assert driver.next() == {"open": 1}
         driver.send(touch=str(tmp_path / "started"), until=str(tmp_path / "go"))
         wait_until((tmp_path / "started").exists)
@@ -227,6 +247,8 @@ def test_embedded_ray_is_private_survives_ctrl_c_and_ends_with_its_driver(tmp_pa
         me.kill()
         wait_until(lambda: not alive(processes) and not scratch.exists())
     assert not list(home.iterdir())
+    addresses = set((tmp_path / "addresses").read_text().split())
+    assert "watching" in addresses and addresses <= {"watching", "127.0.0.1", "::1", "localhost", socket.gethostname()}
 
 
 def test_an_address_that_cannot_be_joined_is_one_clear_error():
@@ -279,7 +301,7 @@ def test_a_worker_starts_no_job_that_its_driver_may_have_given_up():
         [(kind, _, content)] = pickle.loads(messages)
         return kind, type(content) if kind == ERROR else content
 
-    host = Host("far", Setup(pack(Caller), {}, ({}, os.getcwd()), lease=30, stuck_after=300), {})
+    host = ActorRuntime("far", ActorSetup(pack(Caller), {}, ({}, os.getcwd()), lease=30, stuck_after=300), {})
     assert exchange(1, PREPARE, time.monotonic()) == (RESPONSE, None)
     assert exchange(2, nap(0, "ran"), time.monotonic() - 31) == (ERROR, NotStartedError)
     assert exchange(3, nap(0, "ran"), time.monotonic()) == (RESPONSE, "ran")

@@ -1,16 +1,18 @@
-"""The command on real nodes that cannot see the project, in bad weather."""
+"""The command on real nodes that cannot see the project, while calls fail and nodes die."""
 
+import asyncio
 import itertools
 import json
 import subprocess
 import sys
 
 import evaltune
-from tests.cluster.machines import HEAD_IP, Machines
-from tests.support.command import rows, run_folders
+from tests.cluster.machines import HEAD_IP, Machines, wait_until
+from tests.support.command import EVALTUNE, rows, run_folders
 from tests.support.router import HEAT, KEY, TEXT, agent, router, write_project
-from tests.support.server import CUT, Fail, ModelServer
+from tests.support.server import CUT, Fail, ModelServer, Say
 from tests.support.timing import Dice
+from tests.support.tools import results
 
 NOTEBOOK = """
 import sys, ray, evaltune
@@ -75,3 +77,46 @@ def test_refusals_cuts_and_dying_machines_change_nothing(tmp_path, server):
         assert summary[key] == calm.summary[key]
     assert rows(folder / "trials.jsonl") == rows(calm.folder / "trials.jsonl")
     assert summary["calls"] - summary["unconfirmed"]["calls"] == calm.summary["calls"]
+
+
+def test_a_node_lost_in_mid_rollout_repeats_only_the_calls_in_flight(tmp_path, server):
+    def two_turns(request):
+        if not results(request):
+            return Say(tools=(("look_up", {"ticket": request.input}),))
+        return results(request)[0]
+
+    def project(folder, url):
+        tool = {"name": "look_up", "type": "function", "file": "desk.py", "function": "look_up", "description": "Topic"}
+        path = write_project(folder, agent(url, top={"tools": [tool]}), 12)
+        (folder / "desk.py").write_text("def look_up(ticket: str):\n    return ticket.split()[-1][:6].strip('.')\n")
+        return path
+
+    server.handler = two_turns
+    expected = evaltune.evaluate(project(tmp_path / "calm", server.url), workers=0)
+    assert 0 < expected.loss < 1 and len(server.requests) == 24
+    held, released = [], []
+
+    async def second_turns_wait(request):
+        if results(request) and not released:
+            held.append(request)
+            while not released:
+                await asyncio.sleep(0.02)
+        return two_turns(request)
+
+    with Machines(hidden=[tmp_path]) as machines:
+        nodes = [machines.add_node(env={"ROUTER_KEY": KEY}, wait=False) for _ in range(2)]
+        for node in (machines.head, *nodes):
+            node.wait()
+        with machines.on_head_network(), ModelServer(second_turns_wait, host=HEAD_IP) as provider:
+            command = [EVALTUNE, "eval", project(tmp_path / "lost", provider.url), "--address", "auto", "--json"]
+            with subprocess.Popen(machines.on_head(command), stdout=subprocess.PIPE) as driver:
+                wait_until(lambda: len(held) == 12 or driver.poll() is not None)
+                nodes[0].kill()
+                wait_until(lambda: len(provider.requests) > 24 or driver.poll() is not None)
+                released.append(True)
+                result = json.loads(driver.communicate()[0])
+
+    assert result["loss"] == expected.loss
+    # The nodes had six rollouts each. No first turn is asked again, and no second turn of the node that lived.
+    assert [bool(results(request)) for request in provider.requests[24:]] == [True] * 6
+    assert len({request.key for request in provider.requests[24:]}) == 6

@@ -14,6 +14,7 @@ from evaltune.errors import InputError, RunStoppedError
 from evaltune.gateway.code_log import CodeLog
 from evaltune.gateway.connections import FLEET, LOST, Hosts, Member, Outcome, Secrets, Send, Setup
 from evaltune.gateway.limiter.limiter import Limiter, Limits
+from evaltune.gateway.shared_limits import sharing_limits
 from evaltune.models.calls import Call, Service
 from evaltune.models.catalog import Catalog
 from evaltune.spec.identity import digest
@@ -21,7 +22,7 @@ from evaltune.spec.project_files import project_files
 from evaltune.spec.schema.agent import Execution
 from evaltune_cluster.errors import ClusterError, WorkerLostError
 from evaltune_cluster.objects import Packed, pack
-from evaltune_cluster.pool import Folder, MakeWorker, Place, Pool, Serve, Worker
+from evaltune_cluster.pool import Folder, Place, Pool, PoolWorker, Serve, WorkerFactory
 from evaltune_cluster.start import open_pool
 
 # How alike two models' names must be for one to pass for a typing error.
@@ -34,7 +35,7 @@ class Fleet:
     def __init__(
         self,
         catalogs: Sequence[Catalog],
-        make_worker: Callable[[Setup, Place], Worker],
+        make_worker: Callable[[Setup, Place], PoolWorker],
         *,
         workers: int | None,
         address: str | None,
@@ -154,7 +155,7 @@ class Fleet:
     async def _later_services(self, start: int, worker: Hashable) -> Packed | list[Member]:
         return self._members[start:] if self.in_process else pack(self._members[start:])
 
-    async def _setup(self, remote: bool) -> MakeWorker:
+    async def _setup(self, remote: bool) -> WorkerFactory:
         files = [catalog.file for catalog in self.catalogs]
         hosted = {} if remote else await self._host()
         variables = [{} if remote else {**file.dotenv, **hosted} for file in files]
@@ -176,12 +177,16 @@ class Fleet:
                 workers=self._workers,
                 address=self._address,
                 folders=folders,
-                patience=self.execution.max_outage,
+                max_wait=self.execution.max_outage,
                 notify=self._notify,
             )
         except ClusterError as error:
             raise InputError(str(error)) from None
         self._resources.push_async_callback(self._pool.aclose)
+        limits = {service: _limits(service, self.execution) for service in self._numbers if service.billed}
+        limited = [service for service, own in limits.items() if own.requests_per_minute or own.tokens_per_minute]
+        if limited and self._pool.remote:
+            await self._resources.enter_async_context(sharing_limits(self._pool, self.limiter, limited, self._notify))
 
     def _misspelt_models(self) -> Iterator[str]:
         """Such a limit or price would silently not hold. It is no error: it may be meant for another command."""
