@@ -15,6 +15,7 @@ import optuna
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import BaseJournalBackend, JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.exc import InterfaceError, OperationalError
 
 from evaltune_cluster.errors import ClusterError
 
@@ -25,7 +26,14 @@ Sync = Callable[[list[Record], int | None], list[Record]]
 
 _CONNECT_SECONDS = 5
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_WATCH_SECONDS = 2.0
 _POSTGRES = "postgresql+psycopg://"
+# A server that says one of these is up, and waiting will not help.
+_REFUSALS = re.compile("authentication failed|no password supplied|does not exist|pg_hba|unable to open database file")
+
+
+class _StorageDownError(ClusterError):
+    """The database cannot be reached now, and may come back."""
 
 
 class StudyStorage:
@@ -44,14 +52,19 @@ class StudyStorage:
         self._opening, self._writing = threading.Lock(), threading.Lock()
         self._storage: BaseStorage | None = None
         self._records: list[Record] = []
+        self._watcher: asyncio.Task[None] | None = None
+        self._said_down = False
 
     def check(self, *, connect: bool = True) -> None:
-        """Without `connect`, only that the extra that it needs is installed."""
-        with self._explained():
+        """Raises for a wrong URL or login, but not for an outage. Without `connect`, only for a missing package."""
+        with contextlib.suppress(_StorageDownError), self._explained():
             if connect:
                 self._open()
             elif _with_driver(self.url or "").startswith(_POSTGRES):
                 importlib.import_module("psycopg")
+
+    async def wait_until_up(self) -> None:
+        await self._use(lambda storage: self.url and _ping(storage))
 
     async def new_study(self, name: str, objective: str) -> int:
         """The id of an empty study that minimizes, in place of any other of that name."""
@@ -63,6 +76,8 @@ class StudyStorage:
                 optuna.create_study(study_name=name, storage=storage).set_metric_names([objective])
             return storage.get_study_id_from_name(name)
 
+        if self.url and not self._watcher:
+            self._watcher = asyncio.create_task(self._watch())
         return await self._use(create)
 
     async def add_trial(self, study: int, trial: FrozenTrial) -> int:
@@ -102,9 +117,18 @@ class StudyStorage:
             return [] if start is None else self._records[start:]
 
     def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
         if isinstance(self._storage, RDBStorage):
             self._storage.remove_session()
             self._storage.engine.dispose()
+
+    async def _watch(self) -> None:
+        """Workers wait for a database in silence, so the driver looks too, to tell the user why nothing moves."""
+        with contextlib.suppress(ClusterError):
+            while True:
+                await asyncio.sleep(_WATCH_SECONDS)
+                await self.wait_until_up()
 
     async def _use(self, work: Callable[[BaseStorage], T]) -> T:
         def attempt() -> T:
@@ -114,11 +138,16 @@ class StudyStorage:
         deadline, pause = time.monotonic() + self._max_wait, _FIRST_PAUSE
         while True:
             try:
-                return await asyncio.to_thread(attempt)
-            except ClusterError as error:
-                if not self.url or time.monotonic() > deadline:
-                    raise
-                if pause == _FIRST_PAUSE and self._notify:
+                result = await asyncio.to_thread(attempt)
+                self._said_down = False
+                return result
+            except _StorageDownError as error:
+                if time.monotonic() > deadline:
+                    raise ClusterError(
+                        f"{error} It was down for {self._max_wait:g} s (execution.max_outage)."
+                    ) from None
+                if self._notify and not self._said_down:
+                    self._said_down = True
                     self._notify(f"{error} Waiting for it, for up to {self._max_wait:g} s (execution.max_outage).")
             await asyncio.sleep(min(pause, max(0.0, deadline - time.monotonic())))
             pause = min(2 * pause, _LONGEST_PAUSE)
@@ -142,12 +171,15 @@ class StudyStorage:
         except ClusterError:
             raise
         except Exception as error:
+            causes: list[BaseException] = [error]
+            while cause := causes[-1].__cause__:
+                causes.append(cause)
+            unreachable = any(isinstance(cause, OperationalError | InterfaceError) for cause in causes)
+            kind = _StorageDownError if unreachable and not _REFUSALS.search(str(causes[-1])) else ClusterError
             # `from None`: the original may quote the URL.
-            raise ClusterError(self._explain(error)) from None
+            raise kind(self._explain(causes[-1])) from None
 
     def _explain(self, error: BaseException) -> str:
-        while error.__cause__:
-            error = error.__cause__
         cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
         if self.url is None:
             return f"Cannot write the study journal {self._location}: {cause}."
@@ -169,6 +201,10 @@ class _Journal(BaseJournalBackend):
 
     def append_logs(self, logs: list[Record]) -> None:
         self._sync(logs, None)
+
+
+def _ping(storage: Any) -> None:
+    storage.engine.connect().close()
 
 
 def _with_driver(url: str) -> str:

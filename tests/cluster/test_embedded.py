@@ -14,6 +14,7 @@ import numpy
 import psutil
 import pytest
 
+import evaltune
 from evaltune_cluster import link
 from evaltune_cluster.actor import PREPARE, ActorRuntime, ActorSetup
 from evaltune_cluster.channel import ERROR, REQUEST, RESPONSE
@@ -23,6 +24,9 @@ from evaltune_cluster.pool import Folder
 from evaltune_cluster.start import open_pool
 from tests.cluster.driver import Driver
 from tests.cluster.machines import wait_until
+from tests.support import evals
+from tests.support.command import outcome_of, start
+from tests.support.router import HEAT, router
 
 WATCHER = """
 import sys
@@ -249,6 +253,23 @@ def test_embedded_ray_is_private_survives_ctrl_c_and_ends_with_its_driver(tmp_pa
     assert not list(home.iterdir())
     addresses = set((tmp_path / "addresses").read_text().split())
     assert "watching" in addresses and addresses <= {"watching", "127.0.0.1", "::1", "localhost", socket.gethostname()}
+
+
+def test_a_whole_run_stops_on_sigterm_and_resumes(server):
+    def stopping(request):
+        if len(server.requests) == 30:
+            first.terminate()
+        return router(request)
+
+    path = evals.project(server.url, 60, axes=HEAT, max_cycles=1, numeric_phase={"max_trials": 3})
+    server.handler = stopping
+    with start("run", path, "--workers", 1) as first:
+        said = first.communicate()[1]
+    # Ray's own handler would print the first.
+    assert "SIGTERM received" not in said and first.returncode == 128 + signal.SIGTERM, said
+    resumed = evaltune.optimize(path, workers=1)
+    assert len(server.requests) == resumed.summary["calls"]
+    assert outcome_of(resumed.folder) == outcome_of(evaltune.optimize(path, workers=0, output_dir="alone").folder)
 
 
 def test_an_address_that_cannot_be_joined_is_one_clear_error():
