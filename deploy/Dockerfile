@@ -6,10 +6,12 @@ RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels /source
 
 FROM python:3.12-slim
 ARG EXTRAS=postgres,mcp,text
+# All nodes of a cluster need the same Ray. Keep rayVersion in kuberay/rayjob.yaml equal to it.
+ARG RAY=2.61.0
 # KubeRay's health probes call wget.
 RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
 RUN --mount=from=build,source=/wheels,target=/wheels \
-    pip install --no-cache-dir "$(echo /wheels/evaltune-*.whl)[${EXTRAS}]"
+    pip install --no-cache-dir "$(echo /wheels/evaltune-*.whl)[${EXTRAS}]" "ray==${RAY}"
 
 # Without this file and these settings, Ray asks cloud metadata addresses and reports to its makers.
 RUN useradd --uid 1000 --create-home evaltune \

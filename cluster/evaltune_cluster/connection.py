@@ -51,7 +51,8 @@ class RayConnection:
     """One pool's use of the connection."""
 
     def __init__(self, notify: Callable[[str], object]) -> None:
-        self._notify = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, notify)
+        loop = asyncio.get_running_loop()
+        self._notify: Callable[[str], object] = lambda message: loop.call_soon_threadsafe(notify, message)
         self.remote = False
         self._held = False
 

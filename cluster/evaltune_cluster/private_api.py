@@ -5,6 +5,7 @@ Importing this module does not import Ray.
 
 import contextlib
 import ctypes
+import importlib
 import os
 import signal
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -73,19 +74,16 @@ def head_address(address: str) -> str:
 
 
 def has_node_here(head: str, timeout: float) -> bool:
-    from ray._raylet import GcsClient
-
-    nodes = GcsClient(head).get_all_node_info(timeout=timeout).values()
+    nodes = importlib.import_module("ray._raylet").GcsClient(head).get_all_node_info(timeout=timeout).values()
     return any(node.state == node.ALIVE and os.path.exists(node.raylet_socket_name) for node in nodes)
 
 
 def reload_token() -> bool:
     """Ray reads its authentication settings once, and keeps them. False if this version has no tokens."""
-    from ray import _raylet
-
-    if supported := hasattr(_raylet, "AuthenticationTokenLoader"):
-        _raylet.Config.initialize("")
-        _raylet.AuthenticationTokenLoader.instance().reset_cache()
+    native = importlib.import_module("ray._raylet")
+    if supported := hasattr(native, "AuthenticationTokenLoader"):
+        native.Config.initialize("")
+        native.AuthenticationTokenLoader.instance().reset_cache()
     return supported
 
 

@@ -9,12 +9,13 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import optuna
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import BaseJournalBackend, JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy import NullPool, create_engine
 from sqlalchemy.exc import InterfaceError, OperationalError
 
 from evaltune_cluster.errors import ClusterError
@@ -27,6 +28,7 @@ Sync = Callable[[list[Record], int | None], list[Record]]
 _CONNECT_SECONDS = 5
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 _WATCH_SECONDS = 2.0
+_DIGITS = 8  # A dashboard prints all that it is given, such as 0.17500000000000004.
 _POSTGRES = "postgresql+psycopg://"
 # A server that says one of these is up, and waiting will not help.
 _REFUSALS = re.compile("authentication failed|no password supplied|does not exist|pg_hba|unable to open database file")
@@ -64,7 +66,8 @@ class StudyStorage:
                 importlib.import_module("psycopg")
 
     async def wait_until_up(self) -> None:
-        await self._use(lambda storage: self.url and _ping(storage))
+        if self.url:
+            await self._use(lambda storage: cast(RDBStorage, storage).engine.connect().close())
 
     async def new_study(self, name: str, objective: str) -> int:
         """The id of an empty study that minimizes, in place of any other of that name."""
@@ -82,6 +85,8 @@ class StudyStorage:
 
     async def add_trial(self, study: int, trial: FrozenTrial) -> int:
         """Its id in the whole storage."""
+        if trial.value is not None:
+            trial.value = round(trial.value, _DIGITS)
         return await self._use(lambda storage: storage.create_new_trial(study, trial))
 
     async def params(self, trial: int) -> dict[str, Any]:
@@ -103,9 +108,9 @@ class StudyStorage:
                 for key, value in attributes.items():
                     storage.set_trial_user_attr(trial, key, value)
                 if step:
-                    storage.set_trial_intermediate_value(trial, *step)
+                    storage.set_trial_intermediate_value(trial, step[0], round(step[1], _DIGITS))
                 if end:
-                    storage.set_trial_state_values(trial, end[0], None if end[1] is None else [end[1]])
+                    storage.set_trial_state_values(trial, end[0], None if end[1] is None else [round(end[1], _DIGITS)])
 
         await self._use(write)
 
@@ -203,10 +208,6 @@ class _Journal(BaseJournalBackend):
         self._sync(logs, None)
 
 
-def _ping(storage: Any) -> None:
-    storage.engine.connect().close()
-
-
 def _with_driver(url: str) -> str:
     if re.search(r"[@/?].*@", url.partition("://")[2]) and not url.startswith("sqlite"):
         # It is unclear where the password ends, and a part of it would be looked up and quoted as the host.
@@ -217,10 +218,11 @@ def _with_driver(url: str) -> str:
 def _open_database(url: str) -> RDBStorage:
     # A connection can idle through a long textual phase, and the server may have dropped it.
     engine: dict[str, Any] = {"pool_pre_ping": True}
-    if url.startswith("postgresql") and "connect_timeout=" not in url:
-        engine["connect_args"] = {"connect_timeout": _CONNECT_SECONDS}
-    try:
+    if not url.startswith("postgresql"):
         return RDBStorage(url, engine_kwargs=engine)
-    except Exception:
-        # Runs that meet an empty database at once race to create its tables; the loser finds them there.
+    if "connect_timeout=" not in url:
+        engine["connect_args"] = {"connect_timeout": _CONNECT_SECONDS}
+    # Runs that meet an empty database at once take turns, so that only the first creates its tables.
+    with create_engine(url, poolclass=NullPool, **engine).begin() as connection:
+        connection.exec_driver_sql("SELECT pg_advisory_xact_lock(hashtext('evaltune'))")
         return RDBStorage(url, engine_kwargs=engine)

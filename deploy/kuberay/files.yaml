@@ -9,11 +9,15 @@ spec:
     runAsUser: 1000
     runAsGroup: 1000
     fsGroup: 1000
+    seccompProfile: {type: RuntimeDefault}
   terminationGracePeriodSeconds: 1
   containers:
     - name: files
       image: evaltune:0.1.0
       command: [sleep, infinity]
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
       volumeMounts:
         - {name: data, mountPath: /data}
   volumes:

@@ -4,7 +4,7 @@ kind: RayJob
 metadata:
   name: evaltune
 spec:
-  # Each worker asks for one CPU, and the autoscaler adds pods until they all have one.
+  # A pod gets one worker for each of its CPUs, and the autoscaler adds pods until there are 8 workers.
   entrypoint: evaltune run /data/project/agent.yaml --address auto --workers 8 -o /data/results
   # A retry gets a new cluster and the same volume, so the run resumes.
   backoffLimit: 3

@@ -266,7 +266,7 @@ def test_a_whole_run_stops_on_sigterm_and_resumes(server):
     with start("run", path, "--workers", 1) as first:
         said = first.communicate()[1]
     # Ray's own handler would print the first.
-    assert "SIGTERM received" not in said and first.returncode == 128 + signal.SIGTERM, said
+    assert "SIGTERM received" not in said and first.returncode == 130, said
     resumed = evaltune.optimize(path, workers=1)
     assert len(server.requests) == resumed.summary["calls"]
     assert outcome_of(resumed.folder) == outcome_of(evaltune.optimize(path, workers=0, output_dir="alone").folder)
