@@ -1,57 +1,83 @@
 """evaltune: tunes an LLM agent against its eval suite, and proves the gain.
 
 Names are imported on first use, so that the command starts fast and production code that only calls
-`load` pays for nothing else.
+`load` pays for nothing else. A type checker reads the imports below instead.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from evaltune.version import __version__ as __version__
+from evaltune.version import __version__
+
+__all__ = [  # noqa: RUF022
+    "optimize", "evaluate", "compare", "calibrate", "plan", "sweep", "apply", "canary", "panel", "init", "build_report",
+    "RunResult", "Evaluation", "Comparison", "Calibration", "Plan", "SweepResult", "Change", "CanaryResult",
+    "PanelVerdict", "NewProject", "load", "Config", "Keywords", "Arguments",
+    "Proposer", "ProposerModel", "Lead", "Trial", "Patches", "Candidate", "Scored", "Case", "Answer",
+    "Metric", "GraderContext", "GraderResult", "ToolInvocation", "events", "Event", "Listener",
+    "EvaltuneError", "InputError", "RunStoppedError", "JudgeRejectedError", "ModelCallError", "__version__",
+]  # fmt: skip
 
 if TYPE_CHECKING:
-    from evaltune.errors import EvaltuneError as EvaltuneError
-    from evaltune.errors import InputError as InputError
-    from evaltune.run.api import compare as compare
-    from evaltune.run.api import evaluate as evaluate
-    from evaltune.run.api import optimize as optimize
-    from evaltune.run.load import load as load
-    from evaltune.user_code.standalone.config import Config as Config
-    from evaltune.user_code.standalone.grading import GraderContext as GraderContext
-    from evaltune.user_code.standalone.grading import GraderResult as GraderResult
-    from evaltune.workflows.apply import apply as apply
-    from evaltune.workflows.calibrate import calibrate as calibrate
-    from evaltune.workflows.canary import canary as canary
-    from evaltune.workflows.init import init as init
-    from evaltune.workflows.panel import panel as panel
-    from evaltune.workflows.plan import plan as plan
-    from evaltune.workflows.sweep import sweep as sweep
+    from evaltune import events
+    from evaltune.agents.answer import Answer
+    from evaltune.errors import EvaltuneError, InputError, JudgeRejectedError, RunStoppedError
+    from evaltune.events import Event, Listener
+    from evaltune.metrics.scored import Scored
+    from evaltune.run.api import Arguments, compare, evaluate, optimize
+    from evaltune.run.compare import Comparison
+    from evaltune.run.evaluate import Evaluation
+    from evaltune.run.load import load
+    from evaltune.run.options import Keywords
+    from evaltune.run.result import RunResult
+    from evaltune.search.proposal import Lead, Trial
+    from evaltune.search.proposers.custom import ModelCallError, Patches, Proposer, ProposerModel
+    from evaltune.spec.candidate import Candidate
+    from evaltune.spec.cases import Case
+    from evaltune.user_code.standalone.config import Config
+    from evaltune.user_code.standalone.grading import GraderContext, GraderResult, Metric, ToolInvocation
+    from evaltune.workflows.apply import Change, apply
+    from evaltune.workflows.calibrate import Calibration, calibrate
+    from evaltune.workflows.canary import CanaryResult, canary
+    from evaltune.workflows.init import NewProject, init
+    from evaltune.workflows.panel import PanelVerdict, panel
+    from evaltune.workflows.plan import Plan, plan
+    from evaltune.workflows.reports import build_report
+    from evaltune.workflows.sweep import SweepResult, sweep
+else:
+    _MODULES = {
+        "agents.answer": ["Answer"],
+        "errors": ["EvaltuneError", "InputError", "JudgeRejectedError", "RunStoppedError"],
+        "events": ["events", "Event", "Listener"],
+        "metrics.scored": ["Scored"],
+        "run.api": ["Arguments", "compare", "evaluate", "optimize"],
+        "run.compare": ["Comparison"],
+        "run.evaluate": ["Evaluation"],
+        "run.load": ["load"],
+        "run.options": ["Keywords"],
+        "run.result": ["RunResult"],
+        "search.proposal": ["Lead", "Trial"],
+        "search.proposers.custom": ["ModelCallError", "Patches", "Proposer", "ProposerModel"],
+        "spec.candidate": ["Candidate"],
+        "spec.cases": ["Case"],
+        "user_code.standalone.config": ["Config"],
+        "user_code.standalone.grading": ["GraderContext", "GraderResult", "Metric", "ToolInvocation"],
+        "workflows.apply": ["Change", "apply"],
+        "workflows.calibrate": ["Calibration", "calibrate"],
+        "workflows.canary": ["CanaryResult", "canary"],
+        "workflows.init": ["NewProject", "init"],
+        "workflows.panel": ["PanelVerdict", "panel"],
+        "workflows.plan": ["Plan", "plan"],
+        "workflows.reports": ["build_report"],
+        "workflows.sweep": ["SweepResult", "sweep"],
+    }
 
-_HOMES = {
-    "optimize": "run.api",
-    "evaluate": "run.api",
-    "compare": "run.api",
-    "init": "workflows.init",
-    "load": "run.load",
-    "plan": "workflows.plan",
-    "sweep": "workflows.sweep",
-    "apply": "workflows.apply",
-    "canary": "workflows.canary",
-    "calibrate": "workflows.calibrate",
-    "panel": "workflows.panel",
-    "build_report": "workflows.reports",
-    "Config": "user_code.standalone.config",
-    "GraderContext": "user_code.standalone.grading",
-    "GraderResult": "user_code.standalone.grading",
-    "EvaltuneError": "errors",
-    "InputError": "errors",
-    "RunStoppedError": "errors",
-    "JudgeRejectedError": "errors",
-}
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    def __getattr__(name: str) -> object:
+        for path, names in _MODULES.items():
+            if name in names:
+                module = import_module(f"evaltune.{path}")
+                return module if name == path else getattr(module, name)
         raise AttributeError(f"module 'evaltune' has no attribute {name!r}")
-    return getattr(import_module(f"evaltune.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -18,24 +18,26 @@ from evaltune.run.from_python import Description, Function, describe_agent, func
 from evaltune.run.optimize import Run
 from evaltune.run.options import AgentSource, Keywords, Options
 from evaltune.run.result import RunResult
+from evaltune.search.proposers.custom import AnyProposer
 from evaltune.spec.agent_file import AgentFile, function_name
+from evaltune.user_code.standalone.config import Config
 
 # A pair gives the function settings of its own, such as a result's config.
-AnyAgent = AgentSource | Function | tuple[Function, Any]
+AnyAgent = AgentSource | Function | tuple[Function, Config | Mapping[str, Any]]
 
 
 class Arguments(Keywords, Description, total=False):
-    pass
+    """The keywords of `optimize`, `evaluate`, `compare` and `calibrate`."""
 
 
-def optimize(agent: AnyAgent, *, proposer: Any = None, **keywords: Unpack[Arguments]) -> RunResult:
+def optimize(
+    agent: AnyAgent, *, proposer: Mapping[str, Any] | AnyProposer | None = None, **keywords: Unpack[Arguments]
+) -> RunResult:
     """Searches for a better agent. Called again, it resumes a stopped run or reads back a finished one.
 
     `proposer` is the model block of the Critic and the Applier, or a proposer of your own.
     """
     model, custom = (proposer, None) if isinstance(proposer, Mapping) else (None, proposer)
-    if not (custom is None or callable(getattr(custom, "ask", custom))):
-        raise InputError("`proposer` must be a model block, a function `ask(lead)`, or an object with `ask`.")
     (file,), options = prepare([agent], keywords, model)
     return finish(Run(file, options, custom).execute())
 

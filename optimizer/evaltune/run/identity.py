@@ -10,7 +10,7 @@ from evaltune.gateway.ledger import LEDGER
 from evaltune.report.run_folder import RunFolder
 from evaltune.run.files import source_hashes
 from evaltune.run.project import PROPOSER, SERVERS, Project
-from evaltune.run.proposers import proposer_model
+from evaltune.run.proposers import custom_model, proposer_model
 from evaltune.spec.agent_file import AgentFile, function_name
 from evaltune.spec.candidate import Candidate
 from evaltune.spec.identity import digest
@@ -52,6 +52,7 @@ class Identity:
         for patch in space.extremes:
             project.agent_for(Candidate(patch))
         proposer_model(project)
+        custom_model(project, custom_proposer)
         self.parts = project.parts()
         self.codes = codes_of([project.catalog])
         if custom_proposer:

@@ -1,18 +1,18 @@
 """What every command can be told, beside the agent file."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from evaltune.errors import InputError, suggest
-from evaltune.events import Event
+from evaltune.events import Listener
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.paths import Location
 
 # An agent file's path, or its content as a mapping.
-AgentSource = str | Path | Mapping[str, Any] | AgentFile
+AgentSource = str | os.PathLike[str] | Mapping[str, Any] | AgentFile
 
 SEARCH: Location = ("evaluations", "optimizer")
 BUDGET: Location = (*SEARCH, "budget")
@@ -35,10 +35,10 @@ class Keywords(TypedDict, total=False):
 
     workers: int | None
     address: str | None
-    output_dir: str | Path
+    output_dir: str | os.PathLike[str]
     fresh: bool
     progress: Literal["auto", "plain", "json", "json-stderr"] | None
-    on_event: Callable[[Event], None] | None
+    on_event: Listener | None
     seed: int | None
     max_usd: float | None
     max_calls: int | None
@@ -56,10 +56,10 @@ class Options:
     settings: Mapping[Location, Any]
     workers: int | None = None
     address: str | None = None
-    output_dir: str | Path = "results/optimizer"
+    output_dir: str | os.PathLike[str] = "results/optimizer"
     fresh: bool = False
     progress: str | None = None
-    on_event: Callable[[Event], None] | None = None
+    on_event: Listener | None = None
 
     @classmethod
     def of(cls, keywords: Keywords) -> "Options":

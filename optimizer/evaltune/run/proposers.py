@@ -1,7 +1,7 @@
 """The proposers that a project's axes call for, in the order of their phases."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,20 +9,26 @@ from uuid import uuid4
 
 from evaltune.agents.response_format import ResponseFormat
 from evaltune.errors import InputError
+from evaltune.gateway.budget import NOTHING
 from evaltune.gateway.gateway import Gateway, GatewayCaller, Scope
 from evaltune.models.calls import Call, Reply
 from evaltune.models.catalog import Model
 from evaltune.models.chat import Completion, Prompt
+from evaltune.run.options import SEARCH
 from evaltune.run.project import Project
 from evaltune.search.context import Context
 from evaltune.search.proposal import PhaseProposer
+from evaltune.search.proposers.custom import CustomProposer, takes_model
 from evaltune.search.proposers.demos import DemosProposer
-from evaltune.search.proposers.listed import CustomProposer, ListedProposer
+from evaltune.search.proposers.listed import ListedProposer
 from evaltune.search.proposers.numeric import NumericProposer
 from evaltune.search.proposers.rewriter import Variant
 from evaltune.search.proposers.textual import FEEDBACK_CHARS, TextualProposer
+from evaltune.spec.credentials import is_secret_name
+from evaltune.spec.schema.base import validate
+from evaltune.spec.schema.model import ModelSpec
 from evaltune.spec.space import tunable_value
-from evaltune.spec.variables import expand_text
+from evaltune.spec.variables import VARIABLE, expand_text
 from evaltune_cluster.errors import ClusterError
 
 if TYPE_CHECKING:
@@ -35,26 +41,43 @@ _THINKING_TOKENS = (8000, 4000, 2000, 1000)
 # Small models have short contexts and write slowly.
 _SMALL_FEEDBACK_CHARS, _SMALL_ANSWER_TOKENS = 4000, 300
 _PROPOSER_TEMPERATURE = 0.7
+_CUSTOM_REPLY_CHARS = 10_000
 
 
 def proposer_model(project: Project) -> Model | None:
-    """The Critic's and the Applier's. The agent lends its model, but not limits that suit only its own answers."""
-    search = project.search
-    if not search.axes.textual:
+    """The Critic's and the Applier's, if there is a textual axis."""
+    return _model(project, project.search.proposer, "a textual axis") if project.search.axes.textual else None
+
+
+def custom_model(project: Project, custom: Any) -> Model | None:
+    """That of the user's proposer, if it takes one: its `model_block`, or else the same as the Critic's."""
+    if custom is None or not takes_model(custom):
         return None
-    if not (spec := search.proposer or project.spec.model):
+    written = project.search.proposer
+    if (block := getattr(custom, "model_block", None)) is not None:
+        key = validate(ModelSpec, block, "the proposer's model_block").api_key
+        # Outside the agent file, only a variable's name marks its value as one to keep out of replies and errors.
+        if key and not ((variable := VARIABLE.fullmatch(key)) and is_secret_name(variable[1])):
+            raise InputError("the proposer's model_block: api_key must name a variable, such as ${MY_API_KEY}.")
+        written = project.file.with_settings({(*SEARCH, "proposer"): block}).spec.evaluations.optimizer.proposer
+    return sized_for(project, _model(project, written, "`ask(lead, model)`"), _CUSTOM_REPLY_CHARS, written)
+
+
+def _model(project: Project, written: ModelSpec | None, needed_by: str) -> Model:
+    """With no block written, the agent's model is used, without the settings that suit only the agent's answers."""
+    if not (spec := written or project.spec.model):
         raise InputError(
-            f"{project.file.source}: a textual axis needs a model to rewrite it. Add under evaluations.optimizer:\n"
+            f"{project.file.source}: {needed_by} needs a model. Add under evaluations.optimizer:\n"
             "  proposer: {provider: anthropic, name: claude-sonnet-5-6}"
         )
-    own = spec.model_fields_set if search.proposer else set()
+    own = spec.model_fields_set if written else set()
     defaults = {"temperature": _PROPOSER_TEMPERATURE, "top_p": None, "effort": None}
     return project.catalog.model(spec.model_copy(update={k: v for k, v in defaults.items() if k not in own}))
 
 
-def sized_for(project: Project, model: Model, chars: int) -> Model:
+def sized_for(project: Project, model: Model, chars: int, block: ModelSpec | None = None) -> Model:
     """The proposer, with room for a reply of `chars` characters. A `max_tokens` that the user wrote stays."""
-    spec, written = model.spec, project.search.proposer
+    spec, written = model.spec, block or project.search.proposer
     if written and "max_tokens" in written.model_fields_set:
         return model
     thinking = _THINKING_TOKENS if not spec.takes_sampling or spec.effort else (0,)
@@ -105,11 +128,6 @@ class Proposers:
     def build(self, context: Context, original: dict[str, Any], custom: Any) -> list[PhaseProposer]:
         """`original` is the context's, and grows by the paths that a custom proposer moves."""
         project, spec = self._project, context.spec
-
-        def admit(patch: Mapping[str, Any]) -> None:
-            original.update({path: tunable_value(project.file, path) for path in patch})
-            project.file.resolve(patch)
-
         found: list[PhaseProposer] = [ListedProposer(spec.candidates)] if spec.candidates else []
         if self.storage:
             # Two runs of one id can share a database, from different output folders.
@@ -127,7 +145,26 @@ class Proposers:
                 labels = (case.label for case in train if case.label)
                 show_truth = ResponseFormat(schema, project.file.source).admits(labels)
             found.append(DemosProposer(train, most, context.loss, spec.seed, show_truth=show_truth))
-        return [*found, CustomProposer(custom, context.ledger, admit)] if custom else found
+        return [*found, self._adapt(custom, context, original)] if custom else found
+
+    def _adapt(self, custom: Any, context: Context, original: dict[str, Any]) -> CustomProposer:
+        file, model, settings = self._project.file, custom_model(self._project, custom), {}
+        caller = _ProposerCaller(GatewayCaller(self._gateway, Scope("custom", salt=context.spec.seed)))
+        for path in ("instructions.inline", "demos", *(f"params.{name}" for name in file.written.get("params") or ())):
+            with suppress(InputError):
+                settings[path] = tunable_value(file, path)
+
+        def admit(patch: Mapping[str, Any]) -> None:
+            original.update({path: tunable_value(file, path) for path in patch})
+            file.resolve(patch)
+
+        async def send(prompt: Prompt, variant: Variant) -> Completion:
+            assert model
+            # The gateway lets a call dip into the gate's money. A proposer that loops must not go on to spend it all.
+            self._gateway.budget.require(NOTHING)
+            return await model.complete(caller, prompt, "proposer", variant)
+
+        return CustomProposer(custom, context, settings, admit, send if model else None, caller.keys)
 
     def _open_storage(self) -> "StudyStorage":
         import optuna

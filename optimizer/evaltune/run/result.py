@@ -1,6 +1,6 @@
 """What `optimize` hands back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ class RunResult:
     # The content of summary.json.
     summary: dict[str, Any]
     # When the run finished, if this call only read it back and measured nothing.
-    stored_at: datetime | None = None
+    stored_at: datetime | None = field(default=None, compare=False)
 
     @property
     def verdict(self) -> str:
@@ -41,7 +41,7 @@ class RunResult:
 
     @property
     def candidate_config(self) -> Config | None:
-        """Those of a lead that stayed unproven."""
+        """The settings of a lead that stayed unproven."""
         return load(self.folder / "candidate.yaml") if self.summary["candidate_patch"] else None
 
     def __str__(self) -> str:
