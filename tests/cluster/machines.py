@@ -125,6 +125,8 @@ class Machines:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
         }
+        if path := os.environ.get("PYTHONPATH"):  # It may hold another version of Ray.
+            self.env["PYTHONPATH"] = path
         bridge = f"ip link add lan type bridge; ip addr add {HEAD_IP}/24 dev lan; ip link set lan up"
         options = f"--head --node-ip-address={HEAD_IP} --num-cpus=0 --include-dashboard={self._dashboard}"
         self.head = self._node("head", bridge, options, {})
