@@ -54,8 +54,8 @@ def endpoint(**handlers):
 def test_a_python_target_is_tuned_on_ray_beside_the_users_own_optimizer_and_cluster_modules():
     write({"optimizer.py": "YES = 'yes'", "cluster.py": "NO = 'no'"})
     code = """
-        from evaltune_cluster import NO
-        from evaltune import YES
+        from cluster import NO
+        from optimizer import YES
         def answer(input, config):
             print("noise")
             return YES if int(input) % 10 < config.params["level"] else NO
