@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from functools import cache, partial, reduce
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
@@ -70,7 +70,9 @@ def main() -> None:
 
 def _find(module: ModuleType, name: str, kind: str, params: str) -> Any:
     """None if there is no such function. A metric class is built with `params`, which are JSON."""
-    found: Any = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
     if kind != "grader" or found is None:
         return found
     if isinstance(found, type):
