@@ -1,6 +1,6 @@
 """The limiter against simulated servers, in virtual time: `python -m benchmarks.limiter`.
 
-The limiter is the real one. Servers, network and the driver's retries are models.
+The limiter and its circuit breaker are the real ones. Servers, network and the driver's retries are models.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+from evaltune.gateway.breaker import CircuitBreaker
+from evaltune.gateway.budget import Budget
 from evaltune.gateway.limiter.limiter import Limiter, Limits
 
 T = TypeVar("T")
@@ -118,11 +120,12 @@ class World:
 
     def __post_init__(self) -> None:
         self.limiter = Limiter(self.in_flight, {"model": self.limits})
+        self.breaker = CircuitBreaker("model", Budget({}), math.inf)
 
     async def call(self, *, doomed: bool = False) -> None:
         loop = asyncio.get_running_loop()
         for attempt in itertools.count():
-            permit = await self.limiter.acquire("model")
+            permit = await self.limiter.acquire("model", 0, self.breaker, failures=attempt)
             self.sent.append(loop.time())
             await asyncio.sleep(ONE_WAY * random.uniform(0.5, 1.5))
             unlucky = random.random() < self.noise

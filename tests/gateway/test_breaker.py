@@ -59,7 +59,7 @@ class World:
         random.seed(seed)
         self.fault_of, self.caps = fault_of, caps or {}
         self.limiter = Limiter(random.choice([1, 4, 16, 64]), {})
-        self.answered, self.failed = [], []
+        self.answered, self.failed, self.deployed = [], [], None
 
     async def ready(self):
         pass

@@ -2,31 +2,14 @@
 
 import asyncio
 import bisect
-import itertools
 import random
 
 import pytest
 
-from benchmarks import limiter as benchmark
-from benchmarks.limiter import at_once, down, fixed_window, in_virtual_time, sliding_window, token_bucket
+from benchmarks.limiter import World, at_once, down, fixed_window, in_virtual_time, sliding_window, token_bucket
 from evaltune.gateway.breaker import CircuitBreaker
 from evaltune.gateway.budget import Budget
 from evaltune.gateway.limiter.limiter import Limiter, Limits
-
-
-class World(benchmark.World):
-    """Its calls name their circuit breaker and count their failures, as the gateway's do."""
-
-    def __post_init__(self):
-        super().__post_init__()
-        acquire, breaker, self.failures = self.limiter.acquire, CircuitBreaker("model", Budget({}), 900), {}
-        self.limiter.acquire = lambda lane: acquire(
-            lane, 0, breaker, failures=next(self.failures[asyncio.current_task()])
-        )
-
-    async def call(self, **options):
-        self.failures[asyncio.current_task()] = itertools.count()
-        await super().call(**options)
 
 
 @pytest.fixture(autouse=True)

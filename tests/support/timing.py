@@ -1,16 +1,13 @@
 """Keeps the load of the machine, and the order in which calls arrive, out of a test's result."""
 
-import asyncio
 import json
 from collections import Counter
 from contextvars import ContextVar
-from types import SimpleNamespace
 
 import psutil
 
 from evaltune.gateway import clock
 from evaltune.gateway.connections import Connections
-from evaltune.search import allowance
 from tests.support.command import wait_until
 from tests.support.router import chance
 
@@ -39,7 +36,7 @@ class ControlledClock(clock.Clock):
 
     def timeout(self, seconds):
         exact = self.strict_timeout.get() in (None, seconds)
-        return asyncio.timeouts.timeout(seconds if exact else max(seconds, _AMPLE_SECONDS))
+        return super().timeout(seconds if exact else max(seconds, _AMPLE_SECONDS))
 
 
 def _installed_clock(monkeypatch):
@@ -60,17 +57,12 @@ def only_hangs_time_out(monkeypatch, seconds, hangs):
             controlled.strict_timeout.reset(token)
 
     monkeypatch.setattr(Connections, "send", marked)
-    # The pool of the user's processes takes no clock.
-    monkeypatch.setattr(
-        asyncio, "timeout", lambda delay: controlled.timeout(delay) if delay else asyncio.timeouts.timeout(delay)
-    )
 
 
 def budget_clock(monkeypatch):
     """The clock that `max_minutes` goes by. It stands still until the test adds to its `seconds`."""
     controlled = _installed_clock(monkeypatch)
     controlled.seconds = 0.0
-    monkeypatch.setattr(allowance, "time", SimpleNamespace(monotonic=lambda: controlled.seconds))
     return controlled
 
 

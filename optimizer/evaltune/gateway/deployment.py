@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 from evaltune.errors import RunStoppedError
 from evaltune.gateway.clock import Clock
@@ -17,23 +15,10 @@ _PAUSES_BETWEEN_ATTEMPTS = (0.0, 0.5, 2.0)
 _DEPLOYED = "deployed"
 
 
-@dataclass
-class _Live:
-    """What the hosted agent holds. The runs of a sweep share it, as they share the fleet."""
-
-    installed: Call | None = None
-    installing: asyncio.Task[None] | None = None
-    users: int = 0
-    changed: asyncio.Condition = field(default_factory=asyncio.Condition)
-
-
-_LIVE: WeakKeyDictionary[Fleet, _Live] = WeakKeyDictionary()
-
-
 class DeploymentLock:
     def __init__(self, fleet: Fleet, ledger: Ledger, clock: Clock) -> None:
         self._fleet, self._ledger, self._clock = fleet, ledger, clock
-        self._live = _LIVE.setdefault(fleet, _Live())
+        self._live = fleet.deployed
 
     @asynccontextmanager
     async def holding(self, deployment: Call) -> AsyncIterator[None]:

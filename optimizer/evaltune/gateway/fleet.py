@@ -29,6 +29,15 @@ from evaltune_cluster.start import open_pool
 _ALIKE = 0.85
 
 
+class Deployed:
+    """What the hosted agent holds. The runs of a sweep share it."""
+
+    def __init__(self) -> None:
+        self.installed: Call | None = None
+        self.installing: asyncio.Task[None] | None = None
+        self.users, self.changed = 0, asyncio.Condition()
+
+
 class Fleet:
     """One fleet serves every run of a command, so a sweep acts as one client."""
 
@@ -63,6 +72,7 @@ class Fleet:
         self._seen: list[tuple[Service, Sequence[tuple[str, str]]]] = []
         self._dependents: dict[Path, CodeLog] = {}
         self.place = cache(self._place)
+        self.deployed = Deployed()
 
     @property
     def size(self) -> int:

@@ -1,7 +1,6 @@
 """Divides the budget between the search, the gate and the test."""
 
 import math
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -109,7 +108,7 @@ class Allowance:
     def step(self, answers: int, extra: Spend = NOTHING) -> Iterator[None]:
         """Raises `CapReachedError` before a step that cannot be afforded, or from one that reaches a cap."""
         self._steps += 1
-        name, started = f"step/{self._steps}", time.monotonic()
+        name, started = f"step/{self._steps}", self._budget.clock.minutes()
         try:
             if cap := self._ledger.recall(name):
                 raise CapReachedError(cap)
@@ -122,7 +121,7 @@ class Allowance:
             raise
         # The first step also waits for the workers to start.
         if answers >= FIRST_BATCH and self._steps > 1:
-            pace = (time.monotonic() - started) / 60 / answers
+            pace = (self._budget.clock.minutes() - started) / answers
             self._minutes_per_answer = max(pace, 0.8 * self._minutes_per_answer)
             self._set_aside()
 

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from evaltune.gateway.clock import default_clock
 from evaltune.models.calls import CallError, Fault
 from evaltune.user_code.hosts import FunctionHost
 
@@ -104,6 +105,6 @@ def message_of(raised: Mapping[str, Any]) -> str:
 
 async def _ask(host: FunctionHost, request: Mapping[str, Any], timeout: float) -> dict[str, Any] | None:
     with suppress(TimeoutError):
-        async with asyncio.timeout(timeout):
+        async with default_clock().timeout(timeout):
             return await host.request(request)
     return None
