@@ -95,6 +95,3 @@ class PhaseProposer(Protocol):
 
     async def tell(self, trial: Trial) -> None:
         return None
-
-
-Proposer = PhaseProposer

@@ -32,7 +32,7 @@ from evaltune.search.belief import Experience
 from evaltune.search.context import Context
 from evaltune.search.evidence import written_min_delta
 from evaltune.search.loop import Search
-from evaltune.search.proposal import Lead, Proposal, Proposer, Trial
+from evaltune.search.proposal import Lead, PhaseProposer, Proposal
 from evaltune.search.proposers.demos import DemosProposer
 from evaltune.search.proposers.listed import ListedProposer
 from evaltune.search.proposers.placeholders import placeholders
@@ -97,7 +97,7 @@ async def simulate(run: Run, outlook: Outlook, seed: int) -> Simulated:
             report_batch=nothing,
             after_cycle=nothing,
         )
-        proposers: list[Proposer] = [ListedProposer(spec.candidates)] if spec.candidates else []
+        proposers: list[PhaseProposer] = [ListedProposer(spec.candidates)] if spec.candidates else []
         if spec.axes.numeric:
             proposers.append(_RandomPoints(spec.axes.numeric, world.chance))
         if spec.axes.textual:
@@ -207,7 +207,7 @@ def _resized(text: str, size: int, mark: str) -> str:
     return text.ljust(size, "0")[: max(1, size - len(end))] + end
 
 
-class _RandomPoints:
+class _RandomPoints(PhaseProposer):
     """Where Optuna looks changes what a run finds, and hardly what it costs."""
 
     phase = "numeric"
@@ -227,9 +227,6 @@ class _RandomPoints:
                 self._tried.append(values)
                 found.append(Proposal(point))
         return found
-
-    async def tell(self, trial: Trial) -> None:
-        pass
 
     def _value(self, axis: NumericAxis) -> Any:
         if axis.type == "categorical":
