@@ -330,11 +330,9 @@ class Events:
             elif row["event"] != Notice.name:
                 self._earlier[_identity(row["event"], row)] = row["time"]
 
-    def emit(self, event: Event | str, /, **data: Any) -> None:
+    def emit(self, event: Event) -> None:
         if not self.listeners:
             return
-        if isinstance(event, str):
-            event = _from_name(event, data)
         if not isinstance(event, DetailEvent):
             first = self._earlier.get(_identity(event.name, vars(event)))
             event = replace(event, time=first or event.time, replayed=first is not None, spent=self.spent())
@@ -347,11 +345,3 @@ class Events:
 
 def _identity(name: str, data: Json) -> tuple[Any, ...]:
     return (name, *(data.get(key) for key in ("cycle", "phase", "trial_id", "wave", "look")))
-
-
-def _from_name(name: str, data: dict[str, Any]) -> Event:
-    """For the modules that still emit a name and fields."""
-    if data.get("job") == "sweep":
-        return SweepCompleted(summary=data)
-    kinds = [*DetailEvent.__subclasses__(), *_HeldOutResult.__subclasses__(), *Event.__subclasses__()]
-    return next(kind for kind in kinds if getattr(kind, "name", None) == name)(**data)

@@ -26,7 +26,7 @@ def desk(request):
         return reply
     if router.chance(request.input, len(request.system)) < 0.12:
         reply = router.TOPICS[int(router.chance(request.input, "slip") * 2)]
-    return Say(reply, usage=(len(request.input), 0, 1500, 3))
+    return Say(reply, usage=(len(request.input) // 4, 0, len(request.system) // 4, 3))
 
 
 def tickets(count):

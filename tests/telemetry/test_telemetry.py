@@ -241,9 +241,7 @@ def test_off_imports_nothing_and_results_are_the_same(project, tmp_path, collect
     ("protocol", "mode", "cause"),
     [("grpc", "hang", "no answer"), ("http", "hang", "no answer"), ("http", "refuse", "401")],
 )
-def test_a_collector_in_trouble_costs_one_warning(server, project, protocol, mode, cause):
-    # The desk bills a cached prefix that its requests do not have, which rightly gets a warning of its own.
-    server.handler = router.router
+def test_a_collector_in_trouble_costs_one_warning(project, protocol, mode, cause):
     with Collector(protocol, mode) as collector:
         variables = collector.variables | {"OTEL_EXPORTER_OTLP_TIMEOUT": "3600"}
         done = cli("eval", project(), "--workers", 0, env=os.environ | variables)

@@ -14,6 +14,7 @@ from evaltune.gateway.budget import Spend
 from evaltune.gateway.clock import Clock
 from evaltune.gateway.connections import Outcome
 from evaltune.gateway.crashes import EXCEPTIONS
+from evaltune.gateway.events import CallAttempted
 from evaltune.gateway.fleet import Fleet
 from evaltune.gateway.pending import CallResult, PendingCall
 from evaltune.models.calls import FREE, Call, CallError, Fault
@@ -71,7 +72,9 @@ class Sender:
                 self._accounts.warn(f"estimate/{call.service.name}", warning)
         for warning in self._accounts.take_warnings():
             self._events.notice(warning, warning=True)
-        self._events.emit("call", call=call, scope=pending.scope, outcome=outcome, bill=bill, workers=self._fleet.size)
+        self._events.emit(
+            CallAttempted(call=call, scope=pending.scope, outcome=outcome, bill=bill, workers=self._fleet.size)
+        )
 
     def job_advice(self) -> str:
         timeouts = [file.spec.target.timeout or 0 for c in self._fleet.catalogs if (file := c.file).spec.target]

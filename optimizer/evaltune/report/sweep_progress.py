@@ -23,7 +23,7 @@ class SweepProgress:
         self.events.spent = lambda: None
         self.events.notice(f"{'Resuming' if paid.calls else 'Starting'} {name}: {counted(len(labels), 'run')}")
 
-    def hear(self, run_id: str, event: Event) -> None:
+    def forward(self, run_id: str, event: Event) -> None:
         for listener in self._programs:
             listener(replace(event, run_id=run_id))
         warning = event.message if isinstance(event, Notice) and event.warning else None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from evaltune.agents.answer import Agent
 from evaltune.gateway.budget import CapReachedError
+from evaltune.gateway.events import RolloutCompleted
 from evaltune.gateway.gateway import Gateway, Scope
 from evaltune.metrics.metric import Order
 from evaltune.metrics.scorecard import Scorecard
@@ -192,7 +193,9 @@ class Runner:
                 except CapReachedError as reached:
                     caps.append(reached.cap)
                     return
-                self._gateway.events.emit("rollout", scope=inner, started=started, done=next(done), of=len(results))
+                self._gateway.events.emit(
+                    RolloutCompleted(scope=inner, started=started, done=next(done), of=len(results))
+                )
                 if number % _ROLLOUTS_BETWEEN_PAUSES == 0:
                     await asyncio.sleep(0)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any
 
+from evaltune.events import GateCompleted, GateStarted, TestCompleted, TestStarted
 from evaltune.gateway.gateway import Scope
 from evaltune.metrics.scored import Pair, Scored
 from evaltune.rollouts.runner import CutShortError
@@ -97,7 +98,7 @@ class Gate:
         """Scored once, after every choice has been made."""
         evidence = await self._compare(candidate, "test", self._context.allowance.release("test"))
         if evidence:
-            self._context.events.emit("test", **evidence.as_json())
+            self._context.events.emit(TestCompleted(**evidence.as_json()))
         return evidence
 
     def _merit(self, look: Look) -> float:
@@ -122,7 +123,7 @@ class Gate:
         look = Look(len(self.looks) + 1, lead, evidence, alpha, passed, train_gain, overfitted and not proven)
         self.looks.append(look)
         if context.events.listeners:
-            context.events.emit("gate", **look.as_json())
+            context.events.emit(GateCompleted(**look.as_json()))
         return look
 
     async def _collapses(self, lead: Lead, evidence: Evidence, original: Sequence[Scored]) -> list[Guard]:
@@ -149,7 +150,8 @@ class Gate:
         if not cases:
             return None
         self._mark_spent(cases, lead)
-        context.events.emit(f"{phase}_started", look=len(self.looks) + 1, cases=len(cases))
+        started = TestStarted if split == "test" else GateStarted
+        context.events.emit(started(look=len(self.looks) + 1, cases=len(cases)))
         # Hosted models drift, so both answers of a pair must be of the same time. The salt ties them to this lead.
         scope = Scope(phase, salt=lead.id)
         try:

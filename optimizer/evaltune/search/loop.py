@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from evaltune import events
 from evaltune.gateway.budget import CapReachedError
 from evaltune.metrics.scored import Scored
 from evaltune.rollouts.failures import may_be_mended, require_scores, total_failure
@@ -74,7 +75,7 @@ class Search:
         first, most = self._cycles, self._context.spec.max_cycles
         for cycle in (first + number for number in cycles(self._context.spec, allowance)):
             self._cycles, before, answer_budget = cycle + 1, self._accepted, allowance.answer_budget
-            self._emit("cycle_started", cycle=cycle, of=most and first + most)
+            self._emit(events.CycleStarted(cycle=cycle, of=most and first + most))
             stop_reason = None
             for proposer in self._proposers:
                 if stop_reason := await self._phase(proposer, cycle):
@@ -85,7 +86,7 @@ class Search:
             same_budget = allowance.answer_budget <= answer_budget or self._raw
             if not stop_reason and same_budget and (not accepted or has_stalled(self._context.spec, losses)):
                 stop_reason = "no_progress" if accepted else "no_move"
-            self._emit("cycle_completed", cycle=cycle, accepted=accepted, best_loss=loss, stop_reason=stop_reason)
+            self._emit(events.CycleCompleted(cycle=cycle, accepted=accepted, best_loss=loss, stop_reason=stop_reason))
             if stop_reason:
                 return stop_reason
             await self._context.after_cycle(cycle)
@@ -95,8 +96,8 @@ class Search:
         """The reason to stop the whole search, if one comes up."""
         context, selector, phase = self._context, self._selector, proposer.phase
         limits = phase_limits(context.spec, phase, context.allowance.answer_budget, self._moved_lead.get(phase))
-        where = {"cycle": cycle, "phase": phase}
-        self._emit("phase_started", **where)
+        where: dict[str, Any] = {"cycle": cycle, "phase": phase}
+        self._emit(events.PhaseStarted(**where))
         await proposer.begin(selector.lead, cycle, limits.max_trials)
         count = accepted = unmoved = 0
         try:
@@ -111,31 +112,31 @@ class Search:
         except CapReachedError as reached:
             selector.cap = reached.cap
         self._moved_lead[phase] = accepted > 0
-        self._emit("phase_completed", **where, trials=count, accepted=accepted)
+        self._emit(events.PhaseCompleted(**where, trials=count, accepted=accepted))
         return selector.cap or await self._check_stop_rules(accepted)
 
     async def _wave(self, proposer: PhaseProposer, most: int, where: dict[str, Any]) -> list[Trial]:
         self._waves += 1
         selector, wave = self._selector, self._waves
         await selector.refresh(proposer.phase)
-        self._emit("propose_started", **where, wave=wave)
+        self._emit(events.ProposeStarted(**where, wave=wave))
         proposals = {next(self._trial_ids): proposal for proposal in await proposer.ask(selector.lead, most)}
-        self._emit("proposed", **where, wave=wave, proposals=len(proposals))
+        self._emit(events.ProposeCompleted(**where, wave=wave, proposals=len(proposals)))
         for trial_id, proposal in proposals.items():
-            self._emit("trial_started", trial_id=trial_id, **where, **_proposal_fields(proposal))
+            self._emit(events.TrialStarted(trial_id=trial_id, **where, **_proposal_fields(proposal)))
         raced = selector.lead
         trials = await selector.run(proposals, proposer.phase)
         self._unscored.note(proposer.phase, trials, raced)
         for trial in trials:
             await proposer.tell(trial)
             self._trials, self._accepted = self._trials + 1, self._accepted + (trial.outcome == "lead")
-            losses = {"baseline_loss": raced.loss, "best_loss": selector.lead.loss}
-            self._emit("trial", trial_id=trial.id, **where, **_trial_fields(trial), **losses)
+            losses: dict[str, Any] = {"baseline_loss": raced.loss, "best_loss": selector.lead.loss}
+            self._emit(events.TrialCompleted(trial_id=trial.id, **where, **_trial_fields(trial), **losses))
         return trials
 
     async def _baseline(self) -> None:
         context = self._context
-        self._emit("baseline_started")
+        self._emit(events.BaselineStarted())
         await self._selector.baseline()
         lead = self._selector.lead
         if failure := total_failure(lead.scores):
@@ -143,7 +144,9 @@ class Search:
                 require_scores(lead.scores, context.ledger, "the original agent")
             context.events.notice(f"The original agent failed on every case: {failure.message}", warning=True)
         context.allowance.plan(lead.scores)
-        self._emit("baseline", loss=lead.loss, cases=len(lead.scores), metrics=context.loss.metrics(lead.scores))
+        self._emit(
+            events.BaselineCompleted(loss=lead.loss, cases=len(lead.scores), metrics=context.loss.metrics(lead.scores))
+        )
 
     async def _check_stop_rules(self, accepted: int) -> str | None:
         spec, lead = self._context.spec, self._selector.lead

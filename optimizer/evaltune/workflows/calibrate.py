@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from evaltune.errors import InputError, counted
+from evaltune.events import Calibrated
 from evaltune.gateway.budget import Spend
 from evaltune.report.wording import cost_sentence
 from evaltune.run.api import AnyAgent, Arguments, prepare
@@ -56,7 +57,7 @@ async def _calibrate(file: AgentFile, options: Options) -> Calibration:
         calibrator = JudgeCalibrator(project, project.runner(gateway), gateway)
         found = await together([calibrator.examine(subject) for subject in planned])
         judges = {subject.key: findings.as_json() for subject, findings in zip(planned, found, strict=True)}
-        gateway.events.emit("calibrated", judges=judges)
+        gateway.events.emit(Calibrated(judges=judges))
         paid = paid_by(gateway, project)
     return Calibration(**paid, passed=all(judge["passed"] for judge in judges.values()), judges=judges)
 

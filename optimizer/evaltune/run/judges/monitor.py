@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from evaltune.errors import JudgeRejectedError, RunStoppedError, counted
+from evaltune.events import Calibrated, JudgeDrift
 from evaltune.gateway.budget import NOTHING, CapReachedError, Spend
 from evaltune.gateway.gateway import Gateway
 from evaltune.metrics.judges.calibration import Findings
@@ -69,7 +70,7 @@ class Judging:
             self._anchors[subject.key] = [probe for probe in probes if probe.retest][: subject.anchors]
         self._check_price = calibrator.judge_call_price.times(sum(map(_anchor_calls, planned)))
         self._gateway.budget.held = Spend(*(a * b for a, b in zip(self._check_price, _HOLD_MARGIN, strict=True)))
-        self._gateway.events.emit("calibrated", judges=self.as_json(), min_delta=min_delta)
+        self._gateway.events.emit(Calibrated(judges=self.as_json(), min_delta=min_delta))
         for key, findings in self._findings.items():
             for warning in findings.warnings:
                 self._gateway.events.notice(f"Judge of '{key}': {warning}", warning=True)
@@ -134,7 +135,7 @@ class Judging:
         except CapReachedError:
             return
         drifts = {key: drift for key, drift in zip(anchors, found, strict=True) if drift is not None}
-        events.emit("judge_drift", cycle=cycle, phase=phase, drift=drifts)
+        events.emit(JudgeDrift(cycle=cycle, phase=phase, drift=drifts))
         for key, drift in drifts.items():
             self._drifts.setdefault(key, []).append(drift)
             error = (self._findings[key].noise or 0) * math.sqrt(1.5 / len(anchors[key]))

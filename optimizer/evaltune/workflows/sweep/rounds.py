@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from evaltune.errors import EvaltuneError, InputError, RunStoppedError, counted
-from evaltune.events import Event, Events
+from evaltune.events import BaselineCompleted, Event, Events, SweepCompleted, TrialCompleted
 from evaltune.gateway.budget import NOTHING, Budget, Spend
 from evaltune.gateway.fleet import Fleet
 from evaltune.gateway.gateway import Gateway
@@ -88,7 +88,7 @@ class Sweep:
                     summary = await self._work(events)
                 write_sweep_reports(folder, summary)
                 events.spent = lambda: {"calls": summary["calls"], "usd": summary["usd"]}
-                events.emit("job_completed", job="sweep", **summary)
+                events.emit(SweepCompleted(summary=summary))
         return summary
 
     async def _require_budget(self) -> None:
@@ -151,13 +151,16 @@ class Sweep:
         folder, standing, loss = RunFolder(self.folder.path / name), 0.0, 1.0
         grants: list[Grant] = []
 
-        def hear(event: Event) -> None:
+        def listen(event: Event) -> None:
             nonlocal standing, loss
-            if event.name in ("baseline", "trial"):
-                loss = event.data.get("best_loss", event.data["loss"])
-            if event.name == "trial" and event.data["accepted"]:
-                standing = event.data["standing"]
-            self._progress.hear(name, event)
+            match event:
+                case BaselineCompleted():
+                    loss = event.loss
+                case TrialCompleted():
+                    loss = event.best_loss
+                    if event.accepted and event.standing is not None:
+                        standing = event.standing
+            self._progress.forward(name, event)
 
         def open_gateway(events: Events) -> Gateway:
             sources = [*self._earlier, *swept_ledgers(self._options.output, folder.path)]
@@ -166,7 +169,7 @@ class Sweep:
             grants.append(self._allocator.budget(name, self._own_caps[name], self._own.paid.minutes))
             return SharingGateway(self._key_locks, self._fleet, ledger, grants[0], events, dependencies)
 
-        run.options = replace(run.options, progress=None, on_event=hear)
+        run.options = replace(run.options, progress=None, on_event=listen)
         async with self._parallel_runs:
             try:
                 result = await run.execute(Seat(self._name, folder, self._fleet, open_gateway))
