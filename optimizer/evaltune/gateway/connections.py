@@ -74,6 +74,7 @@ class Connections:
         ]
         self._connections: dict[int, Connection] = {}
         self._sites: dict[int, Site] = {}
+        self._shared: dict[Any, Any] = {}
         self._opening = asyncio.Lock()
         self._resources = AsyncExitStack()
         self._hosts = Hosts(self._resources, lambda _: None)
@@ -143,7 +144,7 @@ class Connections:
                 environment = self._environments[project]
                 if self._place.remote or number >= self._known_at_start:
                     environment |= await self._hosts.variables(service)
-                site = self._sites[number] = Site(environment, self._place.folders)
+                site = self._sites[number] = Site(environment, self._place.folders, self._shared, self._resources)
                 connection = await service.open(site)
                 self._resources.push_async_callback(connection.aclose)
                 self._connections[number] = connection

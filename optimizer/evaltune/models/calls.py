@@ -5,7 +5,7 @@ code is a `Call` to a `Service`. That is why every call can be reserved, capped 
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -92,6 +92,9 @@ class Site:
     environment: Mapping[str, str]
     # Where each project's files lie on this machine, by the project's root on the driver.
     folders: Mapping[str, Path]
+    # What all of this worker's connections share, and what closes it when the worker ends.
+    shared: dict[Any, Any] = field(default_factory=dict)
+    resources: AsyncExitStack = field(default_factory=AsyncExitStack)
     # Where a connection notes what the user's code was seen to use. It goes to the driver with the next outcome.
     seen: list[tuple[str, str]] = field(default_factory=list)
 

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 from evaltune.agents.answer import Agent
 from evaltune.agents.tools import ToolFailedError
 from evaltune.gateway.connections import Connections, Send, Setup
-from evaltune.metrics.judges.judge import Docket, Hearing
+from evaltune.metrics.judges.judge import VerdictTracker
 from evaltune.metrics.scorecard import Scorecard
 from evaltune.metrics.scored import Scored
 from evaltune.models.calls import Call, MeteredCaller, Reply
@@ -99,13 +99,13 @@ class Worker:
         step = -1 if job.swapped else 1
         work = [agent.answer(case, caller) for agent, caller in zip(agents, callers, strict=True)]
         answers = (await together(work[::step]))[::step] if len(work) > 1 else [await work[0]]
-        docket = Docket(judges, undecided := set[Hearing]())
+        tracker = VerdictTracker(judges)
         if job.order is None:
             scores = [Scored(case, answered, {}) for answered in answers]
         elif len(answers) > 1:
-            scores = list(await scorecard.score_pair(case, answers[0], answers[1], docket, job.order))
+            scores = list(await scorecard.score_pair(case, answers[0], answers[1], tracker, job.order))
         else:
-            scores = [await scorecard.score(case, answers[0], docket)]
+            scores = [await scorecard.score(case, answers[0], tracker)]
         for scored, own in zip(scores, callers, strict=True):
             scored.usd, scored.seconds, scored.agent_bill, scored.bill = (
                 own.bill.list_usd,
@@ -123,7 +123,7 @@ class Worker:
         if trial:
             share = self._shares.setdefault((job.runner, trial.id), {"jobs": 0, "start": started})
             share.update(jobs=share["jobs"] + len(callers[-1].made) + len(judges.made), end=time.time())
-        unanswered = {id(call) for hearing in undecided for call in hearing.calls}
+        unanswered = {id(call) for calls in tracker.undecided.values() for call in calls}
         keys = [key for call, key in judges.made if id(call) in unanswered]
         return RESULT.dump_json(Result(scores, keys))
 

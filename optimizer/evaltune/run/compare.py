@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from evaltune.agents.apart import KeptApart
+from evaltune.agents.unshared import UnsharedAgent
 from evaltune.errors import InputError, counted
 from evaltune.gateway.gateway import Scope
 from evaltune.metrics.judges.choice import require_independent
@@ -79,7 +79,7 @@ async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
         Project(b.with_settings({("evaluations", "optimizer", "budget"): _budget_for_b(a, b)})),
     )
     require_independent(first.scorecard.metrics, second.file)
-    agents = {ORIGINAL: first.agent_for(ORIGINAL), _SECOND: KeptApart(second.agent_for(ORIGINAL))}
+    agents = {ORIGINAL: first.agent_for(ORIGINAL), _SECOND: UnsharedAgent(second.agent_for(ORIGINAL))}
     salt = digest(first.agent_parts(), second.agent_parts())
     scoring = digest(first.scoring, second.agent_parts(), second.search.budget.model_dump(include={"prices"}))
     seen = tuned_on([first, second], first.suite.cases, options.output)

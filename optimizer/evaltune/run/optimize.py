@@ -16,7 +16,7 @@ from evaltune.run.checks.preflight import least_run_budget, likely_gate_cases, r
 from evaltune.run.checks.unread import require_reads
 from evaltune.run.files import RunFiles
 from evaltune.run.identity import Changes, Identity, repeats_work
-from evaltune.run.judges.monitor import Judging
+from evaltune.run.judges.monitor import JudgeMonitor
 from evaltune.run.listeners import listeners
 from evaltune.run.options import Options
 from evaltune.run.project import Project
@@ -139,7 +139,7 @@ class Run:
         proposers = Proposers(project, folder.path, gateway, resources)
         runner = project.runner(gateway, proposers.storage)
         await require_reads(project, self.space, splits.train, runner, gateway)
-        judging = Judging(project, splits, runner, gateway)
+        judging = JudgeMonitor(project, splits, runner, gateway)
         original, in_flight = dict(self.space.original), project.spec.execution.parallel_test_cases
         context = Context(
             spec=spec,

@@ -1,6 +1,5 @@
 """The user's Python function as a service."""
 
-import asyncio
 import math
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -10,8 +9,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from inspect import ismethod
 from pathlib import Path
-from typing import Any, ClassVar, Literal
-from weakref import WeakKeyDictionary
+from typing import Any, Literal, NamedTuple
 
 from evaltune.errors import InputError, suggest
 from evaltune.models.calls import CallError, Connection, Fault, Service, Site, UserCode
@@ -72,11 +70,7 @@ class PythonFunction(Service):
 
     async def open(self, site: Site) -> Connection:
         connection = _FunctionConnection(self, site)
-        try:
-            await connection.check()
-        except BaseException:
-            await connection.aclose()
-            raise
+        await connection.check()
         return connection
 
 
@@ -117,40 +111,36 @@ def _missing_module(module: str, root: Path) -> str | None:
     return None if spec else f"there is no {root.joinpath(*parts)}.py, and no such module is installed."
 
 
-@dataclass
-class _Module:
+class _Module(NamedTuple):
     """On one worker, the functions of one module share its process and so its state."""
 
     pool: ProcessPool
     seen: Seen
     lock: SettingsLock
-    users: int = 0
+
+    @classmethod
+    def of(cls, service: PythonFunction, site: Site) -> "_Module":
+        max_isolated, seen = service.processes or _MAX_ISOLATED, Seen()
+        if service.function:
+            pool = ProcessPool(partial(ThreadHost, service.root, seen), 1 if service.processes else max_isolated)
+            # Function objects all run in this process, so they share one lock.
+            return cls(pool, seen, site.shared.setdefault(SettingsLock, SettingsLock()))
+        module, folder = service.label.rpartition(":")[0], site.folders[service.root]
+        host = partial(ProcessHost, module, folder, site.environment, seen)
+        return cls(ProcessPool(host, max_isolated), seen, SettingsLock())
 
 
 class _FunctionConnection:
-    _modules: ClassVar[dict[Any, _Module]] = {}
-    # Function objects all run in this process.
-    _locks_here: ClassVar[WeakKeyDictionary[asyncio.AbstractEventLoop, SettingsLock]] = WeakKeyDictionary()
-
     def __init__(self, service: PythonFunction, site: Site) -> None:
         self._service, self._site, self._reported = service, site, 0
         module, _, name = service.label.rpartition(":")
         self._function = service.function or name
-        self._key = (id(site.environment), service.root, service if service.function else module, service.processes)
-        if self._key not in self._modules:
-            max_isolated, seen = service.processes or _MAX_ISOLATED, Seen()
-            if service.function:
-                pool = ProcessPool(partial(ThreadHost, service.root, seen), 1 if service.processes else max_isolated)
-                lock = self._locks_here.setdefault(asyncio.get_running_loop(), SettingsLock())
-            else:
-                folder = site.folders[service.root]
-                pool, lock = (
-                    ProcessPool(partial(ProcessHost, module, folder, site.environment, seen), max_isolated),
-                    SettingsLock(),
-                )
-            self._modules[self._key] = _Module(pool, seen, lock)
-        self._module = self._modules[self._key]
-        self._module.users += 1
+        # Each agent file has an environment of its own.
+        key = (id(site.environment), service.root, service if service.function else module, service.processes)
+        if key not in site.shared:
+            site.shared[key] = _Module.of(service, site)
+            site.resources.push_async_callback(site.shared[key].pool.aclose)
+        self._module: _Module = site.shared[key]
 
     async def check(self) -> None:
         service = self._service
@@ -184,9 +174,7 @@ class _FunctionConnection:
         raise error
 
     async def aclose(self) -> None:
-        self._module.users -= 1
-        if not self._module.users:
-            await self._modules.pop(self._key).pool.aclose()
+        """The worker closes the module's processes."""
 
     async def _run(self, payload: Mapping[str, Any], *, alone: bool) -> dict[str, Any]:
         service = self._service

@@ -11,7 +11,7 @@ from evaltune.report.wording import cost_sentence
 from evaltune.run.api import AnyAgent, Arguments, prepare
 from evaltune.run.blocking import finish
 from evaltune.run.checks.estimate import require_budget
-from evaltune.run.judges.calibrator import JudgeCalibrator, enlarged, subjects
+from evaltune.run.judges.calibrator import JudgeCalibrator, enlarged, plan_calibration
 from evaltune.run.judges.monitor import REMEDY
 from evaltune.run.options import Options
 from evaltune.run.paid import Paid, paid_by
@@ -44,19 +44,19 @@ async def _calibrate(file: AgentFile, options: Options) -> Calibration:
     cases = project.suite.cases
     # One cluster cannot be split, and then no run could hold anything out.
     train = project.suite.split(project.search).train if count_clusters(cases) > 1 else cases
-    if not (smallest := subjects(project, train, deciding=False)):
+    if not (smallest := plan_calibration(project, train, deciding=False)):
         raise InputError(
             f"{file.source}: no train case has a judged metric, so there is nothing to calibrate. "
             "Judged metrics are geval, rag, panel, groundedness, relevance, coherence and fluency."
         )
-    answered = {spot.case.id: spot.case for subject in smallest for spot in subject.spots[: subject.size]}
-    least = sum(subject.calls for subject in smallest) + sum(len(case.turns) for case in answered.values())
+    answered = {judged.case.id: judged.case for plan in smallest for judged in plan.turns[: plan.size]}
+    least = sum(plan.calls for plan in smallest) + sum(len(case.turns) for case in answered.values())
     await require_budget(project, train, 0, "calibration", Spend(calls=least))
     planned = enlarged(smallest, project, (project.search.budget.max_calls or float("inf")) - least)
     async with one_off("calibrate", [project], options) as gateway:
         calibrator = JudgeCalibrator(project, project.runner(gateway), gateway)
-        found = await together([calibrator.examine(subject) for subject in planned])
-        judges = {subject.key: findings.as_json() for subject, findings in zip(planned, found, strict=True)}
+        found = await together([calibrator.measure(plan) for plan in planned])
+        judges = {plan.key: findings.as_json() for plan, findings in zip(planned, found, strict=True)}
         gateway.events.emit(Calibrated(judges=judges))
         paid = paid_by(gateway, project)
     return Calibration(**paid, passed=all(judge["passed"] for judge in judges.values()), judges=judges)

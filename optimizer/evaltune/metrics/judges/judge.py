@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 from evaltune.models.calls import Call, Caller, Reply
@@ -73,37 +73,27 @@ class Question(Generic[T]):
     attempts: int = len(_REMINDERS)
 
 
-@dataclass(frozen=True)
-class Docket:
-    """A caller that wants to know which questions are without a verdict."""
+@dataclass
+class VerdictTracker:
+    """A caller that keeps the answered calls of each question, until that question has a verdict."""
 
     caller: Caller
-    undecided: set["Hearing"]
+    undecided: dict[object, list[Call]] = field(default_factory=dict)
+    question: object = None
 
     async def call(self, call: Call) -> Reply:
-        return await self.caller.call(call)
-
-
-@dataclass(eq=False)
-class Hearing:
-    """The calls that were answered for one question."""
-
-    docket: Docket
-    calls: list[Call] = field(default_factory=list)
-
-    async def call(self, call: Call) -> Reply:
-        reply = await self.docket.call(call)
-        self.calls.append(call)
+        reply = await self.caller.call(call)
+        if self.question:
+            self.undecided.setdefault(self.question, []).append(call)
         return reply
 
 
 async def ask(judge: Judge, question: Question[T], caller: Caller) -> T:
     """Raises `NoVerdictError`."""
-    if not isinstance(caller, Docket):
+    if not isinstance(caller, VerdictTracker):
         return await _ask(judge, question, caller)
-    caller.undecided.add(hearing := Hearing(caller))
-    verdict = await _ask(judge, question, hearing)
-    caller.undecided.remove(hearing)
+    verdict = await _ask(judge, question, replace(caller, question=(key := object())))
+    del caller.undecided[key]
     return verdict
 
 

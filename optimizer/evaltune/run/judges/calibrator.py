@@ -57,13 +57,13 @@ class CalibrationPlan:
 
     key: str
     metric: JudgedMetric[Any]
-    spots: Sequence[JudgedTurn]
+    turns: Sequence[JudgedTurn]
     labelled: Sequence[tuple[Attempt, float]]
     size: int
 
     @property
     def usual_size(self) -> int:
-        return min(_sizes(self.metric)[1], max(len(self.spots), _sizes(self.metric)[0]))
+        return min(_sizes(self.metric)[1], max(len(self.turns), _sizes(self.metric)[0]))
 
     @property
     def anchors(self) -> int:
@@ -77,7 +77,7 @@ class CalibrationPlan:
         return grades * self.metric.calls_per_grade
 
 
-def subjects(project: Project, train: Sequence[Case], *, deciding: bool) -> list[CalibrationPlan]:
+def plan_calibration(project: Project, train: Sequence[Case], *, deciding: bool) -> list[CalibrationPlan]:
     """Each at its smallest size. Raises `InputError` for labels that cannot be used."""
     scorecard, written = project.scorecard, project.spec.evaluations.calibration.cases
     judged = {key: m for key, m in scorecard.metrics.items() if isinstance(m, JudgedMetric)}
@@ -91,9 +91,9 @@ def subjects(project: Project, train: Sequence[Case], *, deciding: bool) -> list
             for case in distinct(train)
         )
         wanted = 2 * (written or _sizes(metric)[1])
-        if spots := list(islice((spot for last in last_turns for spot in last), wanted)):
-            labelled = _labelled(project, spots[0].entry, sources[key], train) if key in sources else []
-            found.append(CalibrationPlan(key, metric, spots, labelled, written or _sizes(metric)[0]))
+        if turns := list(islice((judged for last in last_turns for judged in last), wanted)):
+            labelled = _labelled(project, turns[0].entry, sources[key], train) if key in sources else []
+            found.append(CalibrationPlan(key, metric, turns, labelled, written or _sizes(metric)[0]))
     return found
 
 
@@ -103,9 +103,9 @@ def enlarged(
     """Up to the usual size, as far as the budget allows. A size that the user wrote stays."""
     if project.spec.evaluations.calibration.cases or not smallest:
         return list(smallest)
-    price = GRADES_PER_PROBE * sum(subject.metric.calls_per_grade for subject in smallest)
+    price = GRADES_PER_PROBE * sum(plan.metric.calls_per_grade for plan in smallest)
     more = max(0.0, _SPARE_SHARE * spare_calls / price)
-    return [replace(subject, size=int(min(subject.usual_size, subject.size + more))) for subject in smallest]
+    return [replace(plan, size=int(min(plan.usual_size, plan.size + more))) for plan in smallest]
 
 
 class JudgeCalibrator:
@@ -135,20 +135,20 @@ class JudgeCalibrator:
         else:
             self._gateway.ledger.remember(_CALIBRATION_ID, uuid4().hex)
 
-    async def examine(self, subject: CalibrationPlan) -> Findings:
+    async def measure(self, plan: CalibrationPlan) -> Findings:
         limits = self._project.spec.evaluations.calibration
-        probes = await self._probe(subject, 0)
+        probes = await self._probe(plan, 0)
         grades = await together(
-            [subject.metric.grade(attempt, self.caller(attempt, "label")) for attempt, _ in subject.labelled]
+            [plan.metric.grade(attempt, self.caller(attempt, "label")) for attempt, _ in plan.labelled]
         )
-        scored = zip(subject.labelled, grades, strict=True)
+        scored = zip(plan.labelled, grades, strict=True)
         labelled = [(own, grade.score) for (_, own), grade in scored if grade.score is not None]
         findings = Findings(probes, labelled, limits)
         if findings.near_miss:
             with suppress(CapReachedError):
-                findings = replace(findings, probes=[*probes, *await self._probe(subject, subject.size)])
+                findings = replace(findings, probes=[*probes, *await self._probe(plan, plan.size)])
         if not findings.faults and (findings.flat or not any(probe.separated for probe in findings.probes)):
-            async for probe, sample in self._good_answers(subject, probes):
+            async for probe, sample in self._good_answers(plan, probes):
                 if sample and not sample.answer.failure:
                     await probe.try_good_answer(sample, self.caller)
                     if not findings.flat:
@@ -170,14 +170,14 @@ class JudgeCalibrator:
         self._judge_callers.append(caller)
         return caller
 
-    async def _probe(self, subject: CalibrationPlan, start: int) -> list[Probe]:
+    async def _probe(self, plan: CalibrationPlan, start: int) -> list[Probe]:
         # A suite with few cases has them probed more than once.
-        spots = list(islice(cycle(subject.spots), start, start + subject.size))
-        answers = await together([self._answer(spot.case) for spot in spots])
+        turns = list(islice(cycle(plan.turns), start, start + plan.size))
+        answers = await together([self._answer(judged.case) for judged in turns])
         self._refuse_a_rejected_agent(answers)
         probes = [
-            Probe(_judged(spot.entry), spot.entry.attempt(spot.case, spot.turn, answered), number)
-            for number, (spot, answered) in enumerate(zip(spots, answers, strict=True), start)
+            Probe(_judged(judged.entry), judged.entry.attempt(judged.case, judged.turn, answered), number)
+            for number, (judged, answered) in enumerate(zip(turns, answers, strict=True), start)
         ]
         await together([probe.run(self.caller) for probe in probes])
         missed = [probe for probe in probes if probe.caught is False and probe.metric.flaws == ("ruined",)]
@@ -189,7 +189,7 @@ class JudgeCalibrator:
         return probes
 
     async def _good_answers(
-        self, subject: CalibrationPlan, probes: Sequence[Probe]
+        self, plan: CalibrationPlan, probes: Sequence[Probe]
     ) -> AsyncIterator[tuple[Probe, Attempt | None]]:
         """Answers that should be good, from all who can give one. They tell a bad agent from a blind judge."""
         project, first = self._project, probes[0]
@@ -209,11 +209,11 @@ class JudgeCalibrator:
             )
         # Measuring a judge is no reason to deploy anything.
         if not (project.spec.target and project.spec.target.deploy):
-            for probe, spot, listed in zip(
-                probes[:_GOOD_ANSWERS], subject.spots, cycle(project.search.candidates), strict=False
+            for probe, judged, listed in zip(
+                probes[:_GOOD_ANSWERS], plan.turns, cycle(project.search.candidates), strict=False
             ):
-                answered = await self._answer(spot.case, Candidate(listed.patch))
-                yield probe, spot.entry.attempt(spot.case, spot.turn, answered)
+                answered = await self._answer(judged.case, Candidate(listed.patch))
+                yield probe, judged.entry.attempt(judged.case, judged.turn, answered)
 
     async def _answer(self, case: Case, candidate: Candidate = ORIGINAL) -> tuple[Answer, ...]:
         answered = await self._runner.answer(candidate, case, PHASE)

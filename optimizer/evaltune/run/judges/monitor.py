@@ -13,7 +13,7 @@ from evaltune.gateway.gateway import Gateway
 from evaltune.metrics.judges.calibration import Findings
 from evaltune.metrics.judges.probes import Probe
 from evaltune.rollouts.runner import Runner
-from evaltune.run.judges.calibrator import CalibrationPlan, JudgeCalibrator, enlarged, subjects
+from evaltune.run.judges.calibrator import CalibrationPlan, JudgeCalibrator, enlarged, plan_calibration
 from evaltune.run.project import Project
 from evaltune.search.allowance import FIRST_BATCH, held_out_samples, least_answers
 from evaltune.search.evidence import written_min_delta
@@ -29,11 +29,11 @@ _HOLD_MARGIN = Spend(calls=1, tokens=1.5, usd=1.5)
 
 
 def calibration_calls(project: Project, splits: Splits) -> int:
-    """The judge calls of `Judging.start` and `Judging.finish`. The agent's are the baseline's."""
+    """The judge calls of `JudgeMonitor.start` and `JudgeMonitor.finish`. The agent's are the baseline's."""
     return _calls(_planned(project, splits))
 
 
-class Judging:
+class JudgeMonitor:
     def __init__(self, project: Project, splits: Splits, runner: Runner, gateway: Gateway) -> None:
         self._runner = runner
         self._project, self._splits, self._gateway = project, splits, gateway
@@ -49,25 +49,25 @@ class Judging:
         project, ledger = self._project, self._gateway.ledger
         if not (planned := _planned(project, self._splits)):
             return written_min_delta(project.search)
-        sizes = ledger.decide("calibration/sizes", lambda: {subject.key: subject.size for subject in planned})
-        planned = [replace(subject, size=sizes[subject.key]) for subject in planned]
+        sizes = ledger.decide("calibration/sizes", lambda: {plan.key: plan.size for plan in planned})
+        planned = [replace(plan, size=sizes[plan.key]) for plan in planned]
         self._calibrator = calibrator = JudgeCalibrator(project, self._runner, self._gateway, before_search=True)
         try:
-            found = await together([calibrator.examine(subject) for subject in planned])
+            found = await together([calibrator.measure(plan) for plan in planned])
         except CapReachedError as reached:
             flag = reached.cap.replace("_", "-")
             raise RunStoppedError(
                 f"{reached.cap} was reached while the judges were calibrated. Raise it with --{flag}."
             ) from None
-        self._findings = {subject.key: findings for subject, findings in zip(planned, found, strict=True)}
+        self._findings = {plan.key: findings for plan, findings in zip(planned, found, strict=True)}
         passed = not any(findings.problems for findings in found)
         calibrator.finish(passed=passed)
         if not passed:
             raise JudgeRejectedError(rejection(self.as_json() or {}))
         min_delta = self._min_delta(calibrator)
-        for subject in planned:
-            probes = self._findings[subject.key].probes
-            self._anchors[subject.key] = [probe for probe in probes if probe.retest][: subject.anchors]
+        for plan in planned:
+            probes = self._findings[plan.key].probes
+            self._anchors[plan.key] = [probe for probe in probes if probe.retest][: plan.anchors]
         self._check_price = calibrator.judge_call_price.times(sum(map(_anchor_calls, planned)))
         self._gateway.budget.held = Spend(*(a * b for a, b in zip(self._check_price, _HOLD_MARGIN, strict=True)))
         self._gateway.events.emit(Calibrated(judges=self.as_json(), min_delta=min_delta))
@@ -177,7 +177,7 @@ def rejection(judges: Mapping[str, Mapping[str, Any]]) -> str:
 def _planned(project: Project, splits: Splits) -> list[CalibrationPlan]:
     if not (project.scorecard.judged and project.spec.evaluations.calibration.enabled):
         return []
-    spec, smallest = project.search, subjects(project, splits.train, deciding=True)
+    spec, smallest = project.search, plan_calibration(project, splits.train, deciding=True)
     turns = fmean(len(case.turns) for case in splits.train[:FIRST_BATCH])
     search = least_answers(splits, spec) * spec.acceptance.repeats * (turns + _judge_calls(project, splits))
     return enlarged(smallest, project, (spec.budget.max_calls or math.inf) - search - _calls(smallest))
@@ -190,8 +190,8 @@ def _judge_calls(project: Project, splits: Splits) -> float:
 
 
 def _calls(planned: Sequence[CalibrationPlan]) -> int:
-    return sum(subject.calls + _anchor_calls(subject) for subject in planned)
+    return sum(plan.calls + _anchor_calls(plan) for plan in planned)
 
 
-def _anchor_calls(subject: CalibrationPlan) -> int:
-    return subject.anchors * subject.metric.calls_per_grade
+def _anchor_calls(plan: CalibrationPlan) -> int:
+    return plan.anchors * plan.metric.calls_per_grade

@@ -11,15 +11,15 @@ from evaltune.spec.cases import Case
 
 
 @dataclass(frozen=True)
-class KeptApart:
+class UnsharedAgent:
     agent: Agent
 
     async def answer(self, case: Case, caller: Caller) -> tuple[Answer, ...]:
-        return await self.agent.answer(case, _Marking(caller))
+        return await self.agent.answer(case, _MarkingCaller(caller))
 
 
 @dataclass(frozen=True)
-class _Marking:
+class _MarkingCaller:
     caller: Caller
 
     async def call(self, call: Call) -> Reply:
