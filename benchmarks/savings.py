@@ -17,9 +17,9 @@ from evaltune.gateway.ledger import Ledger
 from evaltune.metrics.loss import Loss
 from evaltune.metrics.scored import Pair, Scored
 from evaltune.models.calls import Bill
-from evaltune.search.allowance import Allowance
 from evaltune.search.context import Context
 from evaltune.search.loop import Search
+from evaltune.search.planner import BudgetPlanner
 from evaltune.search.proposers.listed import ListedProposer
 from evaltune.spec.cases import Case, Turn
 from evaltune.spec.schema.search import SearchSpec
@@ -65,7 +65,7 @@ async def is_kept(desk):
             loss=Loss({"right": 1}),
             min_delta=0.01,
             rollouts=desk,
-            allowance=Allowance(Budget({}), ledger, SPLITS, SPEC, 16),
+            planner=BudgetPlanner(Budget({}), ledger, SPLITS, SPEC, 16),
             ledger=ledger,
             events=Events(),
             report_batch=nothing,

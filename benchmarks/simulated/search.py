@@ -19,11 +19,11 @@ from evaltune.metrics.scored import Pair, Scored, average
 from evaltune.models.calls import Bill
 from evaltune.models.chat import Completion
 from evaltune.rollouts.runner import CutShortError
-from evaltune.search.allowance import Allowance
 from evaltune.search.context import Context
 from evaltune.search.evidence import written_min_delta
 from evaltune.search.gate import Gate
-from evaltune.search.loop import Finding, Search
+from evaltune.search.loop import Search, SearchResult
+from evaltune.search.planner import BudgetPlanner
 from evaltune.search.proposal import Lead
 from evaltune.search.proposers.numeric import NumericProposer
 from evaltune.search.proposers.textual import TextualProposer
@@ -39,7 +39,7 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 @dataclass
 class Outcome:
-    finding: Finding
+    finding: SearchResult
     # True gains: of what ships, and of the lead whether proven or not.
     shipped: float
     lead: float
@@ -148,7 +148,7 @@ def _context(world, f1, listeners, settings, exact_only=False):
         loss=Loss({"score": 1.0}, frozenset({"score"} if f1 else ())),
         min_delta=written_min_delta(spec),
         rollouts=calls,
-        allowance=Allowance(budget, ledger, splits, spec, 32),
+        planner=BudgetPlanner(budget, ledger, splits, spec, 32),
         ledger=ledger,
         events=Events(listeners),
         report_batch=_nothing,
@@ -163,7 +163,7 @@ def gate_alone(world, text, **settings):
 
     async def look():
         scores = await context.rollouts.score(ORIGINAL, context.splits.train[:4], Scope("baseline"))
-        context.allowance.plan(scores)
+        context.planner.plan(scores)
         await gate.last_look(Lead(lead, lead.patch, scores, 0.0), scores)
 
     asyncio.run(look())

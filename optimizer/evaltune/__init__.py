@@ -12,7 +12,7 @@ from evaltune.version import __version__
 __all__ = [  # noqa: RUF022
     "optimize", "evaluate", "compare", "calibrate", "plan", "sweep", "apply", "canary", "panel", "init", "build_report",
     "RunResult", "Evaluation", "Comparison", "Calibration", "Plan", "SweepResult", "Change", "CanaryResult",
-    "PanelVerdict", "NewProject", "load", "Config", "Keywords", "Arguments",
+    "PanelVerdict", "NewProject", "load", "Config", "RunOptions", "AgentOptions",
     "Proposer", "ProposerModel", "Lead", "Trial", "Patches", "Candidate", "Scored", "Case", "Answer",
     "Metric", "GraderContext", "GraderResult", "ToolInvocation", "events", "Event", "Listener",
     "EvaltuneError", "InputError", "RunStoppedError", "JudgeRejectedError", "ModelCallError", "__version__",
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
     from evaltune.errors import EvaltuneError, InputError, JudgeRejectedError, RunStoppedError
     from evaltune.events import Event, Listener
     from evaltune.metrics.scored import Scored
-    from evaltune.run.api import Arguments, compare, evaluate, optimize
+    from evaltune.run.api import AgentOptions, compare, evaluate, optimize
     from evaltune.run.compare import Comparison
     from evaltune.run.evaluate import Evaluation
     from evaltune.run.load import load
-    from evaltune.run.options import Keywords
+    from evaltune.run.options import RunOptions
     from evaltune.run.result import RunResult
     from evaltune.search.proposal import Lead, Trial
     from evaltune.search.proposers.custom import ModelCallError, Patches, Proposer, ProposerModel
@@ -50,11 +50,11 @@ else:
         "errors": ["EvaltuneError", "InputError", "JudgeRejectedError", "RunStoppedError"],
         "events": ["events", "Event", "Listener"],
         "metrics.scored": ["Scored"],
-        "run.api": ["Arguments", "compare", "evaluate", "optimize"],
+        "run.api": ["AgentOptions", "compare", "evaluate", "optimize"],
         "run.compare": ["Comparison"],
         "run.evaluate": ["Evaluation"],
         "run.load": ["load"],
-        "run.options": ["Keywords"],
+        "run.options": ["RunOptions"],
         "run.result": ["RunResult"],
         "search.proposal": ["Lead", "Trial"],
         "search.proposers.custom": ["ModelCallError", "Patches", "Proposer", "ProposerModel"],

@@ -34,7 +34,7 @@ PROGRAM = """
 
     def hear(event: evaltune.Event) -> None: ...
 
-    options: evaltune.Arguments = {"cases": [("a", "b")], "metrics": ["equality"], "max_usd": 1.5, "on_event": hear}
+    options: evaltune.AgentOptions = {"cases": [("a", "b")], "metrics": ["equality"], "max_usd": 1.5, "on_event": hear}
     assert_type(evaltune.optimize(answer, proposer=Own(), **options).config, evaltune.Config)
     assert_type(evaltune.optimize("agent.yaml", proposer=ask), evaltune.RunResult)
     assert_type(evaltune.optimize(Path("agent.yaml"), proposer=Released()).best, Path)

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from evaltune.metrics.loss import Loss
 from evaltune.metrics.scored import Pair, Scored
-from evaltune.search.belief import Experience, GainDistribution, SelectionBias
+from evaltune.search.estimates import GainDistribution, PhaseHistory, SelectionBias
 from evaltune.search.evidence import Evidence
 from evaltune.search.savings import _saving_error, saving
 from evaltune.search.window import CaseWindow
 from evaltune.spec.cases import Case, Turn
 from evaltune.spec.schema.search import SearchSpec
 
-LOSS, HISTORY = Loss({"score": 1.0}), Experience()
+LOSS, HISTORY = Loss({"score": 1.0}), PhaseHistory()
 QUALITY, COST = SearchSpec(), SearchSpec(goal="cost", tolerance=0.1)
 CASES = [Case(str(n), str(n), (Turn(str(n)),), group=str(n)) for n in range(200)]
 SCORE_PAIRS = st.lists(st.tuples(*[st.sampled_from([0.0, 0.25, 0.5, 1.0])] * 2), min_size=1, max_size=30)
@@ -149,7 +149,7 @@ def test_the_posterior_ignores_the_order_of_the_measurements(measurements):
 
 @pytest.mark.parametrize(("mean", "spread"), [(-0.04, 0.03), (0.02, 0.12)])
 def test_a_phase_learns_the_spread_of_true_gains_apart_from_the_noise(mean, spread):
-    chance, histories = random.Random(0), [Experience() for _ in range(10)]
+    chance, histories = random.Random(0), [PhaseHistory() for _ in range(10)]
     for history in histories:
         for _ in range(60):
             history.record(chance.gauss(mean, math.hypot(spread, 0.05)), 0.05, 0.1, 40)
@@ -161,7 +161,7 @@ def test_a_phase_learns_the_spread_of_true_gains_apart_from_the_noise(mean, spre
 
 @pytest.mark.parametrize("gain", [-1.0, 0.0, 1.0])
 def test_extreme_results_leave_a_usable_prior(gain):
-    history = Experience()
+    history = PhaseHistory()
     for _ in range(100):
         history.record(gain, 1e-3, 0.0, 512)
 

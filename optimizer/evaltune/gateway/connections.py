@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from evaltune.errors import EvaltuneError
 from evaltune.gateway.clock import Clock, default_clock
-from evaltune.models.calls import CallError, Connection, Fault, Service, Site
+from evaltune.models.calls import CallError, Connection, Fault, Service, WorkerContext
 from evaltune.spec.redactor import Redactor
 from evaltune_cluster.objects import Packed, unpack
 from evaltune_cluster.pool import Place
@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
     started: float = 0.0
     seconds: float = 0.0
     worker: str = ""
-    # New since the last outcome of this service on this worker: see `Site.seen`.
+    # New since the last outcome of this service on this worker: see `WorkerContext.seen`.
     seen: Sequence[tuple[str, str]] = ()
 
 
@@ -73,7 +73,7 @@ class Connections:
             Redactor(env, *secrets) for env, secrets in zip(self._environments, setup.secrets, strict=True)
         ]
         self._connections: dict[int, Connection] = {}
-        self._sites: dict[int, Site] = {}
+        self._sites: dict[int, WorkerContext] = {}
         self._shared: dict[Any, Any] = {}
         self._opening = asyncio.Lock()
         self._resources = AsyncExitStack()
@@ -130,8 +130,8 @@ class Connections:
         # Shortened last, because half of a key would no longer be recognized.
         message = message and redact(message[: 10 * _LONGEST_MESSAGE])[:_LONGEST_MESSAGE]
         seen: Sequence[tuple[str, str]] = ()
-        if (site := self._sites.get(job.service)) and site.seen:
-            seen, site.seen[:] = site.seen[:], []
+        if (context := self._sites.get(job.service)) and context.seen:
+            seen, context.seen[:] = context.seen[:], []
         return Outcome(value, fault, message, retry_after, timestamp, seconds, self._place.name, seen)
 
     async def aclose(self) -> None:
@@ -144,8 +144,10 @@ class Connections:
                 environment = self._environments[project]
                 if self._place.remote or number >= self._known_at_start:
                     environment |= await self._hosts.variables(service)
-                site = self._sites[number] = Site(environment, self._place.folders, self._shared, self._resources)
-                connection = await service.open(site)
+                context = self._sites[number] = WorkerContext(
+                    environment, self._place.folders, self._shared, self._resources
+                )
+                connection = await service.open(context)
                 self._resources.push_async_callback(connection.aclose)
                 self._connections[number] = connection
         return self._connections[number]

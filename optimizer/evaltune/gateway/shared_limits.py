@@ -9,7 +9,7 @@ from functools import partial
 
 from evaltune.gateway.limiter.limiter import Limiter
 from evaltune.models.api import ModelApi
-from evaltune.models.calls import Service, Site
+from evaltune.models.calls import Service, WorkerContext
 from evaltune.models.openai_api import KEY_VARIABLES
 from evaltune.spec.identity import digest
 from evaltune_cluster.pool import Pool
@@ -74,6 +74,8 @@ def key_hash(service: Service) -> str:
     """The same for all who call one model at one address with one key. The key cannot be read from it."""
     key = None
     if isinstance(service, ModelApi):
-        key = service.key(Site(os.environ, {}), KEY_VARIABLES.get(service.tariff.provider, "ANTHROPIC_API_KEY"))
+        key = service.key(
+            WorkerContext(os.environ, {}), KEY_VARIABLES.get(service.tariff.provider, "ANTHROPIC_API_KEY")
+        )
     salt = digest(service.identity, service.name)
     return hashlib.pbkdf2_hmac("sha256", (key or "").encode(), salt.encode(), 50_000).hex()

@@ -9,7 +9,7 @@ import orjson
 from evaltune.errors import InputError
 from evaltune.models.anthropic_batches import BatchingConnection
 from evaltune.models.api import ModelApi, SdkConnection
-from evaltune.models.calls import Failure, Site
+from evaltune.models.calls import Failure, WorkerContext
 from evaltune.models.chat import Completion, Message, Prompt, ToolRequest
 from evaltune.models.json_text import is_storable
 from evaltune.models.schemas import as_object, closed
@@ -32,17 +32,17 @@ _FAILED_STOPS = {
 class AnthropicApi(ModelApi):
     takes_batches = True
 
-    async def open(self, site: Site) -> SdkConnection:
+    async def open(self, context: WorkerContext) -> SdkConnection:
         import anthropic
         import httpx2
 
-        key = self.key(site, "ANTHROPIC_API_KEY")
+        key = self.key(context, "ANTHROPIC_API_KEY")
         if self.api_key and not key:
             # The SDK would send whatever other credentials it finds, perhaps to someone else's endpoint.
             raise InputError(f"api_key of {self.name}: {self.api_key} is empty. Export the key, or put it in .env.")
         client = anthropic.AsyncAnthropic(
             api_key=key,
-            auth_token=None if key else site.environment.get("ANTHROPIC_AUTH_TOKEN"),
+            auth_token=None if key else context.environment.get("ANTHROPIC_AUTH_TOKEN"),
             base_url=self.base_url,
             max_retries=0,
             timeout=None,

@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 
 from evaltune.errors import InputError
-from evaltune.models.calls import BATCH_PRICE, BATCHED, UNMETERED, Bill, CallError, Fault, Service, Site, Usage
+from evaltune.models.calls import BATCH_PRICE, BATCHED, UNMETERED, Bill, CallError, Fault, Service, Usage, WorkerContext
 from evaltune.models.chat import Completion, Prompt
 from evaltune.models.http_faults import network_error, status_error
 from evaltune.models.prices import Tariff
@@ -83,11 +83,11 @@ class ModelApi(Service):
             for tool, size in sizes.items()
         }
 
-    def key(self, site: Site, variable: str) -> str | None:
+    def key(self, context: WorkerContext, variable: str) -> str | None:
         if self.api_key:
-            key = expand_text(self.api_key, site.environment, f"api_key of {self.name}").strip()
+            key = expand_text(self.api_key, context.environment, f"api_key of {self.name}").strip()
         else:
-            key = site.environment.get(variable, "").strip()
+            key = context.environment.get(variable, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"The key for {self.name} holds characters that no key has. Copy it again.")
         return key or None

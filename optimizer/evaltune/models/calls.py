@@ -86,7 +86,7 @@ NOT_SENT = Failure("not_sent", "")
 
 
 @dataclass(frozen=True)
-class Site:
+class WorkerContext:
     """What a connection may know of the worker that it runs on."""
 
     environment: Mapping[str, str]
@@ -159,7 +159,7 @@ class Service:
         """Starts what a machine's workers share, such as a local model, and gives variables that name it."""
         return nullcontext({})
 
-    async def open(self, site: Site) -> Connection:
+    async def open(self, context: WorkerContext) -> Connection:
         """Raises `InputError` for a missing key, package or file."""
         raise NotImplementedError
 
@@ -228,8 +228,8 @@ class BilledService(Service):
     def user_code(self) -> UserCode | None:
         return self.inner.user_code
 
-    async def open(self, site: Site) -> Connection:
-        return await self.inner.open(site)
+    async def open(self, context: WorkerContext) -> Connection:
+        return await self.inner.open(context)
 
 
 @dataclass(frozen=True, slots=True)

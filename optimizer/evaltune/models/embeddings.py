@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from evaltune.models import local
 from evaltune.models.api import SdkConnection
-from evaltune.models.calls import Call, CallError, Fault, Site
+from evaltune.models.calls import Call, CallError, Fault, WorkerContext
 from evaltune.models.catalog import Catalog
 from evaltune.models.local_api import LocalApi
 from evaltune.models.openai_api import OpenAiApi
@@ -26,8 +26,8 @@ _STORED_AS = "<f2"
 class EmbeddingApi(OpenAiApi):
     deterministic = True
 
-    async def open(self, site: Site) -> SdkConnection:
-        chat = await super().open(site)
+    async def open(self, context: WorkerContext) -> SdkConnection:
+        chat = await super().open(context)
         return _Connection(chat.sdk, chat.client, "/embeddings", _condense)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from evaltune.models import local
 from evaltune.models.api import SdkConnection
-from evaltune.models.calls import Site
+from evaltune.models.calls import WorkerContext
 from evaltune.models.openai_api import OpenAiApi
 from evaltune.spec.identity import digest
 
@@ -28,9 +28,9 @@ class LocalApi(OpenAiApi):
         with self.serve(notify) as server:
             yield {self._variable("URL"): server.base_url, self._variable("KEY"): server.api_key}
 
-    async def open(self, site: Site) -> SdkConnection:
-        url, key = (site.environment[self._variable(part)] for part in ("URL", "KEY"))
-        return await super(LocalApi, replace(self, base_url=url, api_key=key)).open(site)
+    async def open(self, context: WorkerContext) -> SdkConnection:
+        url, key = (context.environment[self._variable(part)] for part in ("URL", "KEY"))
+        return await super(LocalApi, replace(self, base_url=url, api_key=key)).open(context)
 
     def _variable(self, part: str) -> str:
         return f"EVALTUNE_LOCAL_{digest(type(self).__name__, self.name)[:8].upper()}_{part}"

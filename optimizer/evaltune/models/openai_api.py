@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from evaltune.models.api import ModelApi, SdkConnection
-from evaltune.models.calls import Failure, Site
+from evaltune.models.calls import Failure, WorkerContext
 from evaltune.models.chat import Completion, Message, Prompt, ToolRequest
 from evaltune.models.json_text import is_storable
 from evaltune.models.local import label_grammar
@@ -19,11 +19,11 @@ KEY_VARIABLES = {"openai": "OPENAI_API_KEY", "azure_openai": "AZURE_OPENAI_API_K
 
 @dataclass(frozen=True)
 class OpenAiApi(ModelApi):
-    async def open(self, site: Site) -> SdkConnection:
+    async def open(self, context: WorkerContext) -> SdkConnection:
         import openai
 
         variable = KEY_VARIABLES.get(self.tariff.provider, "")
-        key = self.key(site, variable)
+        key = self.key(context, variable)
         if key is None and (self.base_url is None or self.tariff.provider == "azure_openai"):
             raise self.missing_key(variable)
         client = openai.AsyncOpenAI(

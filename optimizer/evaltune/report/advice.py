@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from evaltune.errors import counted
 from evaltune.report.wording import clipped, printable, red_guards, shown_value
-from evaltune.search.allowance import NOMINAL_ROOM
+from evaltune.search.planner import UNCAPPED_ANSWERS
 from evaltune.spec.candidate import DEMOS
 from evaltune.spec.schema.search import CAP_KEYS
 from evaltune.spec.stored import RUN_ID
@@ -106,5 +106,5 @@ def _raise_cap(purpose: str, cap: str | None, summary: Row, manifest: Row) -> St
     if cap:
         return Step(f"{purpose}, run again with a higher cap", higher_cap(cap, summary["caps"][cap], flag=flag))
     # With no cap, a run is paced by a default budget. To give it a cap raises none, so it would only be read back.
-    budget = higher_cap("max_calls", max(summary["calls"], NOMINAL_ROOM), flag=flag)
+    budget = higher_cap("max_calls", max(summary["calls"], UNCAPPED_ANSWERS), flag=flag)
     return Step(f"{purpose}, run again with a larger budget", budget + (" --fresh" if flag else ", fresh=True"))

@@ -11,7 +11,7 @@ from evaltune.report.side_effects import fallen_groups, paired_per_case, per_cas
 from evaltune.report.spending import spending
 from evaltune.search.context import Context
 from evaltune.search.gate import HELD_OUT
-from evaltune.search.loop import Finding
+from evaltune.search.loop import SearchResult
 from evaltune.spec.splits import SPLIT_NAMES, count_clusters
 from evaltune.stats.power import TYPICAL_VARIANCE, clusters_to_prove
 
@@ -21,7 +21,7 @@ _LONGEST_TEXT = 4000
 _TIE = 1e-6
 
 
-def summarize(finding: Finding, context: Context) -> dict[str, Any]:
+def summarize(finding: SearchResult, context: Context) -> dict[str, Any]:
     spec, lead, look = context.spec, finding.lead, finding.look
     verdict = "improved" if finding.best.patch else "unproven" if lead.candidate.patch else "unchanged"
     validation = look.as_json() if look else None
@@ -64,7 +64,7 @@ def summarize(finding: Finding, context: Context) -> dict[str, Any]:
     }
 
 
-def pair_rows(finding: Finding, loss: Loss) -> Iterator[dict[str, Any]]:
+def pair_rows(finding: SearchResult, loss: Loss) -> Iterator[dict[str, Any]]:
     """Each case behind the verdict, as the original and the lead answered it."""
     for split, pairs in _paired(finding).items():
         for before, after in pairs:
@@ -80,7 +80,7 @@ def pair_rows(finding: Finding, loss: Loss) -> Iterator[dict[str, Any]]:
             }
 
 
-def _paired(finding: Finding) -> dict[str, Sequence[Pair]]:
+def _paired(finding: SearchResult) -> dict[str, Sequence[Pair]]:
     evidence = {"validation": finding.look and finding.look.evidence, "test": finding.test}
     held_out = {split: found.pairs for split, found in evidence.items() if found}
     if held_out or not finding.best.patch:
@@ -89,7 +89,7 @@ def _paired(finding: Finding) -> dict[str, Sequence[Pair]]:
     return {"train": [Pair(*sides) for sides in zip(finding.original_scores, finding.lead.scores, strict=True)]}
 
 
-def _per_case(finding: Finding, pairs: Sequence[Pair]) -> dict[str, Any] | None:
+def _per_case(finding: SearchResult, pairs: Sequence[Pair]) -> dict[str, Any] | None:
     if pairs:
         return paired_per_case(pairs, side_by_side=bool(finding.look or finding.test))
     if not finding.original_scores:
@@ -127,7 +127,7 @@ def _side(scored: Scored, loss: Loss) -> dict[str, Any]:
     }
 
 
-def _cases_to_settle(finding: Finding, context: Context) -> int | None:
+def _cases_to_settle(finding: SearchResult, context: Context) -> int | None:
     """The size of suite that would prove the gain that the held-out cases show. None if more cannot help."""
     spec, splits = context.spec, context.splits
     if finding.look and any(guard.red for guard in finding.look.evidence.guards):

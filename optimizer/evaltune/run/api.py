@@ -16,7 +16,7 @@ from evaltune.run.evaluate import Evaluation
 from evaltune.run.evaluate import evaluate as evaluate_file
 from evaltune.run.from_python import Description, Function, describe_agent, functions_in, is_function
 from evaltune.run.optimize import Run
-from evaltune.run.options import AgentSource, Keywords, Options
+from evaltune.run.options import AgentSource, Options, RunOptions
 from evaltune.run.result import RunResult
 from evaltune.search.proposers.custom import AnyProposer
 from evaltune.spec.agent_file import AgentFile, function_name
@@ -26,12 +26,12 @@ from evaltune.user_code.standalone.config import Config
 AnyAgent = AgentSource | Function | tuple[Function, Config | Mapping[str, Any]]
 
 
-class Arguments(Keywords, Description, total=False):
+class AgentOptions(RunOptions, Description, total=False):
     """The keywords of `optimize`, `evaluate`, `compare` and `calibrate`."""
 
 
 def optimize(
-    agent: AnyAgent, *, proposer: Mapping[str, Any] | AnyProposer | None = None, **keywords: Unpack[Arguments]
+    agent: AnyAgent, *, proposer: Mapping[str, Any] | AnyProposer | None = None, **keywords: Unpack[AgentOptions]
 ) -> RunResult:
     """Searches for a better agent. Called again, it resumes a stopped run or reads back a finished one.
 
@@ -42,13 +42,13 @@ def optimize(
     return finish(Run(file, options, custom).execute())
 
 
-def evaluate(agent: AnyAgent, **keywords: Unpack[Arguments]) -> Evaluation:
+def evaluate(agent: AnyAgent, **keywords: Unpack[AgentOptions]) -> Evaluation:
     """Scores the agent on all its cases."""
     (file,), options = prepare([agent], keywords)
     return finish(evaluate_file(file, options))
 
 
-def compare(a: AnyAgent, b: AnyAgent, **keywords: Unpack[Arguments]) -> Comparison:
+def compare(a: AnyAgent, b: AnyAgent, **keywords: Unpack[AgentOptions]) -> Comparison:
     """Gives a paired verdict on B against A, over those of A's cases that neither was tuned on."""
     (first, second), options = prepare([a, b], keywords)
     return finish(compare_files(first, second, options))
@@ -57,10 +57,10 @@ def compare(a: AnyAgent, b: AnyAgent, **keywords: Unpack[Arguments]) -> Comparis
 def prepare(
     agents: Sequence[Any], keywords: Mapping[str, Any], proposer: Mapping[str, Any] | None = None
 ) -> tuple[list[AgentFile], Options]:
-    if unknown := keywords.keys() - Arguments.__annotations__:
-        raise InputError(f"There is no option '{min(unknown)}'. {suggest(min(unknown), Arguments.__annotations__)}")
+    if unknown := keywords.keys() - AgentOptions.__annotations__:
+        raise InputError(f"There is no option '{min(unknown)}'. {suggest(min(unknown), AgentOptions.__annotations__)}")
     given = {key: value for key, value in keywords.items() if key in Description.__annotations__}
-    options = Options.of(cast(Keywords, {key: value for key, value in keywords.items() if key not in given}))
+    options = Options.of(cast(RunOptions, {key: value for key, value in keywords.items() if key not in given}))
     if given and not any(map(is_function, agents)):
         raise InputError(f"`{min(given)}` goes with an agent that is a function. Write it in the agent file.")
     if hasattr(given.get("cases"), "__next__"):

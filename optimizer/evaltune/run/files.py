@@ -16,7 +16,7 @@ from evaltune.run.caps import RAY_UPLOADS
 from evaltune.run.project import Project
 from evaltune.run.tuned_on import input_hashes
 from evaltune.search.context import Context
-from evaltune.search.loop import Finding
+from evaltune.search.loop import SearchResult
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.paths import Location
 from evaltune.spec.splits import Splits
@@ -39,7 +39,7 @@ class RunFiles:
         tuned = {"parts": parts, "original": original, "matrix": list(self.matrix.items()), "flags": [*flags.items()]}
         self.folder.write_json(MANIFEST, names | self._origin() | tuned)
 
-    def write_results(self, finding: Finding, context: Context, more: dict[str, Any]) -> None:
+    def write_results(self, finding: SearchResult, context: Context, more: dict[str, Any]) -> None:
         folder, summary = self.folder, summarize(finding, context)
         self._write_agents(summary)
         folder.write(PAIRS, b"".join(orjson.dumps(row) + b"\n" for row in pair_rows(finding, context.loss)))

@@ -24,16 +24,16 @@ from evaltune.run.proposers import Proposers
 from evaltune.run.result import RunResult
 from evaltune.run.session import (
     PausedError,
-    Seat,
+    SweepSlot,
     new_gateway,
     open_fleet,
     reporting_errors,
     unchanged,
     using,
 )
-from evaltune.search.allowance import Allowance
 from evaltune.search.context import Context
 from evaltune.search.loop import Search
+from evaltune.search.planner import BudgetPlanner
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.paths import Location
 from evaltune.spec.space import Space
@@ -84,9 +84,9 @@ class Run:
             self.project, self.identity = project, Identity(project, self.space, self._custom)
         return self
 
-    async def execute(self, seat: Seat | None = None) -> RunResult:
-        """Starts, resumes, or reads back. With a `seat`, it may raise `PausedError`."""
-        folder = seat.folder if seat else self.allotted().allotment.folder
+    async def execute(self, slot: SweepSlot | None = None) -> RunResult:
+        """Starts, resumes, or reads back. With a `slot`, it may raise `PausedError`."""
+        folder = slot.folder if slot else self.allotted().allotment.folder
         resumed = bool(folder.manifest)
         if not resumed:
             await require_run_budget(self.project, self.splits)
@@ -96,7 +96,7 @@ class Run:
             events = Events(heard, folder.read_rows(EVENTS))
             with reporting_errors(events):
                 if (stored := folder.summary) is None:
-                    await self._work(folder, events, seat, resumed=resumed)
+                    await self._work(folder, events, slot, resumed=resumed)
                 summary = folder.summary
                 assert summary
                 self._files(folder).follow_edits(summary)
@@ -105,10 +105,10 @@ class Run:
                 announce_end(events, folder, summary)
         return RunResult(folder.path, summary, finished_at(stored) if stored else None)
 
-    async def _work(self, folder: RunFolder, events: Events, seat: Seat | None, *, resumed: bool) -> None:
+    async def _work(self, folder: RunFolder, events: Events, slot: SweepSlot | None, *, resumed: bool) -> None:
         project, splits, options = self.project, self.splits, self.options
         async with AsyncExitStack() as stack:
-            fleet = seat.fleet if seat else await stack.enter_async_context(open_fleet([project], options, events))
+            fleet = slot.fleet if slot else await stack.enter_async_context(open_fleet([project], options, events))
             if not resumed:
                 for warning in run_warnings(project, splits, await likely_gate_cases(project, splits)):
                     events.notice(warning, warning=True)
@@ -117,12 +117,12 @@ class Run:
             self._files(folder).write_start(splits, self.identity.parts, self.space.original, options.other_settings)
             events.listeners.insert(0, Journal(folder))
             codes = self.identity.codes
-            opened = seat.gateway(events) if seat else new_gateway(fleet, self.allotment, options, events, codes)
+            opened = slot.gateway(events) if slot else new_gateway(fleet, self.allotment, options, events, codes)
             gateway = await stack.enter_async_context(using(opened))
-            announce_start(gateway, folder, project, splits, sweep=seat.sweep if seat else None, resumed=resumed)
+            announce_start(gateway, folder, project, splits, sweep=slot.sweep if slot else None, resumed=resumed)
             if self._last and not resumed:
                 explain_new_run(events, *self._last, fresh=options.fresh)
-            if not seat:
+            if not slot:
                 self.allotment.explain(events)
             try:
                 await self._search(folder, gateway, stack.enter_context(ExitStack()))
@@ -148,7 +148,7 @@ class Run:
             loss=project.scorecard.loss,
             min_delta=await judging.start(),
             rollouts=runner,
-            allowance=Allowance(gateway.budget, gateway.ledger, splits, spec, in_flight, self.identity.fingerprint),
+            planner=BudgetPlanner(gateway.budget, gateway.ledger, splits, spec, in_flight, self.identity.fingerprint),
             ledger=gateway.ledger,
             events=gateway.events,
             report_batch=runner.report,

@@ -30,7 +30,7 @@ SETTINGS: dict[str, Location] = {
 }
 
 
-class Keywords(TypedDict, total=False):
+class RunOptions(TypedDict, total=False):
     """The keywords that the public functions share. Those from `seed` on replace the agent file's values."""
 
     workers: int | None
@@ -62,7 +62,7 @@ class Options:
     on_event: Listener | None = None
 
     @classmethod
-    def of(cls, keywords: Keywords) -> "Options":
+    def of(cls, keywords: RunOptions) -> "Options":
         given: dict[str, Any] = {name: value for name, value in keywords.items() if value is not None}
         known = [field.name for field in fields(cls)[1:]] + list(SETTINGS)
         if unknown := given.keys() - known:

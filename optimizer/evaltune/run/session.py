@@ -33,7 +33,7 @@ class PausedError(Exception):
 
 
 @dataclass(frozen=True)
-class Seat:
+class SweepSlot:
     """What a sweep lends to one of its runs."""
 
     sweep: str

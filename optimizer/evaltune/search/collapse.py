@@ -71,7 +71,7 @@ class CollapseCheck:
         for size in _BATCHES:
             if not (batch := cases[len(extra) : len(extra) + size]):
                 break
-            with self._context.allowance.step(2 * len(batch)):
+            with self._context.planner.step(2 * len(batch)):
                 extra += await duel(batch)
             scores = score_slices(pairs, self._context.loss, {key: extra})[key]
             if not _has_halved(scores) or scores.p_fell >= p_value:

@@ -8,7 +8,7 @@ from evaltune.events import Events
 from evaltune.gateway.ledger import Ledger
 from evaltune.metrics.loss import Loss
 from evaltune.rollouts.runner import Rollouts
-from evaltune.search.allowance import Allowance
+from evaltune.search.planner import BudgetPlanner
 from evaltune.spec.schema.search import SearchSpec
 from evaltune.spec.splits import Splits
 
@@ -22,7 +22,7 @@ class Context:
     loss: Loss
     min_delta: float
     rollouts: Rollouts
-    allowance: Allowance
+    planner: BudgetPlanner
     ledger: Ledger
     events: Events
     # Takes a trial's id in the study storage, the cases that it has run, and its loss so far.

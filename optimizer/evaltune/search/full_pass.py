@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from evaltune.gateway.budget import CapReachedError
 from evaltune.metrics.scored import Scored, total
 from evaltune.rollouts.failures import is_unscored
-from evaltune.search.allowance import FIRST_BATCH
+from evaltune.search.planner import FIRST_BATCH
 from evaltune.search.proposal import Trial
 from evaltune.search.selection import Selector
 from evaltune.spec.candidate import ORIGINAL
@@ -19,7 +19,7 @@ class FullPass(Selector):
         context, cases = self._context, self._context.splits.train
         for trial in trials:
             try:
-                with context.allowance.step(len(cases)):
+                with context.planner.step(len(cases)):
                     scores = await self._score(trial, phase)
             except CapReachedError as reached:
                 self.cap, trial.outcome = reached.cap, "cut_short"

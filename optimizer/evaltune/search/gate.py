@@ -71,8 +71,8 @@ class Gate:
         record = max(map(self._merit, self.looks), default=None)
         progress = False
         if lead.candidate.patch and all(look.lead.candidate != lead.candidate for look in self.looks):
-            number, size = len(self.looks) + 1, self._context.allowance.samples.gate
-            with self._context.allowance.step(2 * size):
+            number, size = len(self.looks) + 1, self._context.planner.samples.gate
+            with self._context.planner.step(2 * size):
                 evidence = await self._compare(lead.candidate, "validation", size, whole=True)
             assert evidence
             # These shares add up to half of alpha however many looks there are. The last look has the rest.
@@ -89,14 +89,14 @@ class Gate:
             return
         spec = self._context.spec
         evidence = next((look.evidence for look in self.looks if look.lead.candidate == lead.candidate), None)
-        size = self._context.allowance.release("gate")
+        size = self._context.planner.release("gate")
         if evidence := evidence or await self._compare(lead.candidate, "validation", size):
             alpha = spec.acceptance.alpha / (2 if spec.looks_after_phases else 1)
             await self._judge(lead, replace(evidence, collapsed=collapsed or evidence.collapsed), alpha, original)
 
     async def test(self, candidate: Candidate) -> Evidence | None:
         """Scored once, after every choice has been made."""
-        evidence = await self._compare(candidate, "test", self._context.allowance.release("test"))
+        evidence = await self._compare(candidate, "test", self._context.planner.release("test"))
         if evidence:
             self._context.events.emit(TestCompleted(**evidence.as_json()))
         return evidence

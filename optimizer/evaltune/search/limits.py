@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from evaltune.search.allowance import Allowance
+from evaltune.search.planner import BudgetPlanner
 from evaltune.spec.schema.search import PhaseLimits, SearchSpec
 
 _CYCLES_WITHOUT_CAP = 3
@@ -30,8 +30,8 @@ class TrialLimits(NamedTuple):
     unscored: int = _UNLIMITED
 
 
-def cycles(spec: SearchSpec, allowance: Allowance) -> Iterable[int]:
-    if spec.max_cycles is None and allowance.capped and spec.acceptance.rule == "proven":
+def cycles(spec: SearchSpec, planner: BudgetPlanner) -> Iterable[int]:
+    if spec.max_cycles is None and planner.capped and spec.acceptance.rule == "proven":
         return itertools.count()
     return range(spec.max_cycles or _CYCLES_WITHOUT_CAP)
 

@@ -26,7 +26,7 @@ _FAILED_SEARCHES = "failed_searches"
 
 
 @dataclass(frozen=True)
-class Finding:
+class SearchResult:
     stop_reason: str
     lead: Lead
     # What ships: the original, unless a lead passed the gate.
@@ -60,21 +60,21 @@ class Search:
         self._moved_lead: dict[str, bool] = {}
         self._idle_phases = 0
 
-    async def run(self) -> Finding:
+    async def run(self) -> SearchResult:
         try:
             await self._baseline()
             stop_reason = await self._cycle_until_stopped()
         except CapReachedError as reached:
             stop_reason = self._selector.cap = reached.cap
         self._require_a_scored_trial()
-        self._context.allowance.end_search()
+        self._context.planner.end_search()
         return await self._conclude(stop_reason)
 
     async def _cycle_until_stopped(self) -> str:
-        losses, allowance = [], self._context.allowance
+        losses, planner = [], self._context.planner
         first, most = self._cycles, self._context.spec.max_cycles
-        for cycle in (first + number for number in cycles(self._context.spec, allowance)):
-            self._cycles, before, answer_budget = cycle + 1, self._accepted, allowance.answer_budget
+        for cycle in (first + number for number in cycles(self._context.spec, planner)):
+            self._cycles, before, answer_budget = cycle + 1, self._accepted, planner.answer_budget
             self._emit(events.CycleStarted(cycle=cycle, of=most and first + most))
             stop_reason = None
             for proposer in self._proposers:
@@ -83,7 +83,7 @@ class Search:
             accepted = self._accepted - before
             losses.append(loss := self._selector.lead.loss)
             # If an earlier run under a lower cap stopped in this cycle, the larger budget gets a cycle of its own.
-            same_budget = allowance.answer_budget <= answer_budget or self._raw
+            same_budget = planner.answer_budget <= answer_budget or self._raw
             if not stop_reason and same_budget and (not accepted or has_stalled(self._context.spec, losses)):
                 stop_reason = "no_progress" if accepted else "no_move"
             self._emit(events.CycleCompleted(cycle=cycle, accepted=accepted, best_loss=loss, stop_reason=stop_reason))
@@ -95,7 +95,7 @@ class Search:
     async def _phase(self, proposer: PhaseProposer, cycle: int) -> str | None:
         """The reason to stop the whole search, if one comes up."""
         context, selector, phase = self._context, self._selector, proposer.phase
-        limits = phase_limits(context.spec, phase, context.allowance.answer_budget, self._moved_lead.get(phase))
+        limits = phase_limits(context.spec, phase, context.planner.answer_budget, self._moved_lead.get(phase))
         where: dict[str, Any] = {"cycle": cycle, "phase": phase}
         self._emit(events.PhaseStarted(**where))
         await proposer.begin(selector.lead, cycle, limits.max_trials)
@@ -143,7 +143,7 @@ class Search:
             if not may_be_mended(failure):
                 require_scores(lead.scores, context.ledger, "the original agent")
             context.events.notice(f"The original agent failed on every case: {failure.message}", warning=True)
-        context.allowance.plan(lead.scores)
+        context.planner.plan(lead.scores)
         self._emit(
             events.BaselineCompleted(loss=lead.loss, cases=len(lead.scores), metrics=context.loss.metrics(lead.scores))
         )
@@ -171,7 +171,7 @@ class Search:
         for cause in self._unscored.causes():
             context.events.notice(cause, warning=True)
 
-    async def _conclude(self, stop_reason: str) -> Finding:
+    async def _conclude(self, stop_reason: str) -> SearchResult:
         """Puts the lead through the gate and the test. Under the raw rule it ships with neither."""
         selector, gate, train = self._selector, self._gate, self._context.splits.train
         original = selector.original_scores
@@ -187,7 +187,7 @@ class Search:
         train_loss = self._context.loss.of(original) if original else None
         pasted = [case.name for case in Leaks(train).pasted(lead.candidate.patch, train)]
         counts = self._trials, self._accepted, self._cycles
-        return Finding(stop_reason, lead, best, train_loss, gate.looks, look, test, pasted, *counts, original)
+        return SearchResult(stop_reason, lead, best, train_loss, gate.looks, look, test, pasted, *counts, original)
 
 
 def _proposal_fields(proposal: Proposal) -> dict[str, Any]:

@@ -14,14 +14,14 @@ from functools import partial
 from evaltune.gateway.budget import CapReachedError
 from evaltune.metrics.scored import Pair
 from evaltune.rollouts.failures import is_unscored
-from evaltune.search.allowance import FIRST_BATCH
-from evaltune.search.belief import Experience, GainDistribution, SelectionBias
 from evaltune.search.ceilings import surely_over
 from evaltune.search.collapse import CollapseCheck, collapses, common_pairs
 from evaltune.search.context import Context
+from evaltune.search.estimates import GainDistribution, PhaseHistory, SelectionBias
 from evaltune.search.guards import Guard
 from evaltune.search.leaks import Leaks
 from evaltune.search.limits import planned_trials
+from evaltune.search.planner import FIRST_BATCH
 from evaltune.search.proposal import Trial
 from evaltune.search.racer import Racer
 from evaltune.search.selection import Selector
@@ -57,7 +57,7 @@ class Race(Selector):
         train = distinct(context.splits.train)
         self._window = CaseWindow(train, context.loss)
         self._leaks = Leaks(train)
-        self._history: dict[str, Experience] = defaultdict(Experience)
+        self._history: dict[str, PhaseHistory] = defaultdict(PhaseHistory)
         # Every case that a proposer can have been shown.
         self._seen: dict[str, Case] = {}
         self._bias = SelectionBias()
@@ -87,7 +87,7 @@ class Race(Selector):
 
     def _min_sample_needed(self) -> int:
         """Only failures can show a gain or teach the Critic, so a lead that seldom fails needs more cases."""
-        context, scores, budget = self._context, self.lead.scores, self._context.allowance.answer_budget
+        context, scores, budget = self._context, self.lead.scores, self._context.planner.answer_budget
         min_sample = usual = min_sample_for(budget)
         failures = sum((context.loss.quality(scored) or 0) < 1 for scored in scores)
         most = min(_LONGEST_RACE * usual, budget / 6) if context.spec.goal == "quality" else usual
@@ -109,14 +109,14 @@ class Race(Selector):
         if winner:
             winner.trial.outcome = "lead"
             self._promote(winner)
-            self._context.allowance.reprice(self.lead.scores)
+            self._context.planner.reprice(self.lead.scores)
 
     def finish(self) -> Sequence[Guard]:
         """If only a trial with a collapse beat the original, it goes to the gate, so that the verdict says why."""
         if self.lead.candidate.patch or not (racer := self._disqualified):
             return ()
         self._set_lead(racer.trial.candidate, racer.trial.scores, self._standing(racer))
-        self._context.allowance.reprice(self.lead.scores)
+        self._context.planner.reprice(self.lead.scores)
         return racer.collapsed
 
     async def _race(self, racers: Sequence[Racer], phase: str) -> None:
@@ -158,14 +158,14 @@ class Race(Selector):
         if not found and not collapses(known, context.loss, context.spec.acceptance.alpha):
             return []
         against_original = partial(self._pair, trial, ORIGINAL, phase)
-        with context.allowance.step(racer.min_sample):
+        with context.planner.step(racer.min_sample):
             pairs = await against_original([pair.after.case for pair in racer.pairs[: racer.min_sample]])
         return await check.run(pairs, against_original)
 
     async def _pair(self, trial: Trial, rival: Candidate, phase: str, cases: Sequence[Case]) -> list[Pair]:
         return await self._context.rollouts.duel(rival, trial.candidate, cases, trial.scope(phase))
 
-    def _learn(self, racers: Sequence[Racer], winner: Racer | None, history: Experience) -> None:
+    def _learn(self, racers: Sequence[Racer], winner: Racer | None, history: PhaseHistory) -> None:
         prior, usual = history.prior, history.variance
         for racer in sorted(racers, key=lambda racer: racer is winner):
             if measured := racer.measured:
@@ -183,7 +183,7 @@ class Race(Selector):
         self._set_lead(self.lead.candidate, list(self._window.known.values()), self.lead.standing)
         self._seen |= {key: scored.case for key, scored in self._window.known.items()}
 
-    def _enter(self, trial: Trial, history: Experience) -> Racer:
+    def _enter(self, trial: Trial, history: PhaseHistory) -> Racer:
         patches = trial.candidate.patch, self._reference.patch
         pasted = self._leaks.pasted(patches[0], self._seen.values())
         trial.pasted = tuple(case.name for case in pasted)
@@ -210,7 +210,7 @@ class Race(Selector):
         fresh = {key: case for key, case in needed.items() if key not in known}
         raced = {case.id for racer in racers for case in racer.batch}
         unraced = [case for key, case in fresh.items() if key not in raced]
-        with context.allowance.step(len(fresh) + sum(len(racer.batch) for racer in racers)):
+        with context.planner.step(len(fresh) + sum(len(racer.batch) for racer in racers)):
             scope = racers[0].trial.scope(phase)
             extra = await context.rollouts.score(self._reference, unraced, scope) if unraced else []
             batches = await together([self._pair(racer.trial, self._reference, phase, racer.batch) for racer in racers])
@@ -267,7 +267,7 @@ class Race(Selector):
             return True
         answers = len(batch) + sum(case.id not in self._window.known for case in batch)
         # If the user's trial limits end the search before the budget does, calls saved here would go unused.
-        budget, history = self._context.allowance.answer_budget, racer.history
+        budget, history = self._context.planner.answer_budget, racer.history
         price = min(max(self._min_sample, budget / planned_trials(self._context.spec, budget)), self._longest)
         gain_per_answer = history.gain_of_trial(self._min_sample) / price
         return ahead.value_of_information(math.sqrt(history.variance / len(batch))) > gain_per_answer * answers

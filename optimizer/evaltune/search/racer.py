@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from evaltune.metrics.scored import Pair
-from evaltune.search.belief import Experience, GainDistribution
+from evaltune.search.estimates import GainDistribution, PhaseHistory
 from evaltune.search.guards import Guard
 from evaltune.search.proposal import Trial
 from evaltune.search.window import MeasuredGain
@@ -18,7 +18,7 @@ class Racer:
     # It cannot win on fewer. They start with more than their share of failures, so only all of them are a fair sample.
     min_sample: int
     # Of the trials of its phase.
-    history: Experience
+    history: PhaseHistory
     posterior: GainDistribution
     pairs: list[Pair] = field(default_factory=list)
     measured: MeasuredGain | None = None

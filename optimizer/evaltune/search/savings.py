@@ -75,7 +75,7 @@ class SavingsRace(Race):
     def _longest(self) -> int:
         spec = self._context.spec
         needed = clusters_to_prove(spec.tolerance or 1, spec.acceptance.alpha)
-        return int(max(self._min_sample, min(needed, self._context.allowance.answer_budget * _LONGEST_SHARE)))
+        return int(max(self._min_sample, min(needed, self._context.planner.answer_budget * _LONGEST_SHARE)))
 
     async def _extend(self, count: int, phase: str) -> None:
         if self.lead.candidate is ORIGINAL:
@@ -88,7 +88,7 @@ class SavingsRace(Race):
         if racer.has_min_sample:
             contrast = self._context.loss.contrast(pairs)
             gain, error = contrast.gain, contrast.estimate.error
-        gate_error = error * math.sqrt(len(pairs) / max(1, self._context.allowance.samples.gate))
+        gate_error = error * math.sqrt(len(pairs) / max(1, self._context.planner.samples.gate))
         needed = _NORMAL.inv_cdf(1 - spec.acceptance.alpha) * gate_error
         slack = gain + (spec.tolerance or 0)
         return _Tradeoff(saving(pairs, spec), _saving_error(pairs, spec), slack, error, gate_error, needed)

@@ -44,7 +44,7 @@ class Selector:
         return trials
 
     async def _score_lead(self, cases: Sequence[Case], phase: str) -> list[Scored]:
-        with self._context.allowance.step(len(cases)):
+        with self._context.planner.step(len(cases)):
             return await self._context.rollouts.score(self.lead.candidate, cases, Scope(phase))
 
     async def _report(self, trial: Trial) -> None:

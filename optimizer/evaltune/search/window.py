@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from evaltune.metrics.loss import Loss
 from evaltune.metrics.scored import Scored
-from evaltune.search.belief import Experience
+from evaltune.search.estimates import PhaseHistory
 from evaltune.spec.cases import Case
 
 # A trial's variance is shrunk toward the phase's usual one, which counts as this many cases.
@@ -62,7 +62,7 @@ class CaseWindow:
         known = [scored.case for scored in chain(*zip_longest(*strata), newest[min_sample:]) if scored]
         return (known + self.fresh(max(0, longest - len(known)), barred))[:longest]
 
-    def measure(self, gains: Mapping[str, float], sample: Sequence[Case], history: Experience) -> MeasuredGain:
+    def measure(self, gains: Mapping[str, float], sample: Sequence[Case], history: PhaseHistory) -> MeasuredGain:
         """The mean gain over `sample`, by stratified sampling: `gains` may cover any part of each stratum."""
         low, high = self._strata([self.known[case.id] for case in sample])
         strata = [

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from evaltune.errors import InputError, suggest
-from evaltune.models.calls import CallError, Connection, Fault, Service, Site, UserCode
+from evaltune.models.calls import CallError, Connection, Fault, Service, UserCode, WorkerContext
 from evaltune.models.catalog import Catalog
 from evaltune.models.http_faults import status_error
 from evaltune.spec.identity import digest
@@ -68,8 +68,8 @@ class PythonFunction(Service):
     def user_code(self) -> UserCode:
         return UserCode(self.root, self.function)
 
-    async def open(self, site: Site) -> Connection:
-        connection = _FunctionConnection(self, site)
+    async def open(self, context: WorkerContext) -> Connection:
+        connection = _FunctionConnection(self, context)
         await connection.check()
         return connection
 
@@ -119,28 +119,28 @@ class _Module(NamedTuple):
     lock: SettingsLock
 
     @classmethod
-    def of(cls, service: PythonFunction, site: Site) -> "_Module":
+    def of(cls, service: PythonFunction, context: WorkerContext) -> "_Module":
         max_isolated, seen = service.processes or _MAX_ISOLATED, Seen()
         if service.function:
             pool = ProcessPool(partial(ThreadHost, service.root, seen), 1 if service.processes else max_isolated)
             # Function objects all run in this process, so they share one lock.
-            return cls(pool, seen, site.shared.setdefault(SettingsLock, SettingsLock()))
-        module, folder = service.label.rpartition(":")[0], site.folders[service.root]
-        host = partial(ProcessHost, module, folder, site.environment, seen)
+            return cls(pool, seen, context.shared.setdefault(SettingsLock, SettingsLock()))
+        module, folder = service.label.rpartition(":")[0], context.folders[service.root]
+        host = partial(ProcessHost, module, folder, context.environment, seen)
         return cls(ProcessPool(host, max_isolated), seen, SettingsLock())
 
 
 class _FunctionConnection:
-    def __init__(self, service: PythonFunction, site: Site) -> None:
-        self._service, self._site, self._reported = service, site, 0
+    def __init__(self, service: PythonFunction, context: WorkerContext) -> None:
+        self._service, self._context, self._reported = service, context, 0
         module, _, name = service.label.rpartition(":")
         self._function = service.function or name
         # Each agent file has an environment of its own.
-        key = (id(site.environment), service.root, service if service.function else module, service.processes)
-        if key not in site.shared:
-            site.shared[key] = _Module.of(service, site)
-            site.resources.push_async_callback(site.shared[key].pool.aclose)
-        self._module: _Module = site.shared[key]
+        key = (id(context.environment), service.root, service if service.function else module, service.processes)
+        if key not in context.shared:
+            context.shared[key] = _Module.of(service, context)
+            context.resources.push_async_callback(context.shared[key].pool.aclose)
+        self._module: _Module = context.shared[key]
 
     async def check(self) -> None:
         service = self._service
@@ -187,7 +187,7 @@ class _FunctionConnection:
             async with self._lock(payload, alone=alone):
                 return await self._module.pool.run(request, subject, seconds, alone=alone)
         finally:
-            self._site.seen.extend(self._module.seen[self._reported :])
+            self._context.seen.extend(self._module.seen[self._reported :])
             self._reported = len(self._module.seen)
 
     def _lock(self, payload: Mapping[str, Any], *, alone: bool) -> AbstractAsyncContextManager[None]:

@@ -8,7 +8,7 @@ from evaltune.errors import InputError, counted
 from evaltune.events import Calibrated
 from evaltune.gateway.budget import Spend
 from evaltune.report.wording import cost_sentence
-from evaltune.run.api import AnyAgent, Arguments, prepare
+from evaltune.run.api import AgentOptions, AnyAgent, prepare
 from evaltune.run.blocking import finish
 from evaltune.run.checks.estimate import require_budget
 from evaltune.run.judges.calibrator import JudgeCalibrator, enlarged, plan_calibration
@@ -33,7 +33,7 @@ class Calibration(Paid):
         return "\n".join([*lines, *[REMEDY] * (not self.passed), cost_sentence(vars(self))])
 
 
-def calibrate(agent: AnyAgent, **keywords: Unpack[Arguments]) -> Calibration:
+def calibrate(agent: AnyAgent, **keywords: Unpack[AgentOptions]) -> Calibration:
     """Measures each judge anew: its noise, its position bias, what it catches, and its agreement with you."""
     (file,), options = prepare([agent], keywords)
     return finish(_calibrate(file, options))

@@ -28,7 +28,7 @@ from evaltune.run.blocking import finish
 from evaltune.run.caps import Allotment, History, Request
 from evaltune.run.files import content_hash, original_of
 from evaltune.run.listeners import listeners
-from evaltune.run.options import Keywords, Options
+from evaltune.run.options import Options, RunOptions
 from evaltune.run.project import Project
 from evaltune.run.session import new_gateway, reporting_errors, unchanged, using
 from evaltune.spec.agent_file import AgentFile
@@ -85,7 +85,7 @@ class CanaryResult:
         return "\n".join(lines + [self.rollback or ""] * bool(self.rollback))
 
 
-def canary(run: str | Path, log: str | Path | None = None, **keywords: Unpack[Keywords]) -> CanaryResult:
+def canary(run: str | Path, log: str | Path | None = None, **keywords: Unpack[RunOptions]) -> CanaryResult:
     """Call it as often as you like while the log grows. On "roll back" it runs `canary.rollback`, once."""
     options, folder = Options.of(keywords), RunFolder.open(Path(run))
     # The `canary` block may have been added after the run, but the metrics must be the run's.

@@ -16,10 +16,10 @@ from evaltune.run.blocking import finish
 from evaltune.run.checks.estimate import CHARS_PER_TOKEN, CasePrice
 from evaltune.run.checks.preflight import require_run_budget, run_warnings
 from evaltune.run.optimize import Run
-from evaltune.run.options import AgentSource, Keywords, Options
+from evaltune.run.options import AgentSource, Options, RunOptions
 from evaltune.run.proposers import study_database
 from evaltune.run.session import one_off
-from evaltune.search.allowance import FIRST_BATCH
+from evaltune.search.planner import FIRST_BATCH
 from evaltune.spec.candidate import ORIGINAL
 from evaltune.spec.splits import count_clusters, distinct
 from evaltune.stats.power import TYPICAL_VARIANCE, smallest_provable_gain
@@ -104,7 +104,7 @@ class Plan:
         return f"The smallest {what} that {counted(self.gate_cases, 'validation case')} can prove is about {size}."
 
 
-def plan(agent: AgentSource, *, pilot: bool = False, **keywords: Unpack[Keywords]) -> Plan:
+def plan(agent: AgentSource, *, pilot: bool = False, **keywords: Unpack[RunOptions]) -> Plan:
     """Checks the agent as a run would. It makes no call and writes no file, unless `pilot` is set."""
     options = Options.of(keywords)
     return finish(_plan(Run(options.agent_file(agent), options).allotted(), pilot=pilot))

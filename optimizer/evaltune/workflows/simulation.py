@@ -27,11 +27,11 @@ from evaltune.run.checks.estimate import CHARS_PER_TOKEN, CasePrice
 from evaltune.run.judges.monitor import calibration_calls
 from evaltune.run.optimize import Run
 from evaltune.run.proposers import proposer_model
-from evaltune.search.allowance import Allowance
-from evaltune.search.belief import Experience
 from evaltune.search.context import Context
+from evaltune.search.estimates import PhaseHistory
 from evaltune.search.evidence import written_min_delta
 from evaltune.search.loop import Search
+from evaltune.search.planner import BudgetPlanner
 from evaltune.search.proposal import Lead, PhaseProposer, Proposal
 from evaltune.search.proposers.demos import DemosProposer
 from evaltune.search.proposers.listed import ListedProposer
@@ -83,7 +83,7 @@ async def simulate(run: Run, outlook: Outlook, seed: int) -> Simulated:
         pass
 
     with closing(Ledger(None)) as ledger:
-        allowance = Allowance(budget, ledger, run.splits, spec, project.spec.execution.parallel_test_cases)
+        planner = BudgetPlanner(budget, ledger, run.splits, spec, project.spec.execution.parallel_test_cases)
         context = Context(
             spec=spec,
             splits=run.splits,
@@ -91,7 +91,7 @@ async def simulate(run: Run, outlook: Outlook, seed: int) -> Simulated:
             loss=loss,
             min_delta=written_min_delta(spec),
             rollouts=world,
-            allowance=allowance,
+            planner=planner,
             ledger=ledger,
             events=Events(),
             report_batch=nothing,
@@ -110,7 +110,7 @@ async def simulate(run: Run, outlook: Outlook, seed: int) -> Simulated:
         except EvaltuneError:
             # It scored no trial, and the plan says so.
             trials = 0
-    return Simulated(world.spent_in_all(), trials, allowance.samples.gate, len(world.scores))
+    return Simulated(world.spent_in_all(), trials, planner.samples.gate, len(world.scores))
 
 
 class _World:
@@ -120,7 +120,7 @@ class _World:
         self._project, self._outlook, self._budget, self.chance = run.project, outlook, budget, chance
         self._typical_case, self._proposer = run.splits.train[0], proposer_model(run.project)
         self._repeats = run.project.search.acceptance.repeats
-        self._changes = Experience().prior
+        self._changes = PhaseHistory().prior
         spread = 2 * outlook.quality * (1 - outlook.quality)
         self._churn = min(1.0, max(_LEAST_CHURN, outlook.noise / (2 * spread) if spread else 0))
         self._qualities, self._prices = {ORIGINAL: outlook.quality}, {ORIGINAL: outlook.price.agent}

@@ -13,7 +13,7 @@ import orjson
 
 from evaltune.agents.targets.replies import parse, read_limited
 from evaltune.errors import InputError
-from evaltune.models.calls import CallError, Connection, Fault, Service, Site, UserCode
+from evaltune.models.calls import CallError, Connection, Fault, Service, UserCode, WorkerContext
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.identity import digest
 from evaltune.user_code.folder_watch import SCRIPTS, FolderWatch, Watched
@@ -55,9 +55,9 @@ class Command(Service):
     def user_code(self) -> UserCode:
         return UserCode(self.root)
 
-    async def open(self, site: Site) -> Connection:
-        folder, program = site.folders[self.root], self.argv[0]
-        if not shutil.which(folder / program if os.sep in program else program, path=site.environment.get("PATH")):
+    async def open(self, context: WorkerContext) -> Connection:
+        folder, program = context.folders[self.root], self.argv[0]
+        if not shutil.which(folder / program if os.sep in program else program, path=context.environment.get("PATH")):
             raise InputError(
                 f"{self.where}: '{program}' is not a program that can be run. One in the project needs "
                 "`./` before its name, and permission to execute."
@@ -65,8 +65,8 @@ class Command(Service):
         watchdog = await asyncio.create_subprocess_exec(
             *_WATCHDOG, stdin=asyncio.subprocess.PIPE, start_new_session=True
         )
-        launcher = _Launcher(self.argv, folder, {"PYTHONDONTWRITEBYTECODE": "1", **site.environment}, watchdog)
-        return Watched(launcher, FolderWatch(folder, self.argv, site))
+        launcher = _Launcher(self.argv, folder, {"PYTHONDONTWRITEBYTECODE": "1", **context.environment}, watchdog)
+        return Watched(launcher, FolderWatch(folder, self.argv, context))
 
 
 @dataclass(frozen=True)

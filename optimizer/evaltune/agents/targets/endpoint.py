@@ -11,7 +11,7 @@ import orjson
 from evaltune.agents.targets.non_answers import reports_failure
 from evaltune.agents.targets.replies import parse, read_limited
 from evaltune.errors import InputError, suggest
-from evaltune.models.calls import CallError, Connection, Fault, Service, Site
+from evaltune.models.calls import CallError, Connection, Fault, Service, WorkerContext
 from evaltune.models.http_faults import network_error, status_error
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.identity import digest
@@ -56,9 +56,9 @@ class Endpoint(Service):
     def identity(self) -> Any:
         return self.fingerprint
 
-    async def open(self, site: Site) -> Connection:
+    async def open(self, context: WorkerContext) -> Connection:
         where = f"{self.where}.headers"
-        headers = {name: expand_text(text, site.environment, where).strip() for name, text in self.headers}
+        headers = {name: expand_text(text, context.environment, where).strip() for name, text in self.headers}
         if broken := [name for name, text in headers.items() if not (name + text).isprintable()]:
             raise InputError(f"{where}: {broken[0]!r} holds a line break or another control character.")
         return _HttpConnection(self, headers)

@@ -9,7 +9,7 @@ import orjson
 
 from evaltune.agents.targets.non_answers import CASE_FIELDS, ReplyCheck
 from evaltune.agents.targets.replies import read_usage
-from evaltune.models.calls import Bill, BilledService, Call, Connection, Service, Site, Usage
+from evaltune.models.calls import Bill, BilledService, Call, Connection, Service, Usage, WorkerContext
 from evaltune.models.json_text import MAX_DEPTH, is_storable
 from evaltune.models.prices import Tariff, tariff_named
 from evaltune.spec.cases import Case
@@ -88,8 +88,8 @@ class Target(BilledService):
                 payload = with_value(payload, location, masked)
         return payload
 
-    async def open(self, site: Site) -> Connection:
-        return _UsageReader(await self.inner.open(site))
+    async def open(self, context: WorkerContext) -> Connection:
+        return _UsageReader(await self.inner.open(context))
 
     def worst_case(self, payload: Mapping[str, Any]) -> Bill:
         return self.pricing.ceiling()

@@ -9,7 +9,7 @@ from typing import Any
 
 from evaltune.agents.tools.tool import Action, Output, ask
 from evaltune.errors import InputError
-from evaltune.models.calls import Call, Caller, Connection, Service, Site, UserCode
+from evaltune.models.calls import Call, Caller, Connection, Service, UserCode, WorkerContext
 from evaltune.models.catalog import Catalog
 from evaltune.models.chat import ToolOffer
 from evaltune.spec.identity import digest
@@ -45,20 +45,20 @@ class McpServer(Service):
     def user_code(self) -> UserCode | None:
         return UserCode(self.root) if self.local else None
 
-    async def open(self, site: Site) -> Connection:
+    async def open(self, context: WorkerContext) -> Connection:
         where = f"{self.source}: tools[name={self.label}]"
         _check_installed(where)
         from evaltune.agents.tools.mcp_session import McpConnection
 
         spec = McpSpec.model_validate_json(self.settings)
         if not self.local:
-            return await McpConnection.open(spec, site.environment, None, where)
-        folder = site.folders[self.root]
-        watch = FolderWatch(folder, [spec.command or "", *spec.args], site)
+            return await McpConnection.open(spec, context.environment, None, where)
+        folder = context.folders[self.root]
+        watch = FolderWatch(folder, [spec.command or "", *spec.args], context)
         # A server reads its code as it starts.
         watch.start()
         try:
-            return Watched(await McpConnection.open(spec, site.environment, folder, where), watch)
+            return Watched(await McpConnection.open(spec, context.environment, folder, where), watch)
         except BaseException:
             watch.close()
             raise

@@ -9,7 +9,7 @@ from evaltune.run.checks.estimate import CasePrice, least_budget, require_budget
 from evaltune.run.judges.monitor import calibration_calls
 from evaltune.run.project import Project
 from evaltune.run.proposers import proposer_model, sized_for
-from evaltune.search.allowance import held_out_samples, least_answers
+from evaltune.search.planner import held_out_samples, least_answers
 from evaltune.spec.cases import Case
 from evaltune.spec.splits import Splits, count_clusters, distinct, near_copy_cases
 from evaltune.stats.power import TYPICAL_VARIANCE, clusters_to_prove, smallest_provable_gain

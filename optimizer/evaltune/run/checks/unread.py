@@ -10,7 +10,7 @@ from evaltune.gateway.budget import CapReachedError
 from evaltune.gateway.gateway import Gateway
 from evaltune.rollouts.runner import Runner
 from evaltune.run.project import Project
-from evaltune.search.allowance import FIRST_BATCH
+from evaltune.search.planner import FIRST_BATCH
 from evaltune.spec.candidate import ORIGINAL, Candidate
 from evaltune.spec.cases import Case
 from evaltune.spec.paths import Location

@@ -15,8 +15,8 @@ from evaltune.metrics.judges.probes import Probe
 from evaltune.rollouts.runner import Runner
 from evaltune.run.judges.calibrator import CalibrationPlan, JudgeCalibrator, enlarged, plan_calibration
 from evaltune.run.project import Project
-from evaltune.search.allowance import FIRST_BATCH, held_out_samples, least_answers
 from evaltune.search.evidence import written_min_delta
+from evaltune.search.planner import FIRST_BATCH, held_out_samples, least_answers
 from evaltune.spec.splits import Splits, count_clusters, distinct
 from evaltune.stats.reliability import noise_floor
 from evaltune.tasks import together
@@ -111,7 +111,7 @@ class JudgeMonitor:
         return spec.min_delta
 
     def _gate_cases(self, calibrator: JudgeCalibrator) -> int:
-        """As the allowance will size the gate, from what calibration has shown of the prices."""
+        """As the planner will size the gate, from what calibration has shown of the prices."""
         spec, splits = self._project.search, self._splits
         if spec.acceptance.rule == "raw":
             return count_clusters(splits.train)

@@ -151,7 +151,7 @@ class CustomProposer(PhaseProposer):
     async def ask(self, lead: Lead, most: int) -> list[Proposal]:
         if not self._waiting:
             # A replay takes the step too, because the ledger knows steps by their number.
-            with self.context.allowance.step(1, Spend(calls=1)) if self.send else nullcontext():
+            with self.context.planner.step(1, Spend(calls=1)) if self.send else nullcontext():
                 self._waiting = await self._proposals(lead)
         wave, self._waiting = self._waiting[:most], self._waiting[most:]
         return wave

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from evaltune.gateway.budget import Spend
 from evaltune.metrics.scored import Scored
 from evaltune.rollouts.failures import is_unscored
-from evaltune.search.allowance import FIRST_BATCH
 from evaltune.search.context import Context
+from evaltune.search.planner import FIRST_BATCH
 from evaltune.search.proposal import Lead, PhaseProposer, Proposal, Trial
 from evaltune.search.proposers import feedback
 from evaltune.search.proposers.rewriter import Complete, Rewriter, UnusableError, Variant, flaw
@@ -90,7 +90,7 @@ class TextualProposer(PhaseProposer):
         self._asked.add(question)
         rewriter, gradient, summary = Rewriter(self._complete, len(self._asked)), None, None
         # A rewrite that there is no money to race is not worth asking for.
-        with context.allowance.step(min(len(lead.scores), FIRST_BATCH), Spend(calls=2)):
+        with context.planner.step(min(len(lead.scores), FIRST_BATCH), Spend(calls=2)):
             try:
                 gradient = await rewriter.criticize(axis.path, text, shown, context.spec.goal)
                 if gradient is None:

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 from evaltune.report.sweep_table import sweep_text
 from evaltune.report.wording import stored_notice
 from evaltune.run.blocking import finish
-from evaltune.run.options import Keywords, Options
+from evaltune.run.options import Options, RunOptions
 from evaltune.workflows.sweep.rounds import Sweep
 
 
@@ -30,7 +30,7 @@ class SweepResult:
         return "\n".join([*stored_notice(self.stored_at), sweep_text(self.summary, self.folder)])
 
 
-def sweep(source: str | Path | Mapping[str, Any], **keywords: Unpack[Keywords]) -> SweepResult:
+def sweep(source: str | Path | Mapping[str, Any], **keywords: Unpack[RunOptions]) -> SweepResult:
     """Runs a sweep file, or its content. Called again, it resumes or reads back."""
     options = Options.of(keywords)
     work = Sweep(source, options)

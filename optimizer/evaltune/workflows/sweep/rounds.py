@@ -32,7 +32,7 @@ from evaltune.run.checks.preflight import least_run_budget
 from evaltune.run.identity import repeats_work
 from evaltune.run.listeners import traced_job
 from evaltune.run.options import BUDGET, Options
-from evaltune.run.session import PausedError, Seat, open_fleet, reporting_errors, unchanged, using
+from evaltune.run.session import PausedError, SweepSlot, open_fleet, reporting_errors, unchanged, using
 from evaltune.spec.identity import digest
 from evaltune.spec.stored import FORMAT
 from evaltune.tasks import together
@@ -172,7 +172,7 @@ class Sweep:
         run.options = replace(run.options, progress=None, on_event=listen)
         async with self._parallel_runs:
             try:
-                result = await run.execute(Seat(self._name, folder, self._fleet, open_gateway))
+                result = await run.execute(SweepSlot(self._name, folder, self._fleet, open_gateway))
                 account.state, news = "finished", result.verdict
             except PausedError:
                 account.state, news = "paused", f"waits for money, {100 * standing:+.1f} points on train"

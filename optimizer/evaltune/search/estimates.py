@@ -77,7 +77,7 @@ class SelectionBias:
         return sum(case in self._cases for case in cases) / len(cases)
 
 
-class Experience:
+class PhaseHistory:
     """What one phase's trials have shown so far."""
 
     def __init__(self) -> None:

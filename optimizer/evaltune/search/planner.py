@@ -14,7 +14,7 @@ from evaltune.stats.power import clusters_to_prove, fewest_clusters
 
 FIRST_BATCH = 16
 # A run with no cap is planned as if it could pay for this many answers.
-NOMINAL_ROOM = 4000
+UNCAPPED_ANSWERS = 4000
 _HELD_OUT_SHARE, _GATE_SHARE = 1 / 3, 0.6
 # More cases would narrow the intervals by less than a point.
 _MOST_GATE_CASES, _MOST_TEST_CASES = 2000, 1000
@@ -33,7 +33,7 @@ def held_out_samples(answers: float, splits: Splits, spec: SearchSpec) -> Sample
     """From the number of answers that the whole budget buys, never from a score."""
     validation, test = len(distinct(splits.validation)), len(distinct(splits.test))
     looks = _LOOKS_PLANNED_FOR if spec.looks_after_phases else 1
-    pairs = _HELD_OUT_SHARE * (answers if math.isfinite(answers) else NOMINAL_ROOM) / 2
+    pairs = _HELD_OUT_SHARE * (answers if math.isfinite(answers) else UNCAPPED_ANSWERS) / 2
     wanted = min(_MOST_GATE_CASES, max(_GATE_SHARE * pairs, pairs - test) / looks)
     if spec.tolerance:
         # Showing that little was lost takes a known number of cases, and nothing can ship without them.
@@ -51,7 +51,7 @@ def least_answers(splits: Splits, spec: SearchSpec) -> int:
     return 2 * min(FIRST_BATCH, len(distinct(splits.train))) + 2 * sum(held_out_samples(0, splits, spec))
 
 
-class Allowance:
+class BudgetPlanner:
     """Every step of the search is admitted here and recorded, so a resume stops at the same step as the cap did."""
 
     def __init__(
@@ -64,7 +64,7 @@ class Allowance:
         self._original = self._lead = Spend(calls=1)
         self._minutes_per_answer = 0.0
         self.samples = Samples(0, 0)
-        self._answers: float = NOMINAL_ROOM
+        self._answers: float = UNCAPPED_ANSWERS
         # For each earlier run under a lower cap: its last step and its `answer_budget`.
         self._earlier_runs: list[list[float]] = []
 
@@ -89,7 +89,7 @@ class Allowance:
             samples = held_out_samples(answers, self._splits, self._spec)
             return [
                 *samples,
-                max(1, answers - 2 * sum(samples)) if math.isfinite(answers) else NOMINAL_ROOM,
+                max(1, answers - 2 * sum(samples)) if math.isfinite(answers) else UNCAPPED_ANSWERS,
             ]
 
         gate, test, self._answers = self._ledger.decide("samples", choose)
