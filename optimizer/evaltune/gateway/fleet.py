@@ -58,10 +58,11 @@ class Fleet:
         # By a name that is the same in every process.
         self.named: dict[str, Service] = {}
         self.names: dict[Service, str] = {}
+        self._limits: dict[str, Limits] = {}
         self.number_services()
         self._handlers: dict[int, Serve] = {FLEET: self._later_services}
         in_flight = self.execution.parallel_test_cases
-        self.limiter = Limiter(in_flight, {s.name: _limits(s, self.execution) for s in self._numbers if s.billed})
+        self.limiter = Limiter(in_flight, self._limits)
         # Graders and tools must not take the slots of paid calls, nor wait for a provider's.
         self.free_slots = asyncio.Semaphore(in_flight)
         self._pool: Pool | None = None
@@ -100,6 +101,8 @@ class Fleet:
                 self._members.append(Member(service, project))
                 self.names[service] = name = digest(service.identity, service.name)[:12]
                 self.named.setdefault(name, service)
+                if service.billed:
+                    self._limits[service.name] = _limits(service, self.execution)
         return len(self._members)
 
     def service(self, number: int) -> Service:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evaltune.models.calls import Connection, Site
+from evaltune.models.calls import Connection, WorkerContext
 from evaltune.spec.project_files import project_folders
 from evaltune.user_code.standalone.audit import FILE, WRITTEN, source_of
 
@@ -20,9 +20,9 @@ SCRIPTS = frozenset({".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".pl", "
 
 
 class FolderWatch:
-    def __init__(self, root: Path, argv: Iterable[str], site: Site) -> None:
+    def __init__(self, root: Path, argv: Iterable[str], context: WorkerContext) -> None:
         """The program and the scripts in `argv` count wherever they lie, and on any system."""
-        self._root, self._seen = root, site.seen
+        self._root, self._seen = root, context.seen
         self._noted: set[tuple[str, str]] = set()
         self._writes: Counter[str] = Counter()
         self._folders: dict[int, Path] = {}
