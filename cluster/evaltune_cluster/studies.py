@@ -75,8 +75,9 @@ class StudyStorage:
         def create(storage: BaseStorage) -> int:
             with contextlib.suppress(KeyError):
                 optuna.delete_study(study_name=name, storage=storage)
-            with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-                optuna.create_study(study_name=name, storage=storage).set_metric_names([objective])
+            # Not `catch_warnings`, which the threads of a sweep would undo for each other.
+            warnings.filterwarnings("ignore", ".*set_metric_names is experimental")
+            optuna.create_study(study_name=name, storage=storage).set_metric_names([objective])
             return storage.get_study_id_from_name(name)
 
         if self.url and not self._watcher:

@@ -72,7 +72,7 @@ def test_runs_of_one_agent_all_finish_and_each_leaves_a_readable_study(server, u
         assert len({json.dumps(trial.params) for trial in tried}) == len(numeric)
         for trial, row in zip(tried, numeric, strict=True):
             assert trial.params == row["params"]
-            assert trial.value == trial.user_attrs["loss"] == pytest.approx(row["loss"])
+            assert [trial.value, trial.user_attrs["loss"]] == pytest.approx([row["loss"]] * 2)
             assert max(trial.intermediate_values) == row["cases"]
             assert trial.state == (TrialState.COMPLETE if row["outcome"] == "lead" else TrialState.PRUNED)
         assert {trial.state for trial in tried} == {TrialState.COMPLETE, TrialState.PRUNED}
