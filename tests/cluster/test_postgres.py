@@ -1,6 +1,7 @@
 """Studies through the command, on a PostgreSQL that these tests start and stop."""
 
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -87,6 +88,7 @@ def test_a_run_waits_for_a_database_that_is_down_at_the_start_and_again_later(se
             while said.count("Waiting for it") <= outage and (line := run.stderr.readline()):
                 said += line
             if not outage:
+                assert not server.requests
                 stop_in_the_first_trial(server, url)
             control("up", url)
         said += run.stderr.read()
@@ -107,12 +109,18 @@ def test_a_longer_outage_stops_the_run_and_the_resume_pays_nothing_twice(server,
         assert_clean(said := " ".join((stopped.stdout + stopped.stderr).split()), url)
         assert stopped.returncode == 1 and "down for 1 s" in said and "the same command resumes" in said, said
     control("up", url)
+    shutil.copytree("results/optimizer", "copied")
     assert cli("run", path, "--workers", 0).returncode == 0
     assert len(server.requests) == 2 * calls
     assert outcome_of(*run_folders()) == outcome_of(*run_folders("calm"))
+
+    # A copy of the stopped run has a study of its own.
+    assert cli("run", path, "--workers", 0, "-o", "copied").returncode == 0
+    assert len(optuna.get_all_study_names(url)) == 3
+    server.requests.clear()
 
     # A wrong password is the user's mistake, and is not waited for.
     monkeypatch.setenv("EVALTUNE_STORAGE", url.replace("@", "wrong@"))
     refused = cli("run", path, "--workers", 0, "-o", "refused")
     assert_clean(refused.stderr, url)
-    assert (refused.returncode, len(server.requests)) == (2, 2 * calls)
+    assert (refused.returncode, len(server.requests)) == (2, 0)

@@ -1,6 +1,7 @@
 """Two users on one real Ray cluster."""
 
 import subprocess
+import time
 from contextlib import ExitStack
 
 from tests.cluster.driver import Driver
@@ -8,7 +9,7 @@ from tests.cluster.machines import HEAD_IP, Machines, wait_until
 from tests.support.command import EVALTUNE
 from tests.support.evals import right
 from tests.support.router import KEY, agent, write_project
-from tests.support.server import ModelServer
+from tests.support.server import ModelServer, Say
 
 NODES_ASKED_FOR = "[len(g['bundles']) for g in ray.util.placement_group_table().values() if g['state'] == 'PENDING']"
 
@@ -47,8 +48,8 @@ def test_two_runs_get_workers_on_every_node_and_divide_a_limit(tmp_path):
 
 
 def test_a_stated_rate_holds_across_drivers_and_returns_when_one_is_killed(tmp_path):
-    def start(name, api_key):
-        file = agent(provider.url, top={"execution": {"rate_limits": {"*": {"requests_per_minute": 600}}}})
+    def start(name, api_key, **limit):
+        file = agent(provider.url, top={"execution": {"rate_limits": {"*": limit or {"requests_per_minute": 600}}}})
         file["model"]["api_key"], file["instructions"] = api_key, {"inline": name}
         command = [EVALTUNE, "eval", write_project(tmp_path / name, file, 3000), "--address", "auto", "-o", name]
         driver = stack.enter_context(subprocess.Popen(machines.on_head(command)))
@@ -60,7 +61,7 @@ def test_a_stated_rate_holds_across_drivers_and_returns_when_one_is_killed(tmp_p
         return [request.arrived for request in provider.requests if name in request.system]
 
     def most_in(seconds, times):
-        return max((sum(first <= time < first + seconds for time in times) for first in times), default=0)
+        return max((sum(first <= other < first + seconds for other in times) for first in times), default=0)
 
     # The drivers know the key by different names, and only the node has it.
     with Machines(hidden=[tmp_path]) as machines, ExitStack() as stack:
@@ -80,3 +81,12 @@ def test_a_stated_rate_holds_across_drivers_and_returns_when_one_is_killed(tmp_p
         ben.terminate(), ben.wait()
         wait_until(lambda: not any(each.workers("Evaltune") for each in (machines.head, node)))
         assert machines.ask("ray.util.list_named_actors(all_namespaces=True)") == []
+
+        # The first to come uses up a minute's tokens at once, so the second gets only the call that any run may make.
+        provider.handler = lambda request: Say(right(request), usage=(990, 0, 0, 10))
+        start("cleo", "${ANNAS}", tokens_per_minute=40_000)
+        wait_until(lambda: len(arrivals("cleo")) >= 35)
+        start("dan", "${BENS}", tokens_per_minute=40_000)
+        time.sleep(3)
+        # With half of the limit it would make 20.
+        assert sum(arrived < arrivals("cleo")[0] + 59 for arrived in arrivals("dan")) <= 5

@@ -36,7 +36,10 @@ async def sharing_limits(
             lanes.update(zip(hashes, (service.name for service in services), strict=True))
         shares = await pool.rate_shares(
             {
-                key: ("ended" if ended else "busy" if limiter.is_active(lane, _IDLE_SECONDS) else "idle", 0.0)
+                key: (
+                    "ended" if ended else "busy" if limiter.is_active(lane, _IDLE_SECONDS) else "idle",
+                    limiter.token_use(lane),
+                )
                 for key, lane in lanes.items()
             }
         )

@@ -137,6 +137,8 @@ class Run:
     async def _search(self, folder: RunFolder, gateway: Gateway, resources: ExitStack) -> None:
         project, spec, splits = self.project, self.project.search, self.splits
         proposers = Proposers(project, folder.path, gateway, resources)
+        if proposers.storage:
+            await proposers.storage.wait_until_up()
         runner = project.runner(gateway, proposers.storage)
         await require_reads(project, self.space, splits.train, runner, gateway)
         judging = JudgeMonitor(project, splits, runner, gateway)

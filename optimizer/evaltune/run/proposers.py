@@ -25,6 +25,7 @@ from evaltune.search.proposers.numeric import NumericProposer
 from evaltune.search.proposers.rewriter import Variant
 from evaltune.search.proposers.textual import FEEDBACK_CHARS, TextualProposer
 from evaltune.spec.credentials import is_secret_name
+from evaltune.spec.identity import digest
 from evaltune.spec.schema.base import validate
 from evaltune.spec.schema.model import ModelSpec
 from evaltune.spec.space import tunable_value
@@ -130,8 +131,8 @@ class Proposers:
         project, spec = self._project, context.spec
         found: list[PhaseProposer] = [ListedProposer(spec.candidates)] if spec.candidates else []
         if self.storage:
-            # Two runs of one id can share a database, from different output folders.
-            unique = context.ledger.decide("study", lambda: uuid4().hex[:8])
+            # Two runs of one id can share a database, from different output folders or from copies of one.
+            unique = digest(context.ledger.decide("study", lambda: uuid4().hex[:8]), str(self._folder.resolve()))[:8]
             name = f"{project.spec.name}/{self._folder.name}/{unique}"
             found.append(NumericProposer(spec, self.storage, context.ledger, name))
         if self._model:

@@ -109,6 +109,11 @@ class Limiter:
         self._lane(lane).set_share(share, self._clock.now())
         self._admit()
 
+    def token_use(self, lane: str) -> float:
+        """The share of the lane's stated tokens that the last 60 seconds have used."""
+        stated = self._limits.get(lane, Limits()).tokens_per_minute
+        return self._lane(lane).tokens.used(self._clock.now()) / stated if stated else 0.0
+
     def is_active(self, lane: str, seconds: float) -> bool:
         """Whether a call of the lane is waiting, is in flight, or ended within the last `seconds`."""
         queue = self._lane(lane)
@@ -227,10 +232,13 @@ class _TokenWindow:
     def fits(self, tokens: int) -> bool:
         return not self._total or self._total + tokens <= self.limit
 
-    def opens_at(self, now: float, tokens: int) -> float:
+    def used(self, now: float) -> int:
         while self._charges and self._charges[0].expires <= now:
             self._total -= self._charges.popleft().tokens
-        return now if self.fits(tokens) else self._charges[0].expires
+        return self._total
+
+    def opens_at(self, now: float, tokens: int) -> float:
+        return now if not self.used(now) or self.fits(tokens) else self._charges[0].expires
 
     def charge(self, now: float, tokens: int) -> _Charge:
         charge = _Charge(now + _MINUTE, tokens)
