@@ -93,6 +93,7 @@ def test_numbers_keep_their_digits_through_response_format_and_response_path(ser
 
 def test_contains_needs_whole_words_and_numbers(server):
     wrong = [("unsafe", "safe"), ("safety", "safe"), ("not safe", "safe"), ("non-toxic", "toxic"), ("a_b", "a")]
+    wrong += [("It isn't safe", "safe"), ("It ISN’T safe", "safe")]
     wrong += [(number, "4") for number in ("42", "14", "4.5", "0.4", ".4", "-4", "−4", "-$4", "4 000", "3/4")]
     wrong += [(number, "4") for number in ("4:30", "4e3", "1e-4", "4k", "4th", "4½", "4 1/2", "4.05")]
     wrong += [("10-4", "-4"), ("C++", "C"), ("C#", "C"), ("A+", "A"), ("दिल्ली", "दिल"), ("四十二", "四")]

@@ -21,7 +21,7 @@ from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.credentials import is_credential, without_credentials
 from evaltune.spec.redactor import Redactor
 from tests.support.command import cli
-from tests.support.evals import evaluate, project
+from tests.support.evals import evaluate, optimize, project
 from tests.support.router import DEMOS, FIRST_DRAFT, TEXT, agent, router, tickets, write_project
 from tests.support.server import ModelServer
 
@@ -127,6 +127,38 @@ def test_an_exception_that_quotes_passwords_and_tokens_shows_none(server, monkey
         assert not leaks(secret, server)
 
 
+@pytest.mark.parametrize("ending", ["raise RuntimeError(text)", "return {'score': 0, 'reason': text}"])
+def test_a_grader_that_quotes_variables_shows_no_secret(server, monkeypatch, ending):
+    secrets = {"STRIPE_SK": LIVE, "ADMIN_PASSWORD": "/Xy7pQ2mZ9", "DB_PASSWORD": "Sunflower"}
+    token = "Ab9xT7qLm2Zp0VwR4yKc8NfH3sJd"
+    for name, value in (variables := secrets | {"HOOK": f"https://chat.test/api/webhooks/123/{token}"}).items():
+        monkeypatch.setenv(name, value)
+    Path("grader.py").write_text(
+        "import os\n"
+        "def grade(ctx):\n"
+        "    if ctx.agent_response == ctx.ground_truth: return 1\n"
+        f"    text = ' '.join(os.environ[name] for name in {[*variables]})\n"
+        f"    {ending}\n"
+    )
+    optimize(server.url, 30, metrics=[{"type": "code", "grader": "grader.py:grade"}], **SHORT)
+    assert any("https://chat.test/api/webhooks/123/[secret]" in r.input for r in server.of_role("critic"))
+    for secret in (*secrets.values(), token):
+        assert not leaks(secret, server)
+
+
+@pytest.mark.parametrize("value", [LIVE, f"/{LIVE}", "9f8e7d6c5b4a3928", "3f2b8c1e-77aa-4d09-b1c4-0e5d9a6f2c13"])
+def test_a_random_value_is_removed_from_messages_but_not_from_answers(value):
+    reply = Redactor({"SHOP": value}).reply({"text": value, "invalid": f"got {value}"})
+    assert reply == {"text": value, "invalid": "got [secret]"}
+
+
+def test_names_versions_and_paths_stay_readable_in_messages():
+    values = ["claude-sonnet-4-5-20250929", "mistralai/Mixtral8x7BInstruct", "gpt4o20240806prod", "2024-08-01-preview"]
+    values += [f"/tmp/{LIVE}/bin:/usr/bin", "https://shop.test/openai/deployments/myGpt4oDeployment2/chat"]
+    environment = {f"SETTING_{n}": value for n, value in enumerate(values)} | {"CHAT_DEPLOYMENT": "gpt35turbo16k0613"}
+    assert Redactor(environment)(text := " ".join(environment.values())) == text
+
+
 @pytest.mark.parametrize("inline", [True, False])
 def test_nothing_in_a_case_is_replaced(server, monkeypatch, inline):
     monkeypatch.setenv("SHOP_API_KEY", LIVE)
@@ -220,7 +252,9 @@ def test_hiding_secrets_changes_no_score(server, monkeypatch, name, value, in_su
         "MAX_TOKENS=100000000",
         "PWD=/home/ann/shop2",
         "GOOGLE_APPLICATION_CREDENTIALS=/etc/gcp/key.json",
+        "PASSWORD_FILE=/run/secrets/db",
         "FIRST_PASS=draft",
+        "FIRST_PASS=prompts/draft.txt",
         "AUTH_URL=https://id.test/v2",
         "TOKENIZER=cl100k_base",
     ],

@@ -60,7 +60,7 @@ _BAD_START = _compile(
       | (?<={_MINUS}\p{{Sc}}?|\d[eE]\+)(?=\p{{Sc}}?\.?\p{{N}}) | (?<={_POINT})(?=\d)
       | (?<={_WORD_PART})(?=[\-.]\d)
       | (?<=(?<!\d)\d{{1,3}}{_SPACE_IN_A_NUMBER})(?=\d{{3}}(?!\d)|\d/\d)
-      | (?<=\b(?i:non-|un-|not\ )|不)(?=\w)"""
+      | (?<=\b(?i:non-|un-|not\ |\w+n['’]t\ )|不)(?=\w)"""
 )
 _BAD_END = _compile(
     rf"""(?!(?<=\d)(?!bn|mn|st|nd|rd|th)[a-z]{{2,4}}\b) (?:{_INSIDE})              # 42kg holds 42

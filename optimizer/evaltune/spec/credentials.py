@@ -31,6 +31,9 @@ _URL = re.compile(r"[\w+.:-]{1,40}://")
 _WORD = re.compile(r"[A-Z]{1,14}|[A-Z]?[a-z]{1,14}([A-Z][a-z]{2,14}){0,3}|[^\W\d_A-Za-z]+")
 _UNPRONOUNCEABLE = re.compile(r"[b-df-hj-np-tv-xz]{5}", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d{1,7}([.,]\d+)?")
+# The words and dates in a name such as `Mixtral8x7BInstruct`.
+_READABLE = re.compile(r"[A-Z]?[a-z]{4,}|20[0-3]\d{5}")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 _TOKEN = re.compile(
     r"(?<![\w-])(?:(?:sk|glpat|xox[a-z]|xapp|nvapi|tvly)-[\w-]{12,}+|github_pat_\w{20,}+"
@@ -81,7 +84,7 @@ def is_credential(name: str, value: str) -> bool:
 
 def may_be_credential(name: str, value: str) -> bool:
     """Also true of a password that is an ordinary word, and of a long setting under a name such as ROUTING_KEY."""
-    if not is_secret_name(name) or is_placeholder(value) or _PATH.fullmatch(value) or _URL.match(value):
+    if not is_secret_name(name) or is_placeholder(value) or _is_path(name, value) or _URL.match(value):
         return False
     if _CERTAIN_NAME.search(_words(name)):
         return len(value) >= 4
@@ -114,6 +117,17 @@ def is_ordinary(value: str) -> bool:
 def is_phrase(value: str) -> bool:
     """Only words and small numbers, as in `tier2_support` or `<|endoftext|>`."""
     return all(map(_is_word, re.findall(r"[^\W_]+", value)))
+
+
+def random_parts(name: str, value: str) -> list[str]:
+    """What could be a key under any name: a random-looking value, or such a segment of a URL after its host."""
+    if _URL.match(value):
+        parts = re.split(r"[/?&=#]", value.partition("://")[2])[1:]
+    elif re.search(r"(^|_)(model|deployment|version)(_name|_id)?$", _words(name)):
+        parts = []
+    else:
+        parts = [part for part in re.split(r"[\s:,;=\"']", value) if not _is_path("", part)]
+    return list(filter(_is_random, parts))
 
 
 def without_credentials(text: str) -> str:
@@ -165,6 +179,27 @@ def replaced(text: str, spans: Iterable[Span], mask: str) -> str:
         kept.append(text[position : span.start])
         position = span.end
     return mask.join([*kept, text[position:]])
+
+
+def _is_path(name: str, value: str) -> bool:
+    """A password or a key can start with a slash too."""
+    words = _words(name)
+    # `_pass` also names settings, such as the prompt of a first pass.
+    if _PASSWORD_NAME.search(words) or (re.search(rf"_(pass|pw){_SUFFIX}", words) and not is_phrase(value)):
+        return False
+    return bool(_PATH.fullmatch(value)) and not (value[1:].isalnum() and _is_random(value))
+
+
+def _is_random(text: str) -> bool:
+    """Whether it has a UUID, or many letters and digits that words, dates and sizes such as `70B` do not explain."""
+    runs = " ".join(run for run in re.findall(r"[A-Za-z0-9]{6,}", text) if not run.isdigit() and not is_ordinary(run))
+    rest = _READABLE.sub(lambda word: "" if _is_readable(word[0]) else word[0], runs)
+    return bool(_UUID.search(text)) or len(rest.replace(" ", "")) >= 10
+
+
+def _is_readable(word: str) -> bool:
+    vowels = sum(char in "aeiouy" for char in word.lower())
+    return word.isdigit() or (4 * vowels >= len(word) and not _UNPRONOUNCEABLE.search(word))
 
 
 def _is_token(text: str) -> bool:

@@ -21,6 +21,7 @@ from evaltune.spec.credentials import (
     is_phrase,
     is_placeholder,
     may_be_credential,
+    random_parts,
     replaced,
 )
 from evaltune.spec.identity import digest
@@ -29,6 +30,8 @@ MASK = "[secret]"
 # How much of a secret's start or end is recognized once it has been cut. Replies are scored, so they need more.
 _PIECE_OF_MESSAGE, _PIECE_OF_REPLY = 8, 20
 _SHORTEST_IN_MESSAGE, _SHORTEST_IN_REPLY = 4, 6
+# The fields of a reply that are messages: an error, a grader's reason, and what a grader returned in place of a score.
+_UNSCORED = ("error", "reason", "invalid")
 
 _ESCAPES: tuple[Callable[[str], str], ...] = (
     str,
@@ -76,7 +79,7 @@ class Redactor:
     def reply(self, value: Mapping[str, Any]) -> Mapping[str, Any]:
         if self.found_in(value):
             value = _mapped(value, lambda text: replaced(text, _matches(text, self._of_replies), MASK))
-        return {**value, "error": self(value["error"])} if value.get("error") else value
+        return {**value, **{key: self(value[key]) for key in _UNSCORED if value.get(key)}}
 
     def found_in(self, data: Any) -> bool:
         """Much quicker than removing them."""
@@ -125,6 +128,7 @@ def _secrets(environment: Mapping[str, str], declared: Iterable[str]) -> Iterato
         if may_be_credential(name, value) or is_credential(name, value):
             yield from _with_parts(value, certain=is_credential(name, value))
         yield from _parts(value)
+        yield from ((part, False) for part in random_parts(name, value))
         # A service account's file, say.
         with suppress(ValueError):
             fields = json.loads(value) if value.startswith("{") else {}
