@@ -1,7 +1,9 @@
-"""Two small additions to asyncio."""
+"""Small additions to asyncio."""
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Hashable, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -15,6 +17,21 @@ async def together(work: Sequence[Awaitable[T]]) -> list[T]:
     except BaseException:
         await _cancel(tasks)
         raise
+
+
+async def in_daemon_thread(work: Callable[..., T], *arguments: Any) -> T:
+    """Like `asyncio.to_thread`, but Ctrl-C does not wait for it."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work(*arguments))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)
 
 
 class SharedTasks:

@@ -18,7 +18,7 @@ from evaltune.gateway.budget import Budget, CapReachedError
 from evaltune.gateway.code_log import CodeLog
 from evaltune.gateway.deployment import DeploymentLock
 from evaltune.gateway.fleet import Fleet
-from evaltune.gateway.ledger import Ledger
+from evaltune.gateway.ledger import Ledger, reply_hash
 from evaltune.gateway.pending import PendingCall, Scope
 from evaltune.gateway.retries import Retries
 from evaltune.gateway.sender import Sender
@@ -87,20 +87,24 @@ class Gateway:
             if not (found := self.ledger.earlier_scores(key, sources)):
                 return None
         scores, calls = found
-        for call_key, name, role in calls:
+        for call_key, name, role, scored_reply in calls:
             if not (service := self.fleet.named.get(name)):
                 return None
-            if not (call_key in self.ledger or self._reuse(PendingCall(call_key, Call(service, {}, role), scope))):
+            reply = self.ledger.reply(call_key) or self._reuse(PendingCall(call_key, Call(service, {}, role), scope))
+            # The same call may have been made again since, with another reply.
+            if not reply or reply_hash(reply) != scored_reply:
                 return None
-            if not service.portable and (reply := self.ledger.reply(call_key)) and not reply.failure:
+            if not (service.portable or reply.failure):
                 service.answered(reply.value)
         if key not in self.ledger:
             self.ledger.store_scores(key, scores, calls)
         return scores
 
-    def store_scores(self, key: str, scores: bytes, calls: Mapping[str, Call]) -> None:
+    def store_scores(self, key: str, scores: bytes, calls: Mapping[str, Call], replies: Mapping[str, str]) -> None:
+        """`calls` and the hashes of their `replies` are by key."""
         names = self.fleet.names
-        self.ledger.store_scores(key, scores, [(key, names[call.service], call.role) for key, call in calls.items()])
+        behind = [(own, names[call.service], call.role, replies[own]) for own, call in calls.items() if own in replies]
+        self.ledger.store_scores(key, scores, behind)
 
     async def settled(self) -> None:
         if self._tasks:

@@ -14,6 +14,7 @@ import orjson
 from evaltune.gateway.budget import Spend
 from evaltune.gateway.clock import Clock, default_clock
 from evaltune.models.calls import Bill, Failure, Reply, Usage
+from evaltune.spec.identity import digest
 from evaltune.spec.stored import damaged
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ LEDGER = "ledger.sqlite"
 # A charge is `open` from its reservation until its answer. It stays so, at its worst-case price,
 # if the answer never arrives. A `tool_result` is a part of another charge, and counts in no total.
 State = Literal["open", "paid", "reused", "tool_result"]
-# A rollout's scores as JSON, and the key, the service and the role of each call behind them.
+# A rollout's scores as JSON, and for each call behind them its key, service and role and the hash of its reply.
 StoredScores = tuple[bytes, Sequence[Sequence[str]]]
 
 _SCHEMA = """
@@ -271,6 +272,10 @@ class Ledger:
             else:
                 waiter.set_result(None)
         self._saver = asyncio.create_task(self._save()) if self._waiters else None
+
+
+def reply_hash(reply: Reply) -> str:
+    return digest(reply.value, reply.failure and [*reply.failure])[:16]
 
 
 def is_damage(error: BaseException) -> bool:

@@ -29,6 +29,8 @@ class StudyTrial(NamedTuple):
     url: str | None
     # Seconds to wait for a database that is down.
     patience: float
+    # The parameters that a worker reads from it.
+    paths: tuple[str, ...] = ()
 
 
 class Rollout(NamedTuple):
@@ -55,6 +57,8 @@ class Result(NamedTuple):
 
 
 RESULT = TypeAdapter(Result)
+# A `Result` as JSON, and by key the hash of each reply that it rests on.
+Finished = tuple[bytes, dict[str, str]]
 
 
 class BuildIndex(NamedTuple):

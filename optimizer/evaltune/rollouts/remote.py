@@ -15,7 +15,17 @@ from evaltune.gateway.gateway import Gateway, Scope
 from evaltune.metrics.metric import Order
 from evaltune.metrics.scorecard import Scorecard
 from evaltune.models.calls import Call
-from evaltune.rollouts.jobs import BuildIndex, Delivery, Fetch, MakeCall, ReportBatch, Rollout, StudyTrial, SyncJournal
+from evaltune.rollouts.jobs import (
+    BuildIndex,
+    Delivery,
+    Fetch,
+    Finished,
+    MakeCall,
+    ReportBatch,
+    Rollout,
+    StudyTrial,
+    SyncJournal,
+)
 from evaltune.spec.candidate import Candidate
 from evaltune.tasks import SharedTasks, together
 from evaltune_cluster.errors import WorkerLostError
@@ -57,15 +67,15 @@ class RemoteRollouts:
 
     async def run(
         self, candidates: tuple[Candidate, ...], progress: Progress, order: Order | None, *, swapped: bool = False
-    ) -> bytes:
-        """A `Result` as JSON. If its worker is lost it starts again, and finds the answers that had arrived."""
+    ) -> Finished:
+        """If its worker is lost it starts again, and finds the answers that had arrived."""
         scope, trial = progress.scope, None
         assert scope.case
         if studied := scope.study_trial:
             rest = {path: value for path, value in candidates[-1].patch.items() if path not in studied.paths}
-            candidates, trial = (*candidates[:-1], Candidate(rest)), self._trial(studied.id)
+            candidates, trial = (*candidates[:-1], Candidate(rest)), self._trial(studied.id, studied.paths)
         job = Rollout(self._id, next(self._numbers), scope.case, candidates, trial, order, swapped)
-        result: bytes = await self._run(job, progress)
+        result: Finished = await self._run(job, progress)
         return result
 
     async def report(self, trial: int, cases: int, loss: float) -> None:
@@ -77,9 +87,9 @@ class RemoteRollouts:
         await together(list(map(self._persist, jobs, workers)))
         return None
 
-    def _trial(self, number: int) -> StudyTrial:
+    def _trial(self, number: int, paths: tuple[str, ...] = ()) -> StudyTrial:
         assert self._study
-        return StudyTrial(number, self._study.url, self._fleet.execution.max_outage)
+        return StudyTrial(number, self._study.url, self._fleet.execution.max_outage, paths)
 
     async def _run(self, job: Rollout | BuildIndex, progress: Progress) -> Any:
         self.under_way[job.number] = progress
@@ -106,7 +116,8 @@ class RemoteRollouts:
         if scope.study_trial:
             self._workers_of.setdefault(scope.study_trial.id, {})[worker] = None
         key = self._gateway.key(call, scope)
-        if not call.shared:
+        # An index is known by its documents and settings, and needs no list of its many calls in each score.
+        if not call.shared or call.role == "tool":
             progress.calls[key] = call
         return self._gateway.submit(key, call, scope, worker)
 

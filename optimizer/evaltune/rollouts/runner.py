@@ -143,10 +143,10 @@ class Runner:
                 self._replayed = sides, scope, order
         else:
             await self._show_calls_that_work()
-            stored = await self._remote.run(sides, progress := Progress(scope), order, swapped=swapped)
+            stored, replies = await self._remote.run(sides, progress := Progress(scope), order, swapped=swapped)
             result = RESULT.validate_json(stored)
             if self._rests_on_own_calls(result, progress):
-                self._gateway.store_scores(key, stored, progress.calls)
+                self._gateway.store_scores(key, stored, progress.calls, replies)
         undecided.update(result.undecided)
         for scored in result.scores:
             scored.case = case

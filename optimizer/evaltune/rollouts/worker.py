@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from evaltune.agents.answer import Agent
 from evaltune.agents.tools import ToolFailedError
 from evaltune.gateway.connections import Connections, Send, Setup
+from evaltune.gateway.ledger import reply_hash
 from evaltune.metrics.judges.judge import VerdictTracker
 from evaltune.metrics.scorecard import Scorecard
 from evaltune.metrics.scored import Scored
@@ -23,6 +24,7 @@ from evaltune.rollouts.jobs import (
     BuildIndex,
     Delivery,
     Fetch,
+    Finished,
     MakeCall,
     ReportBatch,
     Result,
@@ -49,11 +51,13 @@ class RemoteCaller(MeteredCaller):
         self._job, self._ask, self._number_of = job, place.ask_driver, connections.number_of
         # Each call of this rollout alone, with its key in the ledger.
         self.made: list[tuple[Call, str]] = []
+        self.replies: dict[str, str] = {}
 
     async def _reply(self, call: Call) -> Reply:
         fields = call.payload, call.role, call.variant, call.shared, call.leaner, call.settings
         request = MakeCall(self._job.number, self._number_of(call.service), fields)
         reply, key = await self._ask((self._job.runner, request))
+        self.replies[key] = reply_hash(reply)
         if not call.shared:
             self.made.append((call, key))
         return reply  # type: ignore[no-any-return]
@@ -64,7 +68,7 @@ class Worker:
         self._place, self._connections = place, Connections(setup, place)
         self._fetched, self._loading = SharedTasks(_AGENTS_KEPT), asyncio.Lock()
         self._indexes: WeakValueDictionary[str, Any] = WeakValueDictionary()
-        self._storages: dict[int, StudyStorage] = {}
+        self._storages: dict[str | int, StudyStorage] = {}
         # This worker's share of each trial: its calls, its first start and its last end.
         self._shares: dict[Hashable, dict[str, float]] = {}
         self._jobs: dict[type, Callable[[Any], Awaitable[Any]]] = {
@@ -86,12 +90,13 @@ class Worker:
             storage.close()
         await self._connections.aclose()
 
-    async def _roll_out(self, job: Rollout) -> bytes:
+    async def _roll_out(self, job: Rollout) -> Finished:
         started, candidates, case = time.time(), job.candidates, job.case
         if trial := job.trial:
             read = partial(self._storage(job.runner, trial).params, trial.id)
             params = await self._fetched.get((job.runner, trial.id), read)
-            candidates = (*candidates[:-1], Candidate({**candidates[-1].patch, **params}))
+            patch = {**candidates[-1].patch, **{path: params[path] for path in trial.paths}}
+            candidates = (*candidates[:-1], Candidate(patch))
         agents: list[Agent] = [await self._fetch(job, candidate) for candidate in candidates]
         scorecard: Scorecard = await self._fetch(job, None)
         *callers, judges = (RemoteCaller(job, self._place, self._connections) for _ in range(len(agents) + 1))
@@ -125,7 +130,8 @@ class Worker:
             share.update(jobs=share["jobs"] + len(callers[-1].made) + len(judges.made), end=time.time())
         unanswered = {id(call) for calls in tracker.undecided.values() for call in calls}
         keys = [key for call, key in judges.made if id(call) in unanswered]
-        return RESULT.dump_json(Result(scores, keys))
+        replies = {key: found for caller in (*callers, judges) for key, found in caller.replies.items()}
+        return RESULT.dump_json(Result(scores, keys)), replies
 
     async def _fetch(self, job: Rollout, candidate: Candidate | None) -> Any:
         async def fetch() -> Any:
@@ -161,7 +167,8 @@ class Worker:
         await self._storage(job.runner, job.trial).update(job.trial.id, attributes, step=job.step)
 
     def _storage(self, runner: int, trial: StudyTrial) -> "StudyStorage":
-        if runner not in self._storages:
+        # The runs of a sweep share one pool of connections to a database.
+        if (name := trial.url or runner) not in self._storages:
             from evaltune_cluster.studies import StudyStorage
 
             loop = asyncio.get_running_loop()
@@ -172,5 +179,5 @@ class Worker:
             def sync(records: list[dict[str, Any]], start: int | None) -> Any:
                 return asyncio.run_coroutine_threadsafe(ask(SyncJournal(records, start)), loop).result()
 
-            self._storages[runner] = StudyStorage(trial.url or sync, trial.patience)
-        return self._storages[runner]
+            self._storages[name] = StudyStorage(trial.url or sync, trial.patience)
+        return self._storages[name]

@@ -41,6 +41,12 @@ class Account:
     caps: Mapping[str, float]
     # The caps as that file wrote them, for telling whether the user has changed one. None if that is not known.
     written: Mapping[str, str] | None
+    # Lower caps that were given after the work had finished. They hold for the work that follows.
+    lowered: Mapping[str, float] | None = None
+
+    @property
+    def latest(self) -> "Account":
+        return replace(self, caps=self.lowered or self.caps, lowered=None)
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,11 @@ class Allotment:
             )
         self.folder.write_json(ACCOUNT, asdict(self.account))
 
+    def save_lowered(self) -> None:
+        """For work that is only read back."""
+        if (stored := _account_of(self.folder)) and stored.lowered != self.account.lowered:
+            self.folder.write_json(ACCOUNT, asdict(self.account))
+
     def explain(self, events: Events) -> None:
         for key, cap in self.caps.items():
             if cap != self.request.caps.get(key):
@@ -148,15 +159,18 @@ class History:
         if not is_finished(folder):
             newest = next((account for account in self._accounts.values() if account.id == own.id), own)
             return self._allot(folder, self._request.continuing(newest))
-        account = self._request.continuing(own)
-        raised = any(account.caps.get(key, float("inf")) > cap for key, cap in own.caps.items())
-        return self._allot(following, account) if raised and following else Allotment(folder, own, self._request)
+        account = self._request.continuing(own.latest)
+        if following and any(account.caps.get(key, float("inf")) > cap for key, cap in own.caps.items()):
+            return self._allot(following, account)
+        return Allotment(
+            folder, replace(own, lowered=None if account.caps == own.caps else account.caps), self._request
+        )
 
     def start(self, folder: RunFolder, *, fresh: bool, same_work: bool = False, keep_caps: bool = True) -> Allotment:
         """`same_work` says that the last run would be paid for again, so its spending counts even if it finished."""
         if not (last := self.last):
             return self._allot(folder, self._request.new_account())
-        account, finished = self._accounts[last], is_finished(last)
+        account, finished = self._accounts[last].latest, is_finished(last)
         if fresh or (finished and not same_work):
             return self._allot(folder, self._request.new_account(account if keep_caps or not finished else None))
         return self._allot(folder, self._request.continuing(account))
@@ -204,7 +218,7 @@ def _last_used(folder: RunFolder) -> int:
 
 def _account_of(folder: RunFolder) -> Account | None:
     if stored := folder.read_json(ACCOUNT, _SHAPE):
-        return Account(**{key: stored[key] for key in _SHAPE})
+        return Account(**{key: stored[key] for key in _SHAPE}, lowered=stored.get("lowered"))
     if not (manifest := folder.manifest) or manifest["format"] > 1:
         return None
     # A run of format 1 logged its caps, and shared its id's first part with those that raised them.

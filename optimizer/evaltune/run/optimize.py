@@ -97,6 +97,8 @@ class Run:
             with reporting_errors(events):
                 if (stored := folder.summary) is None:
                     await self._work(folder, events, slot, resumed=resumed)
+                elif not slot:
+                    self.allotment.save_lowered()
                 summary = folder.summary
                 assert summary
                 self._files(folder).follow_edits(summary)

@@ -92,9 +92,11 @@ class Project:
 
     def agent_parts(self) -> dict[str, str]:
         servers = {digest(service.identity) for service in self.catalog.services if not service.user_code}
+        # One server may serve several roles, so the set alone does not say which of them the agent uses.
+        roles = [model and model.endpoint for model in (self.spec.model, self.spec.evaluations.model)]
         return {
             "agent": digest(self._settings(self.spec, _NOT_IN_AGENT)),
-            SERVERS: digest(sorted(servers)),
+            SERVERS: digest(sorted(servers), self.file.without_secrets(roles)),
             "documents": digest(sorted(self.catalog.documents)),
         }
 

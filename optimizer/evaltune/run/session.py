@@ -126,7 +126,7 @@ async def one_off(job: str, projects: Sequence[Project], options: Options) -> As
     codes = codes_of([project.catalog for project in projects])
     history = History(Request.of(job, first.file, options), options.output)
     taken, following = numbered(options.output / EVALS, name, LEDGER)
-    folder = next((folder for folder in taken if is_finished(folder) or unchanged(folder, codes)), following)
+    folder = next((folder for folder in taken if unchanged(folder, codes)), following)
     resumes = folder != following and not (options.fresh or is_finished(folder))
     allotment = history.resume(folder) if resumes else history.start(folder, fresh=options.fresh, keep_caps=False)
     for project in projects:

@@ -21,6 +21,7 @@ from evaltune.search.context import Context
 from evaltune.search.proposal import Lead, PhaseProposer, Proposal, Trial
 from evaltune.search.proposers.rewriter import Variant
 from evaltune.spec.identity import derive_seed, digest
+from evaltune.tasks import in_daemon_thread
 
 # Changes to the lead, as {path: value}.
 Patch = Mapping[str, Any]
@@ -181,8 +182,8 @@ class CustomProposer(PhaseProposer):
         model, ledger = ProposerModel(self.send, self._asked), self.context.ledger
         try:
             # In a thread, so that the run's loop can make the calls that sync code, a generator's too, waits for.
-            answer = await _resolved(asyncio.to_thread(ask, model))
-            patches: list[Patch] = await _resolved(asyncio.to_thread(_listed, answer))
+            answer = await _resolved(in_daemon_thread(ask, model))
+            patches: list[Patch] = await _resolved(in_daemon_thread(_listed, answer))
         except ModelCallError:
             # It ends the run, and would end every resume if the failure stayed in the ledger.
             ledger.discard(self.keys[variant] for variant in model._failed)
@@ -211,4 +212,9 @@ def _listed(answer: Any) -> list[Patch]:
         raise InputError(
             f"A proposer's `ask` must return a dict of {{path: value}}, a list of them, or None, not {answer!r:.80}."
         )
-    return [dict(patch) for patch in patches if isinstance(patch, Mapping)]
+    return [{path: _plain(value) for path, value in patch.items()} for patch in patches if isinstance(patch, Mapping)]
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers and arrays as Python's."""
+    return value.tolist() if hasattr(value, "tolist") else value

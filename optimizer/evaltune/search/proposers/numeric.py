@@ -80,7 +80,7 @@ class NumericProposer(PhaseProposer):
                 break
             self._tried.add(digest({**lead.values, **point}))
             self._racing.append(point)
-            studied = Studied(await self._studies.add_trial(self._study, self._frozen(point, None)), tuple(point))
+            studied = Studied(await self._studies.add_trial(self._study, self._frozen(point, None)), self._readable)
             summary = ", ".join(f"{path} = {value}" for path, value in point.items())
             proposals.append(Proposal(point, summary, study_trial=studied))
         return proposals
@@ -133,6 +133,11 @@ class NumericProposer(PhaseProposer):
             if digest({**lead.values, **point}) not in self._tried:
                 return point
         return {}
+
+    @property
+    def _readable(self) -> tuple[str, ...]:
+        """The axes that a worker can read from the study. Optuna cannot tell the choice 1 from 1.0 or true."""
+        return tuple(axis.path for axis in self._axes if len(set(axis.range)) == len(axis.range))
 
     def _spread_point(self, number: int) -> dict[str, Any]:
         """The warm-up is a Latin hypercube: a few random points could all miss one end of an axis."""

@@ -73,6 +73,7 @@ class Sweep:
         folder, options = self.folder, self._options
         if (summary := folder.read_json(SWEEP_SUMMARY, SWEEP_SHAPE)) and summary["complete"]:
             self.stored_at = finished_at(summary)
+            self._allotment.save_lowered()
             return summary
         if not (folder.path / LEDGER).exists():
             await self._require_budget()
