@@ -33,6 +33,7 @@ READS = {
     "a module of a computed name": ("", "__import__('w' * 2).W", "ww.py", "W = '{}'"),
     "a variable of .env": ("", "os.environ['STOP_TOKEN']", ".env", "STOP_TOKEN={}"),
     "a file beside the project": ("", "open('../common/w.txt').read()", "../common/w.txt", "{}"),
+    "a file in a hidden folder": ("", "open('../.config/w.txt').read()", "../.config/w.txt", "{}"),
     "a file opened for updating": ("", "open('prompt.txt', 'r+').read()", "prompt.txt", "{}"),
     "a file that a program reads": (
         "import subprocess; W = subprocess.check_output(['cat', 'w.txt'], text=True)",
@@ -91,6 +92,68 @@ def test_a_new_file_in_a_folder_that_the_code_lists_starts_a_new_run():
     own("import glob", "open(min(glob.glob('words/*.txt'))).read()")
     assert run().verdict == "improved"
     write({"words/a.txt": "never"})
+    assert run().verdict == "unchanged"
+
+
+def test_a_new_subfolder_starts_a_new_run_unless_it_holds_only_output():
+    write({"words/b/w.txt": "yes"})
+    head = """
+import pathlib
+W = min(pathlib.Path(".").rglob("w.txt")).read_text()
+if not os.path.isdir("logs/today"):
+    os.makedirs("logs/today")
+open("logs/today/start.log", "a").close()
+"""
+    own(head, "W")
+    first = run()
+    write({"__pycache__/a.pyc": "", ".git/HEAD": ""})
+    assert (first.verdict, run().folder) == ("improved", first.folder)
+    write({"words/a/w.txt": "never"})
+    assert run().verdict == "unchanged"
+
+
+@pytest.mark.parametrize("test", ["os.path.exists('off')", "pathlib.Path('off').is_file()"])
+def test_a_file_that_was_tested_for_starts_a_new_run_when_it_appears(test):
+    own("import pathlib", f"('never' if {test} else 'yes')")
+    assert run().verdict == "improved"
+    write({"off": ""})
+    assert run().verdict == "unchanged"
+
+
+@pytest.mark.parametrize("environment", ["os.environ", "dict(os.environ)", "os.environ.copy()"])
+def test_a_models_name_is_no_key_and_counts_in_a_copy_of_the_environment(environment, monkeypatch):
+    own(f"ENV = {environment}", "('yes' if 'gpt' in ENV['MODEL_KEY'] else 'never')")
+    for model, verdict in (("gpt-4o-mini", "improved"), ("llama-3.1-8b", "unchanged")):
+        monkeypatch.setenv("MODEL_KEY", model)
+        assert run().verdict == verdict
+
+
+def test_a_new_key_in_a_hidden_folder_starts_no_new_run():
+    own("KEYS = open('../.shop/token').read(), open('../.shop/config').read()")
+    folders = set()
+    for key in ("a1b2c3d4e5f6", "z9y8x7w6v5u4"):
+        write({"../.shop/token": key, "../.shop/config": f"region = eu\napi_key = {key}\n"})
+        folders.add(run().folder)
+    assert len(folders) == 1
+
+
+def test_a_table_counts_unless_the_code_writes_to_it():
+    import sqlite3
+
+    head = """
+import sqlite3
+with sqlite3.connect("shop.db") as db:
+    db.execute("INSERT INTO log VALUES (1)")
+    W = db.execute("SELECT * FROM words").fetchone()[0]
+"""
+    own(head, "W")
+    db = sqlite3.connect("shop.db")
+    db.executescript("CREATE TABLE log (n); CREATE TABLE words (word); INSERT INTO words VALUES ('yes')")
+    first = run()
+    db.executescript("INSERT INTO log VALUES (2)")
+    assert (first.verdict, run().folder) == ("improved", first.folder)
+    db.executescript("UPDATE words SET word = 'never'")
+    db.close()
     assert run().verdict == "unchanged"
 
 
@@ -256,6 +319,14 @@ def tune(function, **keys):
         ("messages = ['{}']\ndef other(): messages.clear()", "other and messages[0]"),
         ("import string; T = string.Template('{}')", "T.substitute()"),
         ("import types; S = types.SimpleNamespace(word='{}')", "S.word"),
+        ("from types import SimpleNamespace as N; S = N(llm=N(word='{}'))", "S.llm.word"),
+        ("import re; P = re.compile('YES', re.I * ('{}' == 'yes'))", "(P.match('yes') and 'yes' or 'no')"),
+        ("class D(dict):\n def word(self): return '{}'\nd = D()", "d.word()"),
+        (
+            "import functools, pathlib; pathlib.Path('w.txt').write_text('{}')\n"
+            "load = functools.cache(lambda: open('w.txt').read()); load()",
+            "load()",
+        ),
         ("class S: word = '{}'", "getattr(S, 'wo' + 'rd')"),
         ("import pathlib; pathlib.Path('w.txt').write_text('{}')", "open('w.txt').read()"),
     ],
@@ -268,6 +339,20 @@ def test_no_value_of_a_function_is_skipped(source, word):
         exec(source.format(said), names)
         verdicts.append(tune(names["answer"]).verdict)
     assert verdicts == ["improved", "unchanged"]
+
+
+def test_a_value_that_is_filled_on_first_use_counts_when_it_is_reassigned():
+    word = None
+
+    def answer(input, config):
+        nonlocal word
+        word = word or "yes"
+        return word if config.params.level > 1 else "no"
+
+    first = tune(answer)
+    assert (first.verdict, tune(answer).folder) == ("improved", first.folder)
+    word = "never"
+    assert tune(answer).verdict == "unchanged"
 
 
 def test_a_functions_log_and_key_start_no_new_run():

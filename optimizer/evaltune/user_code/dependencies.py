@@ -3,7 +3,9 @@
 Those answers, and the run that they belong to, hold for as long as all of it is unchanged.
 """
 
+import json
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -16,14 +18,27 @@ import orjson
 from evaltune.errors import InputError
 from evaltune.gateway.ledger import LEDGER
 from evaltune.models.calls import Service
+from evaltune.spec.credentials import without_credentials
 from evaltune.spec.stored import parse
-from evaltune.user_code.fingerprints import ABSENT, VALUE, Code, Item, same_object
-from evaltune.user_code.standalone.audit import FILE, FOLDER, LIBRARY_VARIABLE, VARIABLE, WRITTEN
+from evaltune.user_code.fingerprints import ABSENT, TABLE, VALUE, Code, Item, same_object
+from evaltune.user_code.standalone.audit import (
+    ENVIRONMENT,
+    FILE,
+    FOLDER,
+    INSTALLED,
+    LIBRARY_VARIABLE,
+    TABLES,
+    TESTED,
+    VARIABLE,
+    WRITTEN,
+)
+from evaltune.user_code.standalone.tables import table_hashes
 
 DEPENDENCIES = "dependencies.jsonl"
 # In place of a hash, for a file that was edited while the code ran. Nothing matches it.
 _EDITED = "edited"
 _ROW = dict.fromkeys(("code", "kind", "name", "hash"), str)
+_QUOTED_NAME = re.compile(r"""["']([A-Z][A-Z0-9_]+)["']""")
 
 # The hashes that each item may have.
 Uses = dict[Item, set[str]]
@@ -51,6 +66,8 @@ class Dependencies:
         self.path, self._codes, self._reuse_unseen = _beside(ledger), codes, reuse_unseen
         self._recorded, self._rows = read_uses(ledger), list[bytes]()
         self._unchanged: dict[str, list[Path]] = defaultdict(list)
+        # The tables of each database, as each process first found them. These hashes may cover keys, so none is saved.
+        self._tables: dict[tuple[Code, str], list[dict[str, str]]] = defaultdict(list)
         if self.path.exists():
             # A kill can tear the last line.
             os.truncate(self.path, self.path.read_bytes().rfind(b"\n") + 1)
@@ -82,33 +99,38 @@ class Dependencies:
     def files_of(self, service: Service) -> list[Path]:
         """The files that it has used so far."""
         code = self._codes[service]
-        return [code.path(item) for item in self._recorded[code.name] if item.kind not in (VALUE, VARIABLE, WRITTEN)]
+        return [code.path(item) for item in self._recorded[code.name] if item.kind in (FILE, INSTALLED)]
 
     def note(self, service: Service, seen: Iterable[tuple[str, str]], started: float) -> None:
         """On disk before the answer that it came with. `started` is when the code can first have run."""
         same = (c for s, c in self._codes.items() if isinstance(s, Service) and _is_same_code(s, service))
         if not (code := next(same, None)):
             return
-        uses = self._recorded[code.name]
+        uses, new = self._recorded[code.name], []
         for kind, name in seen:
             item = Item(VARIABLE if kind == LIBRARY_VARIABLE else kind, name)
             if item in uses or (kind == LIBRARY_VARIABLE and name not in code.file.dotenv):
                 continue
+            new.append(item)
             if kind == WRITTEN:
                 self._add_output(code, name)
+            elif kind == TABLES:
+                database, tables = json.loads(name)
+                self._tables[code, database].append(tables)
             elif kind != FILE:
                 self._add(code, item, code.fingerprint(item, _outputs(uses) if kind == FOLDER else ()))
             elif not (code.file.path and code.path(item) == code.file.path.resolve()):
                 edited = started < _modified(code.path(item)) < time.time() + 1
                 self._add(code, item, _EDITED if edited else code.fingerprint(item))
+        if (copy := Item(ENVIRONMENT, "")) in uses:
+            self._note_named_variables(code, list(uses) if copy in new else new)
         self._save()
 
     @contextmanager
     def ending(self) -> Iterator[None]:
         """Around the end of the user's processes, when some write their caches."""
-        files = [
-            (code, item) for code in self._codes.values() for item in self._recorded[code.name] if item.kind == FILE
-        ]
+        used = ((code, item) for code in self._codes.values() for item in self._recorded[code.name])
+        files = [(code, item) for code, item in used if item.kind in (FILE, TESTED)]
         before = [_modified(code.path(item)) for code, item in files]
         try:
             yield
@@ -118,6 +140,7 @@ class Dependencies:
                     self._add_output(code, item.name)
             for code in self._codes.values():
                 self._note_changed_values(code)
+            self._note_tables()
             # A full disk has been reported already.
             with suppress(OSError):
                 self._save()
@@ -145,16 +168,45 @@ class Dependencies:
         if not (code.values and (now := code.values_now())):
             return
         for name, began in code.values.hashes.items():
-            if (ended := now.hashes.get(name, ABSENT)) != began:
-                self._add(code, Item(VALUE, name), ended)
-                if name in self._empty[code.name] and name in now.values:
-                    self._add(code, Item(VALUE, name), same_object(now.values[name]))
+            if (ended := now.hashes.get(name, ABSENT)) == began:
+                continue
+            item, first = Item(VALUE, name), code.values.values[name]
+            grows = name in self._empty[code.name] and name in now.values
+            if grows and (isinstance(first, int | float) or not now.is_plain(name)):
+                self._add(code, item, same_object(now.values[name]))
+                if first is None:
+                    # Made on first use. Its hash leaves out its attributes, so another object could match it.
+                    continue
+            self._add(code, item, ended)
+
+    def _note_named_variables(self, code: Code, items: Sequence[Item]) -> None:
+        """Reads from a copy of the environment cannot be seen, so each variable that the code names counts."""
+        names = set(code.values.upper_case if code.values and Item(ENVIRONMENT, "") in items else ())
+        for item in items:
+            if item.kind in (FILE, INSTALLED) and item.name.endswith(".py"):
+                with suppress(OSError):
+                    names.update(_QUOTED_NAME.findall(code.path(item).read_text("latin-1")))
+        for item in (Item(VARIABLE, name) for name in sorted(names) if without_credentials(name) == name):
+            if item not in self._recorded[code.name]:
+                self._add(code, item, code.fingerprint(item))
+
+    def _note_tables(self) -> None:
+        """In a database that the code writes to, the tables that it left alone are its data."""
+        for (code, database), before in self._tables.items():
+            if Item(WRITTEN, database) in self._recorded[code.name]:
+                for table, found in table_hashes(code.path(Item(FILE, database))).items():
+                    item = Item(TABLE, os.path.join(database, table))
+                    if all(tables.get(table) == found for tables in before):
+                        self._add(code, item, code.fingerprint(item))
+                    else:
+                        self._add(code, Item(WRITTEN, item.name), "")
 
     def _add_output(self, code: Code, name: str) -> None:
         uses = self._recorded[code.name]
         self._add(code, Item(WRITTEN, name), "")
-        if (folder := Item(FOLDER, os.path.dirname(name) or os.curdir)) in uses:
-            self._add(code, folder, code.fingerprint(folder, _outputs(uses)))
+        for parent in (*_parents(name), os.curdir):
+            if (folder := Item(FOLDER, parent)) in uses:
+                self._add(code, folder, code.fingerprint(folder, _outputs(uses)))
 
     def _add(self, code: Code, item: Item, found: str) -> None:
         if found not in (hashes := self._recorded[code.name][item]):
@@ -174,13 +226,21 @@ class Dependencies:
 def _changed(uses: Uses, code: Code) -> Iterator[Item]:
     outputs = _outputs(uses)
     for item, hashes in uses.items():
-        written = item.kind in (FILE, WRITTEN) and item.name in outputs
+        written = item.kind in (FILE, WRITTEN, TESTED, TABLE) and item.name in outputs
         if not written and hashes.isdisjoint(code.fingerprints(item, outputs)):
             yield item
 
 
 def _outputs(uses: Uses) -> Collection[str]:
-    return {item.name for item in uses if item.kind == WRITTEN}
+    """What the code writes, and the folders that hold it."""
+    written = {item.name for item in uses if item.kind == WRITTEN}
+    folders = {name.rpartition(os.sep)[0] for name in written}
+    return written.union(folders, *map(_parents, folders))
+
+
+def _parents(name: str) -> Iterator[str]:
+    while name := name.rpartition(os.sep)[0]:
+        yield name
 
 
 def _is_same_code(one: Service, other: Service) -> bool:

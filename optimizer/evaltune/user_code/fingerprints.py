@@ -3,8 +3,10 @@
 import hashlib
 import io
 import os
+import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,17 +14,33 @@ from uuid import uuid4
 
 from dotenv import dotenv_values
 
+from evaltune.gateway.ledger import LEDGER
 from evaltune.models.catalog import Catalog
 from evaltune.spec.agent_file import AgentFile
-from evaltune.spec.credentials import is_credential, without_credentials
+from evaltune.spec.credentials import credentials_in, is_credential, is_secret_name, replaced, without_credentials
 from evaltune.spec.identity import digest
-from evaltune.user_code.standalone.audit import FILE, FOLDER, INSTALLED, VARIABLE
+from evaltune.spec.stored import is_run_folder
+from evaltune.user_code.standalone.audit import (
+    ENVIRONMENT,
+    FILE,
+    FOLDER,
+    INSTALLED,
+    TESTED,
+    VARIABLE,
+    is_hidden_outside,
+)
+from evaltune.user_code.standalone.tables import table_hashes
 from evaltune.user_code.values import Reachable
 
-VALUE, ABSENT = "value", "absent"
+VALUE, TABLE, ABSENT = "value", "table", "absent"
 _PROCESS = uuid4().hex
 # A larger file is data, and is not searched for keys.
 _LARGEST_TEXT = 2**20
+_MAX_FOLDER_DEPTH = 12
+_LOGIN_FILES = frozenset({".netrc", ".pgpass", ".ssh", ".gnupg", ".pem"})
+# As in MODEL_KEY=gpt-4o-mini. No key is made of such short parts.
+_CHOICE_NAME = re.compile(r"(.*_)?(model|deployment|prompt|variant)_key", re.IGNORECASE)
+_CHOICE = re.compile(r"(?!sk-)[A-Za-z]{1,10}\d?([-._/:][A-Za-z0-9]{1,10}){1,8}")
 
 
 class Item(NamedTuple):
@@ -32,7 +50,7 @@ class Item(NamedTuple):
     def __str__(self) -> str:
         if self.kind == VALUE:
             return f"`{self.name}`" if self.name else "a function"
-        return f"the {self.kind} {self.name}" if self.kind in (VARIABLE, FOLDER) else self.name
+        return f"the {self.kind} {self.name}" if self.kind in (VARIABLE, FOLDER, TABLE) else self.name
 
 
 class Code:
@@ -41,6 +59,7 @@ class Code:
     def __init__(self, name: str, file: AgentFile, function: Any = None) -> None:
         self.name, self.file, self.function = name, file, function
         self._files: dict[Path, str] = {}
+        self._tables: dict[Path, dict[str, str]] = {}
 
     @cached_property
     def values(self) -> Reachable | None:
@@ -48,7 +67,7 @@ class Code:
         return self.values_now()
 
     def values_now(self) -> Reachable | None:
-        keys = {value for name, value in self.file.environment.items() if is_credential(name, value)}
+        keys = {value for name, value in self.file.environment.items() if _is_key(name, value)}
         if self.function is None:
             return None
         return Reachable(self.function, lambda text: "" if text in keys else without_credentials(text))
@@ -59,7 +78,7 @@ class Code:
         return Path(os.path.normpath(self.file.root / item.name))
 
     def fingerprints(self, item: Item, outputs: Collection[str]) -> set[str]:
-        """It is unchanged if any of these was recorded. `outputs` are the files that the code writes."""
+        """It is unchanged if any of these was recorded. `outputs` are the paths that the code writes."""
         if item.kind != VALUE:
             return {self.fingerprint(item, outputs)}
         if not self.values or item.name not in self.values.hashes:
@@ -69,13 +88,21 @@ class Code:
     def fingerprint(self, item: Item, outputs: Collection[str] = ()) -> str:
         if item.kind == VARIABLE:
             return _variable(item.name, self.file.environment.get(item.name))
+        if item.kind == ENVIRONMENT:
+            return ""
         path = self.path(item)
+        if item.kind == TESTED:
+            return "present" if os.path.exists(path) else ABSENT
+        if item.kind == TABLE:
+            if path.parent not in self._tables:
+                self._tables[path.parent] = table_hashes(path.parent, _without_keys)
+            return self._tables[path.parent].get(path.name, ABSENT)
         if item.kind == FOLDER:
-            names = sorted(entry.name for entry in path.glob("[!.]*") if entry.is_file() and entry.suffix != ".bak")
-            return digest([ascii(name) for name in names if os.path.normpath(f"{item.name}/{name}") not in outputs])
+            names = (name for name in _listing(path) if os.path.normpath(f"{item.name}/{name}") not in outputs)
+            return digest(sorted(map(ascii, names)))
         assert item.kind in (FILE, INSTALLED)
         if path not in self._files:
-            self._files[path] = _file(path)
+            self._files[path] = _file(path, self.file.root)
         return self._files[path]
 
 
@@ -96,17 +123,46 @@ def same_object(value: Any) -> str:
     return digest(_PROCESS, None if isinstance(value, int | float | str | None) else id(value))
 
 
+def _listing(folder: Path, depth: int = 0) -> Iterator[str]:
+    """Its files, and the subfolders with a file somewhere in them. What evaltune or Python put there is left out."""
+    with suppress(OSError):
+        if depth > _MAX_FOLDER_DEPTH or (folder / LEDGER).exists() or is_run_folder(folder):
+            return
+        for entry in folder.glob("[!.]*"):
+            if entry.is_file():
+                if entry.suffix != ".bak":
+                    yield entry.name
+            elif entry.name != "__pycache__" and any(_listing(entry, depth + 1)):
+                yield entry.name
+
+
+def _is_key(name: str, value: str) -> bool:
+    return is_credential(name, value) and not (_CHOICE_NAME.fullmatch(name) and _CHOICE.fullmatch(value))
+
+
+def _without_keys(settings: str) -> str:
+    """Also without those that only their name gives away, as in `password = x`."""
+    settings = settings.replace(" = ", "=")
+    return replaced(settings, credentials_in(settings), "")
+
+
 def _variable(name: str, value: str | None) -> str:
-    return ABSENT if value is None or is_credential(name, value) else digest(ascii(without_credentials(value)))
+    return ABSENT if value is None or _is_key(name, value) else digest(ascii(without_credentials(value)))
 
 
-def _file(path: Path) -> str:
+def _file(path: Path, root: Path) -> str:
     if path.name.startswith(".env") or path.suffix == ".env":
         text = path.read_text(errors="replace") if path.is_file() else ""
         settings = {name: _variable(name, value) for name, value in dotenv_values(stream=io.StringIO(text)).items()}
         return digest({name: value for name, value in settings.items() if value != ABSENT})
     if not (path.is_file() and os.access(path, os.R_OK)):
         return ABSENT
+    if is_hidden_outside(str(path), str(root)) and path.stat().st_size <= _LARGEST_TEXT:
+        # This is where people keep their logins.
+        text = path.read_text("latin-1").strip()
+        is_login = is_secret_name(path.stem) or not _LOGIN_FILES.isdisjoint([*path.parts, path.suffix])
+        is_one_key = len(text.split()) == 1 and text[0] not in "{[" and is_credential("key", text)
+        return "" if is_login or is_one_key else digest(_without_keys(text))
     with path.open("rb") as file:
         if path.stat().st_size > _LARGEST_TEXT:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -19,6 +19,7 @@ from evaltune.spec.identity import digest
 from evaltune.user_code.hosts import ProcessHost, Seen, ThreadHost
 from evaltune.user_code.process_pool import ProcessPool, message_of
 from evaltune.user_code.settings_lock import SettingsLock
+from evaltune.user_code.values import Reachable
 
 Kind = Literal["tool", "grader", "target", "deploy", "judge"]
 
@@ -122,6 +123,9 @@ class _Module(NamedTuple):
     def of(cls, service: PythonFunction, context: WorkerContext) -> "_Module":
         max_isolated, seen = service.processes or _MAX_ISOLATED, Seen()
         if service.function:
+            # A loader that was called before the run would hide the files that it reads.
+            for cached in Reachable(service.function).cached:
+                cached.cache_clear()
             pool = ProcessPool(partial(ThreadHost, service.root, seen), 1 if service.processes else max_isolated)
             # Function objects all run in this process, so they share one lock.
             return cls(pool, seen, context.shared.setdefault(SettingsLock, SettingsLock()))

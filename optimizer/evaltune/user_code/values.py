@@ -3,6 +3,7 @@
 No value is left out for its name. Which of them are logs or caches shows only when the function runs.
 """
 
+import argparse
 import enum
 import functools
 import hashlib
@@ -13,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from evaltune.spec.identity import digest
@@ -35,6 +36,9 @@ class Reachable:
         # The globals and attributes that the code names, and the user's modules that it comes from.
         self.names: set[str] = set()
         self.modules: set[ModuleType] = set()
+        # Strings that could name an environment variable, and the user's functions with a `functools` cache.
+        self.upper_case: set[str] = set()
+        self.cached: list[Any] = []
         self._hide_keys = hide_keys
         self._visited: dict[int, Any] = {}
         self._waiting = deque([("", function)])
@@ -46,11 +50,16 @@ class Reachable:
         """As a log, a cache or a counter starts."""
         return isinstance(value := self.values[name], (*_PLAIN, *_CONTAINERS)) and not value
 
+    def is_plain(self, name: str) -> bool:
+        return isinstance(self.values[name], _PLAIN)
+
     def _describe(self, value: Any, name: str, depth: int) -> Any:
         if isinstance(value, str):
+            if value.isupper() and value.isidentifier():
+                self.upper_case.add(value)
             return ascii(self._hide_keys(value))
         if isinstance(value, _PLAIN):
-            return ascii(value.pattern if isinstance(value, re.Pattern) else value)
+            return ascii((value.pattern, value.flags) if isinstance(value, re.Pattern) else value)
         if depth > _MAX_DEPTH:
             return None
         if isinstance(value, CodeType):
@@ -64,7 +73,10 @@ class Reachable:
             self._visited[id(value)] = value
         if isinstance(value, _CONTAINERS):
             items = enumerate(list(value.items() if isinstance(value, dict) else value))
-            return digest([self._describe(item, f"{name}[{index}]", depth + 1) for index, item in items])
+            parts = [self._describe(item, f"{name}[{index}]", depth + 1) for index, item in items]
+            if type(value) not in _CONTAINERS and _is_own(type(value)):
+                parts.append(self._describe((type(value), _members(value)), f"{name}.__class__", depth + 1))
+            return digest(parts)
         own, members = self._parts(value)
         self._waiting += [(f"{name}.{key}".lstrip("."), members[key]) for key in sorted(members)]
         return [self._describe(own, f"{name}()", depth + 1), sorted(members)]
@@ -81,6 +93,8 @@ class Reachable:
         if isinstance(value, property):
             return value.fget, {}
         if wrapped := inspect.getattr_static(value, "__wrapped__", None):
+            if hasattr(type(value), "cache_clear") and _is_own(value):
+                self.cached.append(value)
             return wrapped if callable(wrapped) else value.__wrapped__, {}
         owner = value if isinstance(value, type | ModuleType | FunctionType) else type(value)
         module = owner if isinstance(owner, ModuleType) else sys.modules.get(owner.__module__)
@@ -92,14 +106,15 @@ class Reachable:
         return owner.__name__, members
 
     def _library_parts(self, value: Any) -> tuple[Any, Mapping[str, Any]]:
-        """Its settings, such as a template's text or a client's model, and not the objects that it holds."""
+        """Its settings, such as a template's text or a client's model, and not the library's objects in it."""
         if hasattr(type(value), "tobytes"):
             return hashlib.sha256(value.tobytes()).hexdigest(), {}
         if hasattr(type(value), "to_csv"):
             return value.to_csv(), {}
         if members := _members(value):
-            kept = (*_PLAIN, *_CONTAINERS, FunctionType)
-            return type(value).__name__, {key: item for key, item in members.items() if isinstance(item, kept)}
+            kept = (*_PLAIN, *_CONTAINERS, FunctionType, SimpleNamespace, argparse.Namespace)
+            settings = {key: item for key, item in members.items() if isinstance(item, kept) or _is_own(type(item))}
+            return type(value).__name__, settings
         return type(value).__name__ if " at 0x" in (shown := repr(value)) else shown, {}
 
     def _note(self, module: ModuleType | None) -> None:

@@ -1,27 +1,35 @@
 """Notes which files, folders and environment variables the user's code uses, through Python's audit events."""
 
+import json
 import os
 import sys
 import sysconfig
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, wraps
 from importlib.util import source_from_cache
+from pathlib import Path
 from types import FrameType
 from typing import Any
+from urllib.parse import unquote
+
+from .tables import table_hashes
 
 # What was seen, beside its path or name. A library's variable counts only if `.env` sets it.
 FILE, FOLDER, WRITTEN, INSTALLED = "file", "folder", "written", "installed"
 VARIABLE, LIBRARY_VARIABLE = "variable", "library variable"
+# A path that was tested for, a copy of all variables, and a database's tables as they were before it was opened.
+TESTED, ENVIRONMENT, TABLES = "tested", "environment", "tables"
 
 _LIBRARIES = (
     *(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib")),
     # This package, which may be installed in place.
     os.path.join(os.path.abspath(os.path.join(__file__, *[os.pardir] * 3)), ""),
 )
+_STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/run/", "/var/run/", "/lib/")
 _WRITING = os.O_WRONLY | os.O_APPEND | os.O_TRUNC | os.O_EXCL
 
@@ -73,7 +81,13 @@ class Audit:
             self._maybe_written[path] = _file_state(path)
 
     def on_database(self, path: Any) -> None:
-        self.on_read_or_write(os.fsdecode(path).removeprefix("file:").partition("?")[0])
+        if (name := os.fsdecode(path)).startswith("file:"):
+            name = unquote(name.removeprefix("file:").partition("?")[0])
+        # Other threads wait here, so that none writes before the tables are hashed.
+        with self._lock:
+            if new := self._note_path(FILE, name):
+                self._maybe_written[new] = _file_state(new)
+                self._note(TABLES, json.dumps([os.path.relpath(new, self._root), table_hashes(new)]))
 
     def on_program(self, program: Any, arguments: Any, folder: Any, _: Any) -> None:
         words = arguments if isinstance(arguments, list | tuple) else [arguments]
@@ -87,6 +101,13 @@ class Audit:
 
     def on_remove(self, path: Any, *_: Any) -> None:
         self._note_path(WRITTEN, path)
+
+    def on_new_folder(self, path: Any, *_: Any) -> None:
+        if not os.path.exists(path):
+            self._note_path(WRITTEN, path)
+
+    def on_test(self, path: Any) -> None:
+        self._note_path(TESTED, path)
 
     def on_listing(self, path: Any) -> None:
         # The import system lists every folder on the path.
@@ -104,6 +125,8 @@ class Audit:
     def on_environment(self) -> None:
         frame = next((frame for frame in _callers(5) if not is_library(frame.f_code.co_filename)), None)
         self._copied_at = frame and (id(frame), frame.f_lineno)
+        if _is_own_call():
+            self._note(ENVIRONMENT, "")
 
     def _note_path(self, kind: str, given: Any) -> str | None:
         """The absolute path, if it is new and the user's."""
@@ -114,8 +137,13 @@ class Audit:
             return None
         if os.path.join(path, "").startswith(self._root):
             name = os.path.relpath(path, self._root)
-        elif path.startswith(_SYSTEM) or f"{os.sep}." in path[len(os.path.commonpath([path, self._root])) :]:
+        elif path.startswith(_SYSTEM):
             return None
+        elif is_hidden_outside(path, self._root):
+            # Libraries keep their caches and logins in such folders.
+            name = os.path.relpath(path, self._root)
+            if not (_is_own_call() or (kind == WRITTEN and (FILE, name) in self._seen)):
+                return None
         elif kind == WRITTEN and os.path.join(os.path.dirname(path), "") == self._temporary:
             self._seen.add((FILE, os.path.relpath(path, self._root)))
             return None
@@ -140,6 +168,7 @@ _HANDLERS: dict[str, Any] = {
     "subprocess.Popen": Audit.on_program,
     "os.rename": Audit.on_rename,
     "os.remove": Audit.on_remove,
+    "os.mkdir": Audit.on_new_folder,
     "os.listdir": Audit.on_listing,
     "os.scandir": Audit.on_listing,
 }
@@ -147,6 +176,12 @@ _HANDLERS: dict[str, Any] = {
 
 def is_library(path: str | None) -> bool:
     return path is None or path.startswith((*_LIBRARIES, "<frozen")) or "-packages" + os.sep in path
+
+
+def is_hidden_outside(path: str, root: str) -> bool:
+    """Whether it is outside the project, and hidden or in a hidden folder, such as `~/.config`."""
+    shared = os.path.commonpath([path, root])
+    return shared != os.path.normpath(root) and f"{os.sep}." in path[len(shared) :]
 
 
 def source_of(path: str) -> str:
@@ -183,6 +218,31 @@ def _install() -> None:
 
     sys.addaudithook(hook)
     os.environ.__class__ = Environment
+    # Nor does testing for a file.
+    for owner, names in ((os.path, ("exists", "isfile", "isdir")), (Path, ("exists", "is_file", "is_dir"))):
+        for name in names:
+            setattr(owner, name, test := _noting_tests(getattr(owner, name)))
+            # Where pickle looks for it.
+            test.__module__ = getattr(owner, "__module__", owner.__name__)
+
+
+def _noting_tests(test: Callable[..., bool]) -> Callable[..., bool]:
+    @wraps(test)
+    def noting(*arguments: Any, **options: Any) -> bool:
+        if arguments and (audit := _active()) and not is_library(sys._getframe(1).f_code.co_filename):
+            with suppress(TypeError, ValueError, OSError):
+                audit.on_test(arguments[0])
+        return test(*arguments, **options)
+
+    return noting
+
+
+def _is_own_call() -> bool:
+    """Whether the user's code asks, by itself or through the standard library."""
+    for frame in _callers(16):
+        if not (file := frame.f_code.co_filename).startswith(_STANDARD) or "-packages" + os.sep in file:
+            return not is_library(file)
+    return False
 
 
 def _callers(most: int) -> Iterator[FrameType]:
