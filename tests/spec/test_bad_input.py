@@ -88,8 +88,9 @@ def test_the_command_exits_2_without_a_traceback(tmp_path):
 
 
 def test_a_study_database_that_cannot_be_used_is_found_before_any_spending(tmp_path, server):
-    described = agent(server.url, axes=HEAT, top={"execution": {"storage": "postgresql://127.0.0.1:9/studies"}})
-    with pytest.raises(evaltune.InputError, match=r"execution\.storage.*127\.0\.0\.1:9"):
+    execution = {"storage": "postgresql://127.0.0.1:9/studies", "max_outage": 1}
+    described = agent(server.url, axes=HEAT, top={"execution": execution})
+    with pytest.raises(evaltune.RunStoppedError, match=r"127\.0\.0\.1:9"):
         evaltune.optimize(write_project(tmp_path, described), workers=0)
     assert not server.requests
 

@@ -219,7 +219,7 @@ def test_what_would_change_the_score_is_refused_by_a_name_that_the_docs_list(tmp
     write(tmp_path / "config.yaml", vectorstores={"main": {"provider": "qdrant"}})
     with pytest.raises(InputError, match=f"{named}.* not supported"):
         evaltune.evaluate(write_agent(tmp_path, server.url, **{"tools": [], "cases": CASES} | keys), workers=0)
-    assert named.split(".")[-1] in (Path(__file__).parent.parent / "docs" / "holodeck.md").read_text()
+    assert named.split(".")[-1] in (Path(__file__).parents[2] / "docs" / "holodeck.md").read_text()
 
 
 @pytest.mark.parametrize(
