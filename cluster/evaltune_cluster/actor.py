@@ -6,8 +6,10 @@ going while the user's code blocks the loop.
 """
 
 import asyncio
+import gc
 import os
 import pickle
+import sys
 import tempfile
 import threading
 import time
@@ -99,6 +101,10 @@ class ActorRuntime:
         return self._worker.run(job)
 
     async def _prepare(self) -> str | None:
+        # Each search for cycles among the libraries' objects would hold up every call in flight.
+        gc.set_threshold(50_000)
+        # Ray's threads carry the messages, and would wait 5 ms for a busy loop.
+        sys.setswitchinterval(0.001)
         try:
             place = Place(self._name, self._folders, bool(self._copies), self._channel.request)
             self._worker = worker = unpack(self._setup.make_worker)(place)
