@@ -11,7 +11,7 @@ import random
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -69,18 +69,22 @@ def write_suite(folder, url, kind, cases):
     write_agent(folder, url, tools, None, metrics=[ROUGE if kind == "rouge" else EQUALITY], **more)
 
 
+def is_worker(process):
+    with suppress(psutil.Error):
+        return "Evaltune" in "".join(process.cmdline()[:1])
+
+
 def evaluate(folder, *flags):
     """Wall seconds, and the CPU seconds of the driver and of its workers."""
-    started, driver, workers = time.perf_counter(), 0.0, {}
+    started, driver, workers, found = time.perf_counter(), 0.0, {}, []
     with psutil.Popen([EVALTUNE, "eval", "--quiet", *flags], cwd=folder, stdout=subprocess.DEVNULL) as process:
         while process.status() != psutil.STATUS_ZOMBIE:
             driver = sum(process.cpu_times()[:2])
-            for child in process.children(recursive=True):
-                try:
-                    if "Evaltune" in "".join(child.cmdline()[:1]):
-                        workers[child.pid] = sum(child.cpu_times()[:2])
-                except psutil.Error:
-                    continue
+            # Looking for the workers takes CPU from them, so it is done only until they are found.
+            if not found and time.perf_counter() - started > 3.5:
+                found = [child for child in process.children(recursive=True) if is_worker(child)]
+            with suppress(psutil.Error):
+                workers |= {child.pid: sum(child.cpu_times()[:2]) for child in found}
             time.sleep(0.1)
     assert process.returncode == 0
     return time.perf_counter() - started, driver, sum(workers.values())
@@ -96,8 +100,8 @@ def measured(kind, cases, *worker_counts):
 
 def work(cases):
     rows = []
-    for kind in ("essays", "rouge", "short", "retrieval"):
-        one, two, replay = measured(kind, cases, 1, 2)
+    for kind, count in (("essays", cases // 4), ("rouge", cases // 4), ("short", cases), ("retrieval", cases)):
+        one, two, replay = measured(kind, count, 1, 2)
         figures = one[0], two[0], one[0] / two[0], two[1], two[2], replay[1]
         rows.append([kind, *(f"{figure:.2f}" for figure in figures)])
     table(["suite", "s, 1 worker", "s, 2 workers", "ratio", "driver CPU s", "workers' CPU s", "replay CPU s"], rows)
@@ -118,7 +122,7 @@ def simulated_rate(actors, driver_seconds, actor_seconds, in_flight=128, latency
 
 def feeding(cases):
     rows = []
-    for kind, count in (("short", 5 * cases), ("retrieval", cases), ("rouge", cases // 2)):
+    for kind, count in (("short", 5 * cases), ("retrieval", cases), ("rouge", cases // 5)):
         # The difference between two sizes leaves start-up out.
         (few, _), (many, _) = (measured(kind, size, 2) for size in (count // 5, count))
         driver, actor = ((many[n] - few[n]) / (count - count // 5) for n in (1, 2))

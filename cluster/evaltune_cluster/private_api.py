@@ -54,6 +54,8 @@ def start_node(cpus: int, object_store_bytes: int, folder: str) -> Any:
             "task_events_report_interval_ms": 0,
             # Ray would kill workers when other programs fill the machine's memory.
             "memory_monitor_refresh_ms": 0,
+            # The actors' processes start while the driver connects.
+            "enable_worker_prestart": True,
         },
     )
     return PrivateNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True)

@@ -68,3 +68,6 @@ def main() -> None:
             command = "the same command without --fresh" if "--fresh" in sys.argv else "the same command"
             print(f"Interrupted. What was paid for is kept, and {command} resumes.", file=sys.stderr)
         raise
+    finally:
+        # Python would search them once more as it exits.
+        gc.freeze()
