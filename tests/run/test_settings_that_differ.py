@@ -43,3 +43,11 @@ def test_a_lower_cap_for_a_finished_run_holds_for_the_next(server):
     server.requests.clear()
     assert evaltune.optimize(path, workers=0).summary["caps"] == {"max_calls": 150}
     assert 0 < len(server.requests) <= 150
+
+
+def test_a_models_name_under_model_key_is_a_setting_and_not_a_key():
+    def answer(input, config):
+        return "yes" if config.params["model_key"] == "gpt-4o-mini" else "no"
+
+    for model, loss in (("gpt-4o-mini", 0), ("llama-3.1-8b", 1)):
+        assert evaltune.evaluate(answer, **SUITE | {"params": {"model_key": model}}).loss == loss

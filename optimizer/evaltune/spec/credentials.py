@@ -16,6 +16,9 @@ _CERTAIN_NAME = re.compile(
 )
 # These also name settings, such as a routing key or a stop token.
 _POSSIBLE_NAME = re.compile(r"(^|_)(keys?|\w*token|secrets?|password|auth|creds|dsn|cookie|signature|sig|jwt)(_|$)")
+# As in MODEL_KEY=gpt-4o-mini. No key is made of such short parts.
+_CHOICE_NAME = re.compile(r"(^|_)(model|deployment|prompt|variant)_key$")
+_CHOICE = re.compile(r"(?!sk-)[A-Za-z]{1,10}\d?([-._/:][A-Za-z0-9]{1,10}){1,8}")
 _ABOUT_A_SECRET = re.compile(
     r"_(file|path|dir|url|uri|endpoint|host|name|user|username|type|model|prefix|pattern|limit|count|error)$"
 )
@@ -74,6 +77,8 @@ def is_credential(name: str, value: str) -> bool:
     if _TOKEN.fullmatch(value) and _is_token(value):
         return True
     if not may_be_credential(name, value) or is_ordinary(value):
+        return False
+    if _CHOICE_NAME.search(_words(name)) and _CHOICE.fullmatch(value):
         return False
     if _CERTAIN_NAME.search(_words(name)):
         return len(value) >= 5

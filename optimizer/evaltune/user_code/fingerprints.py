@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -38,9 +37,6 @@ _PROCESS = uuid4().hex
 _LARGEST_TEXT = 2**20
 _MAX_FOLDER_DEPTH = 12
 _LOGIN_FILES = frozenset({".netrc", ".pgpass", ".ssh", ".gnupg", ".pem"})
-# As in MODEL_KEY=gpt-4o-mini. No key is made of such short parts.
-_CHOICE_NAME = re.compile(r"(.*_)?(model|deployment|prompt|variant)_key", re.IGNORECASE)
-_CHOICE = re.compile(r"(?!sk-)[A-Za-z]{1,10}\d?([-._/:][A-Za-z0-9]{1,10}){1,8}")
 
 
 class Item(NamedTuple):
@@ -67,7 +63,7 @@ class Code:
         return self.values_now()
 
     def values_now(self) -> Reachable | None:
-        keys = {value for name, value in self.file.environment.items() if _is_key(name, value)}
+        keys = {value for name, value in self.file.environment.items() if is_credential(name, value)}
         if self.function is None:
             return None
         return Reachable(self.function, lambda text: "" if text in keys else without_credentials(text))
@@ -136,10 +132,6 @@ def _listing(folder: Path, depth: int = 0) -> Iterator[str]:
                 yield entry.name
 
 
-def _is_key(name: str, value: str) -> bool:
-    return is_credential(name, value) and not (_CHOICE_NAME.fullmatch(name) and _CHOICE.fullmatch(value))
-
-
 def _without_keys(settings: str) -> str:
     """Also without those that only their name gives away, as in `password = x`."""
     settings = settings.replace(" = ", "=")
@@ -147,7 +139,7 @@ def _without_keys(settings: str) -> str:
 
 
 def _variable(name: str, value: str | None) -> str:
-    return ABSENT if value is None or _is_key(name, value) else digest(ascii(without_credentials(value)))
+    return ABSENT if value is None or is_credential(name, value) else digest(ascii(without_credentials(value)))
 
 
 def _file(path: Path, root: Path) -> str:
