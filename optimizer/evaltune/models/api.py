@@ -68,7 +68,7 @@ class ModelApi(Service):
 
     def worst_case(self, payload: Mapping[str, Any]) -> Bill:
         most = most_tokens(payload)
-        return self.tariff.worst_case(most.input, most.output, cached=self.tariff.provider == "anthropic")
+        return self.tariff.worst_case(most.input, most.output)
 
     def tool_results(self, payload: Mapping[str, Any], value: Mapping[str, Any]) -> Mapping[str, Bill]:
         """Providers count a prompt as a whole, so it is shared out by size."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from evaltune.models.calls import Bill, Usage
 from evaltune.spec.schema.search import Price
@@ -12,6 +13,9 @@ from evaltune.spec.schema.search import Price
 _PROVIDER_IDS = {"azure_openai": "azure", "bedrock": "aws", "vertex_ai": "google", "": None}
 _SELF_HOSTED = ("local", "ollama", "ollama_chat")
 _SNAPSHOT = re.compile(r"([-@]\d{4}-?\d\d-?\d\d|[-:]latest)$")
+
+# The counts that have a price of their own, such as audio tokens, and the service tier. Both by genai-prices' names.
+Details = tuple[tuple[tuple[str, int], ...], tuple[tuple[str, str], ...]]
 
 
 @dataclass(frozen=True)
@@ -24,26 +28,34 @@ class Tariff:
     def known(self) -> bool:
         return self._usd(Usage(input=1)) is not None
 
-    def bill(self, usage: Usage) -> Bill:
-        usd = list_usd = self._usd(usage) or 0.0
+    def bill(self, usage: Usage, details: Details = ((), ())) -> Bill:
+        usd = list_usd = self._usd(usage, details) or 0.0
         if usage.cache_read or usage.cache_write:
-            list_usd = self._usd(Usage(input=sum(usage) - usage.output, output=usage.output)) or 0.0
+            uncached = tuple(count for count in details[0] if not count[0].startswith("cache_"))
+            fresh = Usage(input=sum(usage) - usage.output, output=usage.output)
+            list_usd = self._usd(fresh, (uncached, details[1])) or 0.0
         return Bill(1, usage, usd, list_usd)
 
-    def worst_case(self, prompt_tokens: int, output_tokens: int, *, cached: bool) -> Bill:
-        fresh = self.bill(Usage(input=prompt_tokens, output=output_tokens))
-        if not cached:
-            return fresh
-        written = Usage(cache_write=prompt_tokens, output=output_tokens)
-        return fresh._replace(usd=max(fresh.usd, self._usd(written) or 0.0))
+    def bill_for(self, metering: Mapping[str, Any]) -> Bill:
+        """For what `usage.metering` has read."""
+        counts, context = metering.get("counts", {}), metering.get("context", {})
+        return self.bill(Usage(*metering["usage"]), (tuple(counts.items()), tuple(context.items())))
 
-    def _usd(self, usage: Usage) -> float | None:
+    def worst_case(self, prompt_tokens: int, output_tokens: int, context: Mapping[str, str] | None = None) -> Bill:
+        """The whole prompt may be written to the cache, for an hour if `context` has `ttl: 1h`."""
+        tier = tuple(item for item in (context or {}).items() if item[0] != "ttl")
+        counts = (("cache_write_1h_tokens", prompt_tokens),) * ((context or {}).get("ttl") == "1h")
+        fresh = self.bill(Usage(input=prompt_tokens, output=output_tokens), ((), tier))
+        written = self._usd(Usage(cache_write=prompt_tokens, output=output_tokens), (counts, tier))
+        return fresh._replace(usd=max(fresh.usd, written or 0.0))
+
+    def _usd(self, usage: Usage, details: Details = ((), ())) -> float | None:
         if price := self.own:
             write = price.input if price.cache_write is None else price.cache_write
             read = price.input if price.cache_read is None else price.cache_read
             rates = (price.input, write, read, price.output)
             return sum(tokens * rate for tokens, rate in zip(usage, rates, strict=True)) / 1e6
-        return 0.0 if self.provider in _SELF_HOSTED else _listed_usd(self.provider, self.model, usage)
+        return 0.0 if self.provider in _SELF_HOSTED else _listed_usd(self.provider, self.model, usage, details)
 
 
 def tariff_named(name: str, own: Mapping[str, Tariff]) -> Tariff | None:
@@ -66,7 +78,7 @@ def _spellings(name: str) -> Iterator[str]:
 
 
 @lru_cache(maxsize=65536)
-def _listed_usd(provider: str, model: str, usage: Usage) -> float | None:
+def _listed_usd(provider: str, model: str, usage: Usage, details: Details) -> float | None:
     import genai_prices
 
     # Unlike the providers' own input count, this one includes the cached tokens.
@@ -75,9 +87,11 @@ def _listed_usd(provider: str, model: str, usage: Usage) -> float | None:
         cache_write_tokens=usage.cache_write or None,
         cache_read_tokens=usage.cache_read or None,
         output_tokens=usage.output,
+        **dict(details[0]),
     )
     try:
         provider_id = _PROVIDER_IDS.get(provider, provider)
-        return float(genai_prices.calc_price(counted, model, provider_id=provider_id).total_price)
+        price = genai_prices.calc_price(counted, model, provider_id=provider_id, price_context=dict(details[1]))
+        return float(price.total_price)
     except LookupError:
         return None
