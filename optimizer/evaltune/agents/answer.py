@@ -20,6 +20,27 @@ class ToolUse:
 
 
 @dataclass(frozen=True, slots=True)
+class Step:
+    """One model call of the user's own program. Long texts have their middle left out."""
+
+    # Its entry under `steps`, or None if its prompt matches none.
+    name: str | None
+    model: str
+    # The system prompt as the provider got it. With no system prompt, the first message.
+    prompt: str
+    # The other messages, tool results among them, each after its role.
+    input: str
+    reply: str = ""
+    # Each as `name(arguments)`.
+    tool_calls: tuple[str, ...] = ()
+    error: str | None = None
+    # What the call takes in production, whether it was paid for now or earlier.
+    usd: float = 0.0
+    tokens: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class Answer:
     """The reply to one turn."""
 
@@ -31,6 +52,8 @@ class Answer:
     failure: Failure | None = None
     # For a target that replied: the paths of the settings that it read.
     read: Sequence[list[str]] | None = None
+    # In the order in which the program made them.
+    steps: tuple[Step, ...] = ()
 
 
 class Agent(Protocol):

@@ -14,7 +14,18 @@ from evaltune.spec.schema.search import Axes, NumericAxis, TextualAxis
 from evaltune.spec.variables import SECRET_KEYS
 
 # What belongs to the agent. Tuning anything else would change the measure and not the thing measured.
-_TUNABLE = ("model", "instructions", "demos", "tools", "params", "response_format", "target", "claude", "openai")
+_TUNABLE = (
+    "model",
+    "instructions",
+    "demos",
+    "tools",
+    "params",
+    "steps",
+    "response_format",
+    "target",
+    "claude",
+    "openai",
+)
 _SAMPLING = (("model", "temperature"), ("model", "top_p"))
 
 
@@ -56,7 +67,9 @@ def tunable_value(file: AgentFile, path: str) -> Any:
     if location[0] != "params" and SECRET_KEYS.intersection(location):
         raise InputError("this setting can hold a secret, so it cannot be tuned. Remove it from the search.")
     if location[0] not in _TUNABLE:
-        raise InputError(f"only the agent's own settings can be tuned: those under {', '.join(_TUNABLE[:5])}.")
+        raise InputError(f"only the agent's own settings can be tuned: those under {', '.join(_TUNABLE[:6])}.")
+    if location[0] == "steps" and location[2:] not in (("instructions",), ("model",), ("temperature",)):
+        raise InputError("of a step, `instructions`, `model` and `temperature` can be tuned.")
     if location[0] == "response_format" and isinstance(file.written.get("response_format"), str):
         raise InputError("a schema in a file cannot be tuned. Write it inline under response_format.")
     if location[0] == "tools" and len(location) > 1 and value_at(file.own_keys, location[:2]) is None:
@@ -68,7 +81,8 @@ def _check_text(text: Any, location: Location) -> None:
     if not isinstance(text, str):
         raise InputError("a textual axis needs text, and this holds none. List it under `numeric`.")
     # A model must never write the address that a key is sent to, or a command that is run.
-    if location[0] in ("model", "tools", "target") and not {"description", "body"}.intersection(location):
+    is_setting = location[0] in ("model", "tools", "target") and not {"description", "body"}.intersection(location)
+    if is_setting or location[::2] == ("steps", "model"):
         raise InputError("this is no text for a model to rewrite. List its choices in a categorical axis.")
 
 

@@ -1,7 +1,7 @@
 """The top level of the agent file."""
 
 import json
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -12,6 +12,7 @@ from evaltune.spec.schema.metrics import MetricSpec
 from evaltune.spec.schema.model import ModelSpec
 from evaltune.spec.schema.observability import ObservabilitySpec
 from evaltune.spec.schema.search import SearchSpec
+from evaltune.spec.schema.steps import StepSpec
 from evaltune.spec.schema.target import TargetSpec
 from evaltune.spec.schema.tools import ToolSpec
 
@@ -91,6 +92,7 @@ class AgentSpec(Block):
     embedding_provider: ModelSpec | None = None
     target: TargetSpec | None = None
     params: dict[str, Any] = Field(default_factory=dict)
+    steps: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], StepSpec] = Field(default_factory=dict)
     test_cases_file: str | None = None
     columns: dict[str, str] | None = None
     sheet: str | None = None
@@ -122,6 +124,8 @@ class AgentSpec(Block):
             raise ValueError("add `model` (provider and name), or `target` for an agent of your own.")
         if self.target is None and self.instructions is None:
             raise ValueError("add `instructions`, with `inline: TEXT` or `file: PATH`.")
+        if self.steps and (self.target is None or self.target.http):
+            raise ValueError("`steps` are the model calls of a `python` or `command` target. Add one, or remove them.")
         names = [tool.name for tool in self.tools]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise ValueError(f"tools: two tools are named '{repeated.pop()}'. Rename one.")
