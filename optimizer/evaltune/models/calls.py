@@ -105,6 +105,8 @@ class UserCode(NamedTuple):
     root: str
     # If it is a function object.
     function: Any = None
+    # If another Python than evaltune's runs it.
+    interpreter: Any = None
 
 
 class Connection(Protocol):

@@ -19,11 +19,14 @@ from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.credentials import credentials_in, is_credential, is_secret_name, replaced, without_credentials
 from evaltune.spec.identity import digest
 from evaltune.spec.stored import is_run_folder
+from evaltune.user_code.interpreter import Installation, Interpreter
 from evaltune.user_code.standalone.audit import (
     ENVIRONMENT,
     FILE,
     FOLDER,
     INSTALLED,
+    INTERPRETER,
+    PACKAGE,
     TESTED,
     VARIABLE,
     is_hidden_outside,
@@ -46,14 +49,18 @@ class Item(NamedTuple):
     def __str__(self) -> str:
         if self.kind == VALUE:
             return f"`{self.name}`" if self.name else "a function"
-        return f"the {self.kind} {self.name}" if self.kind in (VARIABLE, FOLDER, TABLE) else self.name
+        if self.kind == INTERPRETER:
+            return "the Python interpreter"
+        return f"the {self.kind} {self.name}" if self.kind in (VARIABLE, FOLDER, TABLE, PACKAGE) else self.name
 
 
 class Code:
     """One piece of the user's code, as it stands now."""
 
-    def __init__(self, name: str, file: AgentFile, function: Any = None) -> None:
-        self.name, self.file, self.function = name, file, function
+    def __init__(
+        self, name: str, file: AgentFile, function: Any = None, interpreter: Interpreter | None = None
+    ) -> None:
+        self.name, self.file, self.function, self._interpreter = name, file, function, interpreter
         self._files: dict[Path, str] = {}
         self._tables: dict[Path, dict[str, str]] = {}
 
@@ -61,6 +68,18 @@ class Code:
     def values(self) -> Reachable | None:
         """From before it first ran."""
         return self.values_now()
+
+    @cached_property
+    def _installation(self) -> Installation | None:
+        """None for evaltune's own."""
+        if not self._interpreter:
+            return None
+        environment = self.file.environment
+        return Installation.of(self._interpreter.locate(self.file.root, environment), environment)
+
+    @cached_property
+    def _package_versions(self) -> dict[str, set[str]]:
+        return self._installation.package_versions() if self._installation else {}
 
     def values_now(self) -> Reachable | None:
         keys = {value for name, value in self.file.environment.items() if is_credential(name, value)}
@@ -70,7 +89,8 @@ class Code:
 
     def path(self, item: Item) -> Path:
         if item.kind == INSTALLED:
-            return next((path for folder in sys.path if (path := Path(folder, item.name)).is_file()), Path(item.name))
+            folders = self._installation.path if self._installation else sys.path
+            return next((path for folder in folders if (path := Path(folder, item.name)).is_file()), Path(item.name))
         return Path(os.path.normpath(self.file.root / item.name))
 
     def fingerprints(self, item: Item, outputs: Collection[str]) -> set[str]:
@@ -86,6 +106,10 @@ class Code:
             return _variable(item.name, self.file.environment.get(item.name))
         if item.kind == ENVIRONMENT:
             return ""
+        if item.kind == INTERPRETER:
+            return self._installation.version if self._installation else "evaltune"
+        if item.kind == PACKAGE:
+            return " ".join(sorted(self._package_versions.get(item.name, ()))) or ABSENT
         path = self.path(item)
         if item.kind == TESTED:
             return "present" if os.path.exists(path) else ABSENT
@@ -110,7 +134,8 @@ def codes_of(catalogs: Sequence[Catalog]) -> dict[object, Code]:
         for service in catalog.services:
             if code := service.user_code:
                 name = digest(number, service.identity)
-                found.setdefault(service, named.setdefault(name, Code(name, catalog.file, code.function)))
+                new = Code(name, catalog.file, code.function, code.interpreter)
+                found.setdefault(service, named.setdefault(name, new))
     return found
 
 

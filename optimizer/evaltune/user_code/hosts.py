@@ -12,6 +12,7 @@ from typing import Any
 
 import orjson
 
+from evaltune.user_code.interpreter import activated
 from evaltune.user_code.standalone import audit
 from evaltune.user_code.standalone.engine import Engine
 
@@ -44,9 +45,13 @@ class FunctionHost:
 
 
 class ProcessHost(FunctionHost):
-    def __init__(self, module: str, folder: Path, environment: Mapping[str, str], seen: Seen) -> None:
+    def __init__(
+        self, module: str, folder: Path, environment: Mapping[str, str], python: Path | None, seen: Seen
+    ) -> None:
+        """Without `python`, it runs in evaltune's own."""
         super().__init__(seen)
-        self._module, self._folder, self._environment = module, folder, environment
+        self._module, self._folder, self._python = module, folder, python
+        self._environment = activated(python, environment) if python else environment
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
         self._process: asyncio.subprocess.Process | None = None
@@ -54,9 +59,17 @@ class ProcessHost(FunctionHost):
         self._death: dict[str, Any] = {}
 
     async def start(self) -> dict[str, Any]:
-        self._process = await asyncio.create_subprocess_exec(
-            # -B writes no __pycache__, and -P keeps the script's folder off the path.
-            *(sys.executable, "-B", "-P", _SCRIPT, self._module),
+        try:
+            self._process = await self._spawn()
+        except OSError as error:
+            return {"unusable": error.strerror}
+        self._reading = asyncio.create_task(self._read(self._process))
+        return await self._reply_to(0)
+
+    async def _spawn(self) -> asyncio.subprocess.Process:
+        return await asyncio.create_subprocess_exec(
+            # -B writes no __pycache__.
+            *(self._python or sys.executable, "-B", _SCRIPT, self._module, sys.executable if self._python else ""),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             cwd=self._folder,
@@ -65,8 +78,6 @@ class ProcessHost(FunctionHost):
             # Out of reach of the terminal's Ctrl-C, so that answers on their way still arrive.
             start_new_session=True,
         )
-        self._reading = asyncio.create_task(self._read(self._process))
-        return await self._reply_to(0)
 
     async def request(self, request: Mapping[str, Any]) -> dict[str, Any]:
         assert self._process and self._process.stdin
@@ -97,7 +108,7 @@ class ProcessHost(FunctionHost):
     async def _read(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdout
         # A reply that is too long, or torn by a crash.
-        with suppress(ValueError):
+        with suppress(ValueError, TypeError):
             async for line in process.stdout:
                 number, result, seen = orjson.loads(line)
                 self._seen += map(tuple, seen)

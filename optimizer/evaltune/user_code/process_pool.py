@@ -19,8 +19,11 @@ _SECONDS_TO_ANSWER_A_PING = 1.0
 
 
 class ProcessPool:
-    def __init__(self, new_host: Callable[[], FunctionHost], max_isolated: int) -> None:
-        self._new_host = new_host
+    def __init__(
+        self, new_host: Callable[[], FunctionHost], max_isolated: int, advice: Callable[[str], str] = lambda _: ""
+    ) -> None:
+        """`advice` gives the words that follow the cause, when a host does not start."""
+        self._new_host, self._advice = new_host, advice
         self._shared: FunctionHost | None = None
         self._starting = asyncio.Lock()
         self._isolated = asyncio.Semaphore(max_isolated)
@@ -87,10 +90,11 @@ class ProcessPool:
             result = {"died": f"took more than {_SECONDS_TO_IMPORT:g} s"}
         if result:
             self._close(host)
-            cause = message_of(result["raised"]) if "raised" in result else f"its process {result['died']}"
-            if cause.startswith("ModuleNotFoundError"):
-                cause += ". Your code runs in evaltune's Python environment, so install both in the same one"
-            raise CallError(Fault.FATAL, f"importing it failed: {cause}")
+            if "raised" in result:
+                cause = message_of(result["raised"])
+            else:
+                cause = result.get("unusable") or f"its process {result['died']}"
+            raise CallError(Fault.FATAL, f"importing it failed: {cause}{self._advice(cause)}")
         return host
 
     def _close(self, host: FunctionHost) -> None:

@@ -1,6 +1,7 @@
 """The user's Python function as a service."""
 
 import math
+import sys
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -15,8 +16,10 @@ from evaltune.errors import InputError, suggest
 from evaltune.models.calls import CallError, Connection, Fault, Service, UserCode, WorkerContext
 from evaltune.models.catalog import Catalog
 from evaltune.models.http_faults import status_error
+from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.identity import digest
 from evaltune.user_code.hosts import ProcessHost, Seen, ThreadHost
+from evaltune.user_code.interpreter import Interpreter
 from evaltune.user_code.process_pool import ProcessPool, message_of
 from evaltune.user_code.settings_lock import SettingsLock
 from evaltune.user_code.values import Reachable
@@ -52,6 +55,8 @@ class PythonFunction(Service):
     # For a metric class: its constructor's arguments as JSON, and a hash of them without any keys.
     params: str = field(default="{}", repr=False)
     params_hash: str | None = None
+    # None for evaltune's own.
+    interpreter: Interpreter | None = None
 
     @property
     def needs_files(self) -> bool:  # type: ignore[override]
@@ -67,7 +72,7 @@ class PythonFunction(Service):
 
     @property
     def user_code(self) -> UserCode:
-        return UserCode(self.root, self.function)
+        return UserCode(self.root, self.function, self.interpreter)
 
     async def open(self, context: WorkerContext) -> Connection:
         connection = _FunctionConnection(self, context)
@@ -84,7 +89,9 @@ def find_function(
     label = reference if function is None else getattr(named, "__name__", type(named).__name__)
     if kind == "grader" and ismethod(named):
         label = f"{type(named.__self__).__name__}.{label}"
-    if function is None and (problem := _missing_module(label.rpartition(":")[0], file.root)):
+    module = label.rpartition(":")[0]
+    interpreter = _interpreter_of(module, kind, file) if function is None else None
+    if function is None and (problem := _missing_module(module, file.root, interpreter)):
         raise InputError(f"{file.source}: {kind} {label}: {problem}")
     same_name = catalog.functions[kind, label]
     if function not in same_name:
@@ -92,12 +99,25 @@ def find_function(
     serial = same_name.index(function)
     exclusive = kind == "target" and not (file.spec.target and file.spec.target.overlap_candidates)
     where, seconds = (str(file.root), file.source), timeout or catalog.timeout
-    return PythonFunction(
-        math.inf, kind, label, *where, seconds, processes, function, serial, id(same_name[serial]), exclusive
-    )
+    which = (function, serial, id(same_name[serial]))
+    return PythonFunction(math.inf, kind, label, *where, seconds, processes, *which, exclusive, interpreter=interpreter)
 
 
-def _missing_module(module: str, root: Path) -> str | None:
+def _interpreter_of(module: str, kind: Kind, file: AgentFile) -> Interpreter | None:
+    """A grader or a judge runs in evaltune's Python, unless it shares the module of the target or of its hook."""
+    if not (target := file.spec.target):
+        return None
+    for entry in (target.deploy,) if kind == "deploy" else (target, target.deploy):
+        if entry and isinstance(entry.python, str) and _stem(entry.python.rpartition(":")[0]) == _stem(module):
+            return Interpreter.of(entry.interpreter or target.interpreter, file.root)
+    return None
+
+
+def _stem(module: str) -> Path:
+    return Path(module.removesuffix(".py") if module.endswith(".py") else module.replace(".", "/"))
+
+
+def _missing_module(module: str, root: Path, interpreter: Interpreter | None) -> str | None:
     """Found without importing anything."""
     if module.endswith(".py"):
         found = (root / module).is_file()
@@ -105,6 +125,9 @@ def _missing_module(module: str, root: Path) -> str | None:
     first, *rest = parts = module.split(".")
     if not all(part.isidentifier() for part in parts):
         return "write it as `file.py:function` or `package.module:function`."
+    if interpreter:
+        # What is installed there shows when it starts.
+        return None
     PathFinder.invalidate_caches()
     spec = PathFinder.find_spec(first, [str(root)]) or find_spec(first)
     for part in rest:
@@ -130,8 +153,44 @@ class _Module(NamedTuple):
             # Function objects all run in this process, so they share one lock.
             return cls(pool, seen, context.shared.setdefault(SettingsLock, SettingsLock()))
         module, folder = service.label.rpartition(":")[0], context.folders[service.root]
-        host = partial(ProcessHost, module, folder, context.environment, seen)
-        return cls(ProcessPool(host, max_isolated), seen, SettingsLock())
+        python = _python_of(service, folder, context.environment)
+        host = partial(ProcessHost, module, folder, context.environment, python, seen)
+        return cls(ProcessPool(host, max_isolated, partial(_advice, service, python)), seen, SettingsLock())
+
+
+def _python_of(service: PythonFunction, folder: Path, environment: Mapping[str, str]) -> Path | None:
+    """`folder` is this worker's copy of the project, which never holds a virtual environment."""
+    if not (interpreter := service.interpreter):
+        return None
+    root = Path(service.root)
+    python = interpreter.locate(root, environment) or (interpreter.written and interpreter.locate(folder, environment))
+    if python or not (interpreter.written or folder == root):
+        return python or None
+    where = "" if folder == root else " on a worker of the cluster"
+    raise InputError(
+        f"{service.source}: {service.kind} {service.label}: there is no Python that can run at "
+        f"{interpreter.name}{where}. {interpreter.advice}."
+    )
+
+
+def _advice(service: PythonFunction, python: Path | None, cause: str) -> str:
+    missing = cause.startswith(("ModuleNotFoundError", "ImportError"))
+    if python and service.interpreter:
+        if missing:
+            return f". It runs in {python}. Install what is missing there, or name another Python as `interpreter`"
+        raised = "Error: " in cause or ", line " in cause
+        return f". It runs in {python}" + (
+            "" if raised else f". If that Python is at fault: {service.interpreter.advice}"
+        )
+    if not missing:
+        return ""
+    if service.interpreter:
+        why, fix = f", as this worker has no {service.interpreter.name}", "name a Python of theirs as `interpreter`"
+    elif service.kind in ("target", "deploy"):
+        why, fix = "", "name your project's Python as `target.interpreter`"
+    else:
+        why, fix = "", "put the function in the module of a Python target, whose interpreter it then shares"
+    return f". It runs in evaltune's Python, {sys.executable}{why}. Install what is missing there, or {fix}"
 
 
 class _FunctionConnection:
@@ -140,7 +199,8 @@ class _FunctionConnection:
         module, _, name = service.label.rpartition(":")
         self._function = service.function or name
         # Each agent file has an environment of its own.
-        key = (id(context.environment), service.root, service if service.function else module, service.processes)
+        code = service if service.function else (module, service.interpreter)
+        key = (id(context.environment), service.root, code, service.processes)
         if key not in context.shared:
             context.shared[key] = _Module.of(service, context)
             context.resources.push_async_callback(context.shared[key].pool.aclose)

@@ -35,6 +35,8 @@ class Entry(Block):
 
     # "file.py:function" or "package.module:function"; from Python, the function itself.
     python: Any = None
+    # The Python that runs it: a program or a virtual environment. By default the project's `.venv`, or evaltune's.
+    interpreter: str | None = Field(None, min_length=1)
     http: HttpSpec | None = None
     command: list[str] | None = Field(None, min_length=1)
     timeout: PositiveFloat | None = None
@@ -65,6 +67,8 @@ class Entry(Block):
     def _check_one_kind(self) -> Self:
         if sum(getattr(self, kind) is not None for kind in _KINDS) != 1:
             raise ValueError("give exactly one of `python`, `http` and `command`.")
+        if self.interpreter and not isinstance(self.python, str):
+            raise ValueError("`interpreter` goes with `python: file.py:function`. Write it so, or remove it.")
         return self
 
 

@@ -1,5 +1,7 @@
 """Notes which files, folders and environment variables the user's code uses, through Python's audit events."""
 
+from __future__ import annotations
+
 import json
 import os
 import sys
@@ -23,6 +25,8 @@ FILE, FOLDER, WRITTEN, INSTALLED = "file", "folder", "written", "installed"
 VARIABLE, LIBRARY_VARIABLE = "variable", "library variable"
 # A path that was tested for, a copy of all variables, and a database's tables as they were before it was opened.
 TESTED, ENVIRONMENT, TABLES = "tested", "environment", "tables"
+# The Python that runs it, and a file or folder of its `site-packages`.
+INTERPRETER, PACKAGE = "interpreter", "package"
 
 _LIBRARIES = (
     *(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib")),
@@ -34,12 +38,13 @@ _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/run/", "/var/run/", "
 _WRITING = os.O_WRONLY | os.O_APPEND | os.O_TRUNC | os.O_EXCL
 
 # In a child process one audit sees every thread. Beside other code, it sees only the calls that set it.
-current: ContextVar["Audit | None"] = ContextVar("audit", default=None)
-_whole_process: list["Audit"] = []
+current: ContextVar[Audit | None] = ContextVar("audit", default=None)
+_whole_process: list[Audit] = []
 
 
 class Audit:
-    def __init__(self, root: str, *, whole_process: bool = False) -> None:
+    def __init__(self, root: str, *, whole_process: bool = False, packages: bool = False) -> None:
+        self._packages = packages
         self._root = os.path.join(root, "")
         self._temporary = os.path.join(tempfile.gettempdir(), "")
         self._seen: set[tuple[str, str]] = set()
@@ -68,7 +73,7 @@ class Audit:
         for key, module in list(sys.modules.items()):
             path = getattr(module, "__dict__", {}).get("__file__")
             if key.partition(".")[0] == package and path and is_library(path):
-                self._note(INSTALLED, package + path.rpartition(os.sep + package)[2])
+                self.note(INSTALLED, package + path.rpartition(os.sep + package)[2])
 
     def on_open(self, path: Any, mode: str | None, flags: int) -> None:
         if flags & os.O_RDWR and not flags & _WRITING:
@@ -87,10 +92,10 @@ class Audit:
         with self._lock:
             if new := self._note_path(FILE, name):
                 self._maybe_written[new] = _file_state(new)
-                self._note(TABLES, json.dumps([os.path.relpath(new, self._root), table_hashes(new)]))
+                self.note(TABLES, json.dumps([os.path.relpath(new, self._root), table_hashes(new)]))
 
     def on_program(self, program: Any, arguments: Any, folder: Any, _: Any) -> None:
-        words = arguments if isinstance(arguments, list | tuple) else [arguments]
+        words = arguments if isinstance(arguments, (list, tuple)) else [arguments]
         for word in (part for whole in words for part in (whole, *os.fsdecode(whole).split()[:32])):
             if os.path.isfile(path := os.path.join(os.fsdecode(folder or ""), os.fsdecode(word))):
                 self.on_read_or_write(path)
@@ -120,13 +125,13 @@ class Audit:
                 break
             frame = frame.f_back
         own = not is_library(frame.f_code.co_filename) and self._copied_at != (id(frame), frame.f_lineno)
-        self._note(VARIABLE if own else LIBRARY_VARIABLE, name)
+        self.note(VARIABLE if own else LIBRARY_VARIABLE, name)
 
     def on_environment(self) -> None:
         frame = next((frame for frame in _callers(5) if not is_library(frame.f_code.co_filename)), None)
         self._copied_at = frame and (id(frame), frame.f_lineno)
         if _is_own_call():
-            self._note(ENVIRONMENT, "")
+            self.note(ENVIRONMENT, "")
 
     def _note_path(self, kind: str, given: Any) -> str | None:
         """The absolute path, if it is new and the user's."""
@@ -134,6 +139,9 @@ class Audit:
             return None
         path = source_of(os.path.abspath(os.fsdecode(given)))
         if is_library(path):
+            name = path.partition("-packages" + os.sep)[2].partition(os.sep)[0]
+            if self._packages and name and path.endswith(".py"):
+                self.note(PACKAGE, name)
             return None
         if os.path.join(path, "").startswith(self._root):
             name = os.path.relpath(path, self._root)
@@ -152,9 +160,9 @@ class Audit:
         # Python's own cache of a module says nothing about the module.
         if kind == WRITTEN and "__pycache__" in os.fsdecode(given):
             return None
-        return path if self._note(kind, name) else None
+        return path if self.note(kind, name) else None
 
-    def _note(self, kind: str, name: str) -> bool:
+    def note(self, kind: str, name: str) -> bool:
         with self._lock:
             if new := (kind, name) not in self._seen:
                 self._seen.add((kind, name))

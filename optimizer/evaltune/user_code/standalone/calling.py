@@ -1,5 +1,7 @@
 """How each kind of function is called, and how what it returns or raises becomes JSON."""
 
+from __future__ import annotations
+
 import dataclasses
 import enum
 import inspect
@@ -9,7 +11,7 @@ import textwrap
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from .config import Config
 from .grading import GraderContext, ReplyNeeded, grader_arguments, verdict
@@ -98,7 +100,9 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         if error is None:
             return
         yield error
-        grouped = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else None
+        # By name, since before Python 3.11 a library supplies the class.
+        is_group = any(base.__name__ == "BaseExceptionGroup" for base in type(error).__mro__)
+        grouped = cast(Any, error).exceptions[0] if is_group else None
         error = grouped or error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
@@ -138,7 +142,7 @@ def _accepts(function: Any, count: int, /, **keywords: Any) -> bool:
 
 
 def _text(result: Any) -> str:
-    if isinstance(result, dict | list):
+    if isinstance(result, (dict, list)):
         with suppress(TypeError, ValueError):
             return json.dumps(plain(result), ensure_ascii=False)
     return str(plain(str(result)))

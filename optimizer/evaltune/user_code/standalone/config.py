@@ -1,5 +1,7 @@
 """The `config` that the user's agent gets, in a search and in production alike."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +12,7 @@ _ALL = "*"
 
 
 def _reading_all(method: Any) -> Any:
-    def noted(self: "Values", *arguments: Any) -> Any:
+    def noted(self: Values, *arguments: Any) -> Any:
         self._note(_ALL)
         return method(self, *arguments)
 
@@ -94,7 +96,7 @@ class Config:
         self._fields = Values(fields, (), self._read)
 
     @classmethod
-    def of(cls, payload: Mapping[str, Any]) -> "Config":
+    def of(cls, payload: Mapping[str, Any]) -> Config:
         return cls(**{name: payload[name] for name in cls.__annotations__ if name in payload})
 
     def __getattr__(self, name: str) -> Any:

@@ -3,6 +3,8 @@
 All its threads are daemons, unlike an executor's, so a call that hangs never keeps a process alive.
 """
 
+from __future__ import annotations
+
 import asyncio
 import contextvars
 import inspect

@@ -1,5 +1,7 @@
 """What a grader is given and may return. The dataclasses and their fields are named as in HoloDeck."""
 
+from __future__ import annotations
+
 import importlib.util
 import inspect
 import math
@@ -9,7 +11,7 @@ import types
 from abc import abstractmethod
 from collections.abc import Awaitable, Iterable, Mapping
 from dataclasses import InitVar, dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, Union
 
 _HOLODECK_MODULE = "holodeck.lib.test_runner.code_grader"
 _ARGUMENTS = {
@@ -66,7 +68,7 @@ class GraderResult:
     details: dict[str, Any] | None = None
 
 
-Score = float | GraderResult | Mapping[str, Any]
+Score = Union[float, GraderResult, Mapping[str, Any]]
 
 
 class Metric(Protocol):
@@ -123,7 +125,7 @@ def verdict(result: Any) -> dict[str, Any]:
         fields = {name: getattr(result, name, None) for name in ("score", "passed", "reason")}
     score = fields.get("score", fields.get("passed")) if fields else result
     try:
-        number = math.nan if isinstance(score, str | bytes) else float(score)
+        number = math.nan if isinstance(score, (str, bytes)) else float(score)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     # Rounded, because a sum of weights can come to 1.0000000000000002.

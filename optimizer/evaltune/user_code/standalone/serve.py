@@ -1,5 +1,7 @@
 """A child process: imports one of the user's modules, then answers requests, a line of JSON each."""
 
+from __future__ import annotations
+
 import atexit
 import faulthandler
 import importlib
@@ -16,10 +18,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
 
-from .audit import Audit
+from .audit import INTERPRETER, Audit
 from .calling import describe_error
 from .engine import Engine
 from .grading import grader_of, stand_in_for_holodeck
+from .stand_in import stand_in_for_evaltune
 
 _PR_SET_PDEATHSIG = 1
 
@@ -33,15 +36,19 @@ def main() -> None:
     faulthandler.enable()
     requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
-    writing, audit = threading.Lock(), Audit(os.getcwd(), whole_process=True)
+    # The second is evaltune's Python, if this is another.
+    name, own_python = sys.argv.pop(1), sys.argv.pop()
+    writing, audit = threading.Lock(), Audit(os.getcwd(), whole_process=True, packages=bool(own_python))
+    audit.note(INTERPRETER, "")
 
     def reply(number: int, result: dict[str, Any]) -> None:
         with writing:
             outgoing.write(json.dumps([number, result, audit.take()]).encode() + b"\n")
             outgoing.flush()
 
-    name = sys.argv.pop()
     try:
+        if own_python:
+            stand_in_for_evaltune(own_python, audit)
         module = _import(name)
     except BaseException as error:
         reply(0, {"raised": describe_error(error)})
@@ -108,7 +115,7 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _listen(incoming: BinaryIO, requests: "queue.SimpleQueue[dict[str, Any]]") -> None:
+def _listen(incoming: BinaryIO, requests: queue.SimpleQueue[dict[str, Any]]) -> None:
     try:
         for line in incoming:
             requests.put(json.loads(line))

@@ -1,5 +1,7 @@
 """A tool's signature: the JSON Schema of its arguments, and the arguments in the types that it names."""
 
+from __future__ import annotations
+
 import collections.abc
 import enum
 import inspect
@@ -33,7 +35,7 @@ def _parameters(function: Any) -> list[inspect.Parameter]:
     signature = inspect.signature(function)
     # Annotations can name what only a type checker imports.
     with suppress(Exception):
-        signature = inspect.signature(function, eval_str=True)
+        signature = inspect.signature(function, eval_str=True)  # novermin: tools run in evaltune's own Python
     return [p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
@@ -61,7 +63,7 @@ def _schema(annotation: Any, definitions: dict[str, Any]) -> dict[str, Any]:
         return _schema(arguments[0], definitions) | ({"description": notes[0]} if notes else {})
     if origin is typing.Literal:
         return {"enum": list(arguments)}
-    if origin in (typing.Union, types.UnionType):
+    if origin in (typing.Union, getattr(types, "UnionType", typing.Union)):
         return {"anyOf": [_schema(argument, definitions) for argument in arguments]}
     if not isinstance(origin, type):
         return {}

@@ -1,5 +1,7 @@
 """Hashes the tables of a SQLite database, which may hold both the code's data and its log."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 from collections.abc import Callable
