@@ -35,9 +35,9 @@ def change_lines(patch: Row, original: Row, trials: Sequence[Row]) -> list[str]:
 def _change(path: str, old: Any, new: Any, trials: Sequence[Row]) -> str:
     if path == DEMOS and isinstance(new, list):
         return f"from {len(old or ())} to {counted(len(new), 'demo')}"
-    before, after = shown_value(old), shown_value(new)
+    before, after = shown_value(old, path), shown_value(new, path)
     if max(len(before), len(after)) <= _LONGEST_VALUE and "\n" not in before + after:
-        quote = '"' * (isinstance(new, str) and any(" " in text or not text for text in (before, after)))
+        quote = '"' * (any(isinstance(text, str) and (" " in text or not text) for text in (old, new)))
         return f"from {quote}{before}{quote} to {quote}{after}{quote}"
     if not isinstance(new, str):
         return f"from {clipped(before, _LONGEST_VALUE)} to {clipped(after, _LONGEST_VALUE)}"

@@ -6,6 +6,7 @@ from difflib import SequenceMatcher, unified_diff
 from typing import Literal, NamedTuple
 
 from evaltune.errors import counted
+from evaltune.report.wording import abridged
 
 # Matching is quadratic, so a longer block is shown as replaced whole.
 _MOST_WORDS = 1500
@@ -31,6 +32,18 @@ def word_diff(before: str, after: str) -> list[Piece]:
             elif piece.text:
                 pieces.append(piece)
     return list(_folded(pieces))
+
+
+def short_diff(before: str, after: str, most: int) -> Iterator[Piece]:
+    """The start of `word_diff`, of about `most` characters."""
+    room = most
+    for kind, text in word_diff(before, after):
+        if room <= 0:
+            yield Piece("gap", "more is left out")
+            return
+        yield Piece(kind, shown := abridged(text, most // 3))
+        # Its markup takes room too.
+        room -= len(shown) + 10
 
 
 def line_diff(before: str, after: str) -> str:

@@ -7,6 +7,7 @@ from evaltune.errors import counted
 from evaltune.report.diffs import line_diff
 from evaltune.report.escapes import escaped
 from evaltune.report.record import Record, Row
+from evaltune.report.steps import step_costs, step_price, step_spend
 from evaltune.report.wording import (
     COST_GROUPS,
     LEAD_HOMES,
@@ -37,6 +38,7 @@ def render_markdown(record: Record) -> str:
         *_metrics(record),
         *_cases(record),
         *_judges(record),
+        *_steps(record),
         *_cost(record),
         _closing(record),
     ]
@@ -47,7 +49,7 @@ def _change(record: Record) -> Iterator[str]:
     if changes := record.changes(record.lead):
         yield f"## The change\n\n{LEAD_HOMES[record.verdict]}"
     for change in changes:
-        before, after = escaped(shown_value(change.before)), escaped(shown_value(change.after))
+        before, after = (escaped(shown_value(value, change.path)) for value in (change.before, change.after))
         if "\n" not in before + after and max(len(before), len(after)) <= _LONGEST_NAME / 2:
             yield f"{_code(change.path)}: {_code(before)} → {_code(after)}"
         else:
@@ -105,6 +107,18 @@ def _judges(record: Record) -> Iterator[str]:
             + _text(" ".join(health["problems"]))
             for name, health in record.judges.items()
         )
+
+
+def _steps(record: Record) -> Iterator[str]:
+    costs, unpriced = step_costs(record.spending)[: 2 * _MOST_ROWS], record.spending.get("unpriced", ())
+    sides = [who for who in ("original", "lead") if any(getattr(cost, who) for cost in costs)]
+
+    def cell(step: Row | None) -> str:
+        return f"{step_price(step, unpriced)} on {_cell(', '.join(step['models']))}" if step else "not called"
+
+    rows = [[_cell(cost.name), *(cell(getattr(cost, who)) for who in sides), step_spend(cost.run)] for cost in costs]
+    if rows:
+        yield "## Cost by step\n\n" + _table(["Step", *(f"A case, {who}" for who in sides), "The run spent"], rows)
 
 
 def _cost(record: Record) -> Iterator[str]:

@@ -19,6 +19,7 @@ from evaltune.spec.files import read_bytes
 from evaltune.spec.stored import MANIFEST, RUN_ID, Shape, parse, read_manifest
 
 SUMMARY, EVENTS, TRIALS, PAIRS = "summary.json", "events.jsonl", "trials.jsonl", "pairs.jsonl"
+STEPS = "steps.jsonl"
 EVALS, ACCOUNT = ".evals", "account.json"
 # Marks the folder of a command that is no run, once it has ended.
 FINISHED = "finished"
@@ -37,7 +38,12 @@ _SUMMARY: Shape = {
     "test": {"cases": int} | dict.fromkeys(("gain", "low", "high"), _NUMBER | None),
     "losses": {"train": dict.fromkeys(("original", "lead"), _NUMBER | None)},
 }
-_ROWS: dict[str, Shape] = {EVENTS: {"event": str, "time": _NUMBER}, TRIALS: {"trial_id": int}, PAIRS: {"name": str}}
+_ROWS: dict[str, Shape] = {
+    EVENTS: {"event": str, "time": _NUMBER},
+    TRIALS: {"trial_id": int},
+    PAIRS: {"name": str},
+    STEPS: {"name": str},
+}
 
 
 @dataclass(frozen=True)

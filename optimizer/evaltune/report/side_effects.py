@@ -1,13 +1,18 @@
 """What a better loss can hide: the price and latency of a case, and the labels and tags that fell."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-from evaltune.metrics.loss import Loss, p_increase
+import numpy as np
+
+from evaltune.metrics.loss import Loss, cluster_numbers, p_increase
 from evaltune.metrics.scored import Pair, Scored
+from evaltune.report.steps import per_step
 from evaltune.search.ceilings import mean_latency_ms, mean_usd
+from evaltune.stats.intervals import estimate_mean
 
 _LEVEL = 0.05
 # A smaller group cannot fall significantly, and must not count against the others.
@@ -17,10 +22,20 @@ _LARGE_LATENCY_RATIO = 1.5
 _CLOCK_NOISE_MS, _CLOCK_NOISE_APART_MS = 25, 250
 
 
-def per_case(scores: Sequence[Scored]) -> dict[str, float]:
+def per_case(scores: Sequence[Scored]) -> dict[str, Any]:
     """What one answer takes in production."""
     tokens = fmean(scored.agent_bill.tokens for scored in scores)
-    return {"usd": mean_usd(scores), "tokens": tokens, "latency_ms": mean_latency_ms(scores)}
+    whole = {"usd": mean_usd(scores), "tokens": tokens, "latency_ms": mean_latency_ms(scores)}
+    return {**whole, "steps": steps} if (steps := per_step(scores)) else whole
+
+
+def paired_change(pairs: Sequence[Pair], measure: Callable[[Scored], float]) -> dict[str, float | None]:
+    """The mean rise of `measure`, with a 95% interval unless all cases are in one cluster."""
+    clusters = cluster_numbers([pair.after for pair in pairs])
+    rises = [measure(pair.after) - measure(pair.before) for pair in pairs]
+    found = estimate_mean(np.bincount(clusters, rises).astype(float), np.bincount(clusters).astype(float))
+    low, high = found.interval(-math.inf, math.inf) if found.freedom else (None, None)
+    return {"change": found.mean, "low": low, "high": high}
 
 
 def paired_per_case(pairs: Sequence[Pair], *, side_by_side: bool = True) -> dict[str, Any]:

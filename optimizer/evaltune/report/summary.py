@@ -1,14 +1,16 @@
-"""summary.json and pairs.jsonl: what a finished run found, and what it cost."""
+"""summary.json, pairs.jsonl and steps.jsonl: what a finished run found, and what it cost."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
+from operator import itemgetter
 from typing import Any
 
 from evaltune.metrics.loss import Loss
 from evaltune.metrics.scored import Pair, Scored
 from evaltune.report.side_effects import fallen_groups, paired_per_case, per_case
 from evaltune.report.spending import spending
+from evaltune.report.steps import steps_of
 from evaltune.search.context import Context
 from evaltune.search.gate import HELD_OUT
 from evaltune.search.loop import SearchResult
@@ -17,6 +19,8 @@ from evaltune.stats.power import TYPICAL_VARIANCE, clusters_to_prove
 
 _NO_TEST = {"cases": 0, "gain": 0.0, "low": 0.0, "high": 0.0}
 _LONGEST_TEXT = 4000
+# Of each kind in steps.jsonl.
+_MOST_WITH_STEPS = 10
 # Gains and losses that cancel leave a rounding error, which no number of cases would prove.
 _TIE = 1e-6
 
@@ -67,17 +71,45 @@ def summarize(finding: SearchResult, context: Context) -> dict[str, Any]:
 def pair_rows(finding: SearchResult, loss: Loss) -> Iterator[dict[str, Any]]:
     """Each case behind the verdict, as the original and the lead answered it."""
     for split, pairs in _paired(finding).items():
-        for before, after in pairs:
-            case = after.case
-            yield {
-                "split": split,
-                "name": case.name,
-                "tags": case.tags,
-                "input": "\n".join(turn.input for turn in case.turns)[:_LONGEST_TEXT],
-                "expected": case.label and case.label[:_LONGEST_TEXT],
-                "original": _side(before, loss),
-                "lead": _side(after, loss),
-            }
+        for pair in pairs:
+            yield _row(split, *pair, loss)
+
+
+def step_rows(finding: SearchResult, loss: Loss) -> list[dict[str, Any]]:
+    """The cases whose steps are most worth reading. The kinds take turns, so that any start of the list has all."""
+    cases: list[tuple[str, Scored, Scored | None]]
+    cases = [(split, *pair) for split, pairs in reversed(_paired(finding).items()) for pair in pairs]
+    kinds: dict[str, list[tuple[float, str, Scored, Scored | None]]] = {"broken": [], "fixed": [], "lowest": []}
+    for split, before, after in cases or [("train", scored, None) for scored in finding.original_scores]:
+        old, new = loss.quality(before), loss.quality(after or before)
+        if old is not None and new is not None and (steps_of(before) or steps_of(after or before)):
+            kind = "lowest" if abs(new - old) <= _TIE else "fixed" if new > old else "broken"
+            kinds[kind].append((old if kind == "lowest" else -abs(new - old), split, before, after))
+    # A case that is right on both sides is worth showing only where there is no other.
+    imperfect = [case for case in kinds["lowest"] if case[0] < 1]
+    kinds["lowest"] = imperfect if imperfect or kinds["fixed"] or kinds["broken"] else kinds["lowest"][:1]
+    rows = []
+    for kind, found in kinds.items():
+        for rank, (_, split, before, after) in enumerate(sorted(found, key=itemgetter(0))[:_MOST_WITH_STEPS]):
+            row = _row(split, before, after, loss) | {"kind": kind, "of": len(found)}
+            for who, scored in (("original", before), ("lead", after)):
+                if scored:
+                    row[who]["steps"] = list(map(asdict, steps_of(scored)))
+            rows.append((rank, row))
+    return [row for _, row in sorted(rows, key=itemgetter(0))]
+
+
+def _row(split: str, before: Scored, after: Scored | None, loss: Loss) -> dict[str, Any]:
+    case = before.case
+    return {
+        "split": split,
+        "name": case.name,
+        "tags": case.tags,
+        "input": "\n".join(turn.input for turn in case.turns)[:_LONGEST_TEXT],
+        "expected": case.label and case.label[:_LONGEST_TEXT],
+        "original": _side(before, loss),
+        "lead": after and _side(after, loss),
+    }
 
 
 def _paired(finding: SearchResult) -> dict[str, Sequence[Pair]]:

@@ -13,7 +13,7 @@ from evaltune import events
 from evaltune.errors import counted
 from evaltune.events import DetailEvent, Event, Listener
 from evaltune.report.status import Status
-from evaltune.report.wording import OUTCOMES, clipped, points, printable, shown_value
+from evaltune.report.wording import OUTCOMES, clipped, points, printable, shown_value, step_of
 
 JSON_STYLES = ("json", "json-stderr")
 _SECONDS_BETWEEN_PLAIN_STATUS = 15
@@ -97,8 +97,14 @@ def describe(event: Event) -> str | None:
 
 
 def _trial_line(trial: events.TrialCompleted) -> str:
-    values = (f"{path.removeprefix('model.')} {shown_value(value)}" for path, value in trial.params.items())
-    change = (trial.phase != "numeric" and trial.edit_summary) or ", ".join(values)
+    values = (
+        f"{path.removeprefix('model.').removeprefix('steps.')} {shown_value(value, path)}"
+        for path, value in trial.params.items()
+    )
+    change = ", ".join(values)
+    if trial.phase != "numeric" and trial.edit_summary:
+        step = step_of(trial.textual_axis or "")
+        change = f"{step}: {trial.edit_summary}" if step else trial.edit_summary
     error = clipped(trial.error or "", _LONGEST_ERROR)
     if trial.gain is None:
         result = error or clipped(change, _LONGEST_SUMMARY)

@@ -54,12 +54,26 @@ def clipped(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
+def abridged(text: str, most: int) -> str:
+    """With its middle left out, because a conversation's end matters as much as its start."""
+    if len(text) <= most + 50:
+        return text
+    return f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-(most // 2) :]}"
+
+
+def step_of(path: str) -> str | None:
+    """The step that an axis belongs to."""
+    return path.split(".")[1] if path.startswith("steps.") else None
+
+
 def points(share: float) -> str:
     return f"{100 * share:+z.1f}"
 
 
-def shown_value(value: Any) -> str:
+def shown_value(value: Any, path: str = "") -> str:
     """A knob's value, a text or a list of demos, as people read it."""
+    if value is None and step_of(path):
+        return "the program's own"
     if isinstance(value, list) and all(isinstance(v, dict) and v.keys() == {"input", "output"} for v in value):
         return "\n\n".join(f"{demo['input']}\n→ {demo['output']}" for demo in value)
     if isinstance(value, float):
@@ -100,7 +114,7 @@ def cost_sentence(result: Mapping[str, Any]) -> str:
     return " ".join([f"{sentence}.", *result.get("billing_warnings", ())])
 
 
-def case_cost_sentences(per_case: Mapping[str, Any], new: str = "the lead", old: str = "the original") -> list[str]:
+def case_cost_sentences(per_case: Mapping[str, Any]) -> list[str]:
     """The price of a case, or its tokens where no price is known, and its latency if that clearly changed."""
     before, after = per_case["original"], per_case["lead"]
     if not after:
@@ -109,29 +123,28 @@ def case_cost_sentences(per_case: Mapping[str, Any], new: str = "the lead", old:
         return [f"A case uses {_tokens(before['tokens'])}."] * bool(before["tokens"])
     found = []
     if before["usd"] and after["usd"]:
-        found.append(
-            f"costs {dollars(after['usd'])}, {_ratio(before['usd'], after['usd'])} {old}'s {dollars(before['usd'])}"
-        )
+        ratio = ratio_words(before["usd"], after["usd"])
+        found.append(f"costs {dollars(after['usd'])}, {ratio} the original's {dollars(before['usd'])}")
     elif after["usd"]:
-        found.append(f"costs {dollars(after['usd'])}, where {old} is free or has no known price")
+        found.append(f"costs {dollars(after['usd'])}, where the original is free or has no known price")
     elif before["usd"]:
-        found.append(f"is free or has no known price, where {old}'s costs {dollars(before['usd'])}")
+        found.append(f"is free or has no known price, where the original's costs {dollars(before['usd'])}")
     if not (before["usd"] and after["usd"]) and before["tokens"] and after["tokens"]:
-        ratio = _ratio(before["tokens"], after["tokens"], "many")
-        found.append(f"uses {_tokens(after['tokens'])}, {ratio} {old}'s {before['tokens']:,.0f}")
+        ratio = ratio_words(before["tokens"], after["tokens"], "many")
+        found.append(f"uses {_tokens(after['tokens'])}, {ratio} the original's {before['tokens']:,.0f}")
     if per_case["latency_changed"]:
         then, now = before["latency_ms"], after["latency_ms"]
         # A ratio to next to nothing is the clock's.
-        ratio = _ratio(then, now, "long", "longer") if then >= 1 else "against"
-        found.append(f"takes {duration(now)}, {ratio} {old}'s {duration(then)}")
-    return [f"With {new}, a case {clause}." for clause in found]
+        ratio = ratio_words(then, now, "long", "longer") if then >= 1 else "against"
+        found.append(f"takes {duration(now)}, {ratio} the original's {duration(then)}")
+    return [f"With the lead, a case {clause}." for clause in found]
 
 
 def _tokens(mean: float) -> str:
     return counted(round(mean), "token")
 
 
-def _ratio(before: float, after: float, much: str = "much", more: str = "more") -> str:
+def ratio_words(before: float, after: float, much: str = "much", more: str = "more") -> str:
     ratio = after / before
     if ratio >= 2:
         return f"{round(ratio, 1 if ratio < 10 else None):,g} times as {much} as"

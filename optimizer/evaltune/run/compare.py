@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from evaltune.agents.targets.service import Target
 from evaltune.agents.unshared import UnsharedAgent
 from evaltune.errors import InputError, counted
 from evaltune.gateway.gateway import Scope
 from evaltune.metrics.judges.choice import require_independent
+from evaltune.report.case_costs import compared_cost_lines
 from evaltune.report.escapes import escaped
-from evaltune.report.side_effects import fallen_groups, paired_per_case
+from evaltune.report.side_effects import fallen_groups, paired_change, paired_per_case
 from evaltune.report.wording import (
-    case_cost_sentences,
     cost_sentence,
     gain_with_interval,
     harm_sentences,
@@ -47,8 +48,11 @@ class Comparison(Paid):
     b: dict[str, Any]
     # The labels and tags on which B clearly scores lower.
     fell: list[dict[str, Any]]
-    # The price, tokens and latency of one answer of `a` and of `b`, and `latency_changed`.
+    # The price, tokens, latency and steps of one answer of `a` and of `b`, and `latency_changed`.
     per_case: dict[str, Any]
+    # Of one answer: `a`, `b`, and B's minus A's as `change`, `low` and `high`. None stands for unknown.
+    cost_usd: dict[str, float | None]
+    latency_ms: dict[str, float | None]
     # How many cases were left out because A or B was tuned on them, and in which runs.
     left_out: int
     tuned_in: list[str]
@@ -67,8 +71,7 @@ class Comparison(Paid):
             if name in self.b["metrics"]
         ]
         lines += harm_sentences(red_guards(vars(self)), self.fell)
-        sides = {"original": self.per_case["a"], "lead": self.per_case["b"]}
-        lines += case_cost_sentences(self.per_case | sides, "B", "A")
+        lines += compared_cost_lines(self.cost_usd, self.latency_ms, self.per_case)
         return escaped("\n".join([*lines, cost_sentence(vars(self))]))
 
 
@@ -93,17 +96,33 @@ async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
     shown = evidence.as_json()
     figures = {key: shown[key] for key in ("gain", "low", "high", "guards", "cases")}
     costs = paired_per_case(pairs)
+    sides = {"a": _known(costs["original"], first), "b": _known(costs["lead"], second)}
+    usd, latency = ({name: side[key] for name, side in sides.items()} for key in ("usd", "latency_ms"))
+    dearer = paired_change(pairs, lambda scored: scored.usd)
     return Comparison(
         **paid,
         verdict=_verdict(evidence),
         **figures,
-        a=shown["original"],
-        b=shown["lead"],
+        a=shown["original"] | {"usd_per_case": usd["a"]},
+        b=shown["lead"] | {"usd_per_case": usd["b"]},
         fell=fallen_groups(pairs, evidence.loss),
-        per_case={"a": costs["original"], "b": costs["lead"], "latency_changed": costs["latency_changed"]},
+        per_case={**sides, "latency_changed": costs["latency_changed"]},
+        cost_usd=usd | (dict.fromkeys(dearer) if None in usd.values() else dearer),
+        latency_ms=latency | paired_change(pairs, lambda scored: 1000 * scored.seconds),
         left_out=len(first.suite.cases) - len(cases),
         tuned_in=seen.runs,
     )
+
+
+def _known(costs: dict[str, Any], project: Project) -> dict[str, Any]:
+    """With None for a price that a part is missing from. A judge's price is no part of an agent's."""
+    spec, unpriced = project.spec, project.catalog.unpriced
+    own = {model.name for model in (spec.model, spec.embedding_provider) if model}
+    own |= {service.name for service in project.catalog.services if isinstance(service, Target)}
+    for step in costs.get("steps", {}).values():
+        own.update(step["models"])
+        step["usd"] = step["usd"] if unpriced.isdisjoint(step["models"]) else None
+    return costs if unpriced.isdisjoint(own) else costs | {"usd": None}
 
 
 def _held_out(project: Project, seen: TunedOn) -> list[Case]:

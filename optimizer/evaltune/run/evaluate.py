@@ -41,7 +41,7 @@ class Evaluation(Paid):
     # If every case scored 0, one answer and its ground truth: the answers' form is the likely cause.
     miss: dict[str, Any] | None
     # The price, tokens and latency of one answer.
-    per_case: dict[str, float]
+    per_case: dict[str, Any]
     # How many of the cases the agent was tuned on, in which runs, and its loss on the others.
     tuned_on: int
     tuned_in: list[str]

@@ -9,8 +9,8 @@ from typing import Any
 
 import orjson
 
-from evaltune.report.run_folder import PAIRS, SUMMARY, RunFolder
-from evaltune.report.summary import pair_rows, summarize
+from evaltune.report.run_folder import PAIRS, STEPS, SUMMARY, RunFolder
+from evaltune.report.summary import pair_rows, step_rows, summarize
 from evaltune.report.tuned_files import tuned_files
 from evaltune.run.caps import RAY_UPLOADS
 from evaltune.run.project import Project
@@ -43,6 +43,8 @@ class RunFiles:
         folder, summary = self.folder, summarize(finding, context)
         self._write_agents(summary)
         folder.write(PAIRS, b"".join(orjson.dumps(row) + b"\n" for row in pair_rows(finding, context.loss)))
+        if stepped := step_rows(finding, context.loss):
+            folder.write(STEPS, b"".join(orjson.dumps(row) + b"\n" for row in stepped))
         (folder.path / "report.md").unlink(missing_ok=True)
         names = {"format": FORMAT, "run_id": folder.run_id, "agent": self.project.spec.name}
         # Written last: it is what makes a run final.

@@ -1,7 +1,7 @@
 """Intervals for means of bounded scores, which stay honest when a small sample shows no spread."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -45,6 +45,12 @@ def estimate_gain(sums: Values, sizes: Values) -> Estimate:
 def estimate_loss(sums: Values, sizes: Values) -> Estimate:
     """From each cluster's summed losses. Agresti and Coull's interval: two made-up cases at each end."""
     return _estimate(sums, sizes, [0.0, 0.0, 1.0, 1.0])
+
+
+def estimate_mean(sums: Values, sizes: Values) -> Estimate:
+    """From each cluster's sum of something unbounded, such as dollars. Student's interval."""
+    found = _estimate(sums, sizes, [])
+    return replace(found, error=found.error * math.sqrt(len(sums) / max(1, found.freedom)))
 
 
 def _estimate(sums: Values, sizes: Values, made_up: list[float]) -> Estimate:

@@ -73,7 +73,7 @@ class ChangeDescriber:
         if isinstance(value, list | dict):
             return counted(len(value), "item")
         text = "null" if value is None else str(value)
-        if _WORD.fullmatch(text) and self._redact(text) == text and not path.startswith("instructions"):
+        if _WORD.fullmatch(text) and self._redact(text) == text and "instructions" not in path.split("."):
             return text
         choices = self._choices.get(path, [])
         return f"choice {choices.index(value) + 1}" if value in choices else counted(len(text), "character")

@@ -10,8 +10,8 @@ import jinja2
 
 from evaltune.errors import counted
 from evaltune.events import Json
-from evaltune.report import wording
-from evaltune.report.diffs import word_diff
+from evaltune.report import steps, wording
+from evaltune.report.diffs import short_diff, word_diff
 from evaltune.report.escapes import escaped
 from evaltune.report.html import charts
 from evaltune.report.knobs import knobs
@@ -33,6 +33,8 @@ def render_html(record: Record) -> str:
             fixed=record.fixed,
             broken=record.broken,
             confusion=Confusion.of(record.pairs),
+            step_costs=steps.step_costs(record.spending),
+            case_steps=steps.case_steps(record.stepped_cases, record.lead),
             style=style,
             script=script,
             policy=f"default-src 'none'; style-src {_allowed(style)}; script-src {_allowed(script)}; "
@@ -60,6 +62,8 @@ def _environment() -> jinja2.Environment:
         "points": lambda share: wording.points(share).replace("-", "−"),
         "dollars": wording.dollars,
         "clipped": wording.clipped,
+        "abridged": wording.abridged,
+        "step_of": wording.step_of,
         "shown": wording.shown_value,
         "count": "{:,}".format,
         "counted": counted,
@@ -67,7 +71,14 @@ def _environment() -> jinja2.Environment:
         "share": lambda value: "–" if value is None else f"{value:.0%}",
         "moment": lambda time: f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M} UTC",
     }
-    environment.globals |= {"charts": charts, "wording": wording, "word_diff": word_diff, "case_gain": case_gain}
+    environment.globals |= {
+        "charts": charts,
+        "wording": wording,
+        "word_diff": word_diff,
+        "short_diff": short_diff,
+        "case_gain": case_gain,
+        "steps": steps,
+    }
     return environment
 
 

@@ -113,7 +113,7 @@ def knob_plot(knob: Knob) -> Plot:
         x = Scale(-0.5, len(choices) - 0.5, _LEFT, width - _RIGHT)
         place: Callable[[float], float] = choices.index
         named = len(choices) <= _MOST_CHOICES_NAMED
-        labels = [clipped(shown_value(choice), 64 // len(choices)) if named else "" for choice in choices]
+        labels = [clipped(shown_value(choice, knob.path), 64 // len(choices)) if named else "" for choice in choices]
         ticks = [(x(index), label or str(index + 1)) for index, label in enumerate(labels)]
     else:
         # The lead's own value can lie outside of the range.
