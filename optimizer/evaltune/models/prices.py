@@ -39,7 +39,13 @@ class Tariff:
     def bill_for(self, metering: Mapping[str, Any]) -> Bill:
         """For what `usage.metering` has read."""
         counts, context = metering.get("counts", {}), metering.get("context", {})
-        return self.bill(Usage(*metering["usage"]), (tuple(counts.items()), tuple(context.items())))
+        bill = self.bill(Usage(*metering["usage"]), (tuple(counts.items()), tuple(context.items())))
+        for other in metering.get("others", ()):
+            listed = Tariff(self.provider, other["model"])
+            bill = bill.plus((listed if listed.known else self).bill_for(other))._replace(calls=1)
+        if (stated := metering.get("usd")) is not None:
+            return bill._replace(usd=stated, list_usd=max(0.0, stated + bill.list_usd - bill.usd))
+        return bill
 
     def worst_case(self, prompt_tokens: int, output_tokens: int, context: Mapping[str, str] | None = None) -> Bill:
         """The whole prompt may be written to the cache, for an hour if `context` has `ttl: 1h`."""
@@ -95,3 +101,8 @@ def _listed_usd(provider: str, model: str, usage: Usage, details: Details) -> fl
         return float(price.total_price)
     except LookupError:
         return None
+    except ValueError:
+        # The counts contradict each other, or do not say which of them were cached. The reply is paid for all the same.
+        if usage.cache_read or usage.cache_write:
+            return _listed_usd(provider, model, Usage(input=sum(usage) - usage.output, output=usage.output), details)
+        return _listed_usd(provider, model, usage, ((), details[1])) if details[0] else None
