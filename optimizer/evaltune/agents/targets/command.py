@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+import re
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,10 @@ from evaltune.user_code.folder_watch import SCRIPTS, FolderWatch, Watched
 from evaltune.user_code.hosts import how_it_ended, kill_group
 
 _STDERR_BYTES_KEPT = 600
+# An argument that stands for the case's input, and the longest one that Linux takes.
+_INPUT, _LONGEST_ARGUMENT = "{{input}}", 2**17 - 1
+# What follows one of these is run as code.
+_CODE_OPTION = re.compile(r"-[a-z]*[ce]|--eval")
 _WATCHDOG = (sys.executable, "-I", "-S", Path(__file__).with_name("watchdog.py"))
 
 
@@ -39,6 +45,12 @@ class Command(Service):
         for script in argv[1:2]:
             if Path(script).suffix in SCRIPTS and script[0] != "-" and not os.path.exists(root / script):
                 raise InputError(f"{where}: there is no file {root / script}. Paths start at the agent's folder.")
+        is_code = [_CODE_OPTION.fullmatch(before) for before, word in pairwise(argv) if word == _INPUT]
+        if argv[0] == _INPUT or any(is_code) or any(_INPUT in word and word != _INPUT for word in argv):
+            raise InputError(
+                f"{where}: {_INPUT} must be a whole argument, and not the program or code for it to run. "
+                f'For a shell, write [sh, -c, \'./agent "$1"\', sh, "{_INPUT}"].'
+            )
         return cls(timeout, tuple(argv), digest(file.without_secrets(list(argv))), str(root), where)
 
     @property
@@ -77,10 +89,12 @@ class _Launcher:
     watchdog: asyncio.subprocess.Process
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
-        pipe = asyncio.subprocess.PIPE
+        pipe, text = asyncio.subprocess.PIPE, payload.get("input", "")
+        if _INPUT in self.argv and ("\0" in text or len(text.encode()) > _LONGEST_ARGUMENT):
+            raise CallError(Fault.REJECTED, "this input cannot be an argument: it has a NUL, or is over 128 kB.")
         try:
             process = await asyncio.create_subprocess_exec(
-                *self.argv,
+                *(text if word == _INPUT else word for word in self.argv),
                 stdin=pipe,
                 stdout=pipe,
                 stderr=pipe,
@@ -95,7 +109,8 @@ class _Launcher:
         self.watchdog.stdin.write(b"%d\n" % process.pid)
         stderr = asyncio.create_task(_tail(process.stderr))
         try:
-            process.stdin.write(orjson.dumps(payload) + b"\n")
+            if _INPUT not in self.argv:
+                process.stdin.write(orjson.dumps(payload) + b"\n")
             process.stdin.close()
             output = await read_limited(process.stdout)
             status = await process.wait()
