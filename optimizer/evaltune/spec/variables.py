@@ -36,7 +36,7 @@ _FREE_FORM = frozenset({"params", "response_format", "body", "config", "paramete
 # Text for a model or a metric. What looks like a key in it is an example.
 _TEXT_KEYS = frozenset(
     {"instructions", "demos", "response_format", "description", "parameters", "test_cases", "input", "history"}
-    | {"prompt", "criteria", "evaluation_steps", "pattern", "columns"}
+    | {"prompt", "criteria", "evaluation_steps", "pattern", "columns", "match"}
 )
 _REFERENCE = re.compile(rf"\$\$\{{|{VARIABLE.pattern}")
 _RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*+\d)(?=\d*+[A-Za-z])[A-Za-z0-9]{16}")
