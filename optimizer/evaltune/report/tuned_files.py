@@ -32,6 +32,7 @@ def tuned_files(
 ) -> dict[str, bytes]:
     """`<stem>.yaml` and its instructions file, by their names in the run folder."""
     changes, instructions = _split(file, patch, matrix)
+    changes |= _program_texts(file, changes)
     files = {}
     if instructions is not None:
         written = PurePosixPath(file.instructions_name or "")
@@ -53,6 +54,27 @@ def _split(
         return changes, None
     text = changes.pop(INSTRUCTIONS, None)
     return changes, original if text is None else text.replace("\n", "\r\n" if b"\r\n" in original else "\n").encode()
+
+
+def written_texts(file: AgentFile, step: str) -> list[str]:
+    """The step's `program_texts`, as the file writes them."""
+    match = file.own_keys["steps"][step].get("match") or []
+    return [*([match] if isinstance(match, str) else match), file.own_keys["steps"][step]["instructions"]]
+
+
+def as_match(texts: list[str]) -> str | list[str]:
+    return texts[0] if len(set(texts)) == 1 else list(dict.fromkeys(texts))
+
+
+def _program_texts(file: AgentFile, changes: Mapping[Location, Any]) -> dict[Location, Any]:
+    """The program still sends its own texts, and a step is found by them."""
+    steps = (str(at[1]) for at in changes if at[::2] == ("steps", "instructions"))
+    texts = {step: written_texts(file, step) for step in steps}
+    return {
+        ("steps", step, "match"): as_match(own)
+        for step, own in texts.items()
+        if changes["steps", step, "instructions"] != own[-1]
+    }
 
 
 def _without_keys(file: AgentFile, replaced: Mapping[Location, Any]) -> dict[Location, Any]:
