@@ -8,6 +8,8 @@ from tests.support.providers.schemas import outside_anthropic
 _FIELDS = {"model", "messages", "max_tokens", "system", "stream", "tools", "tool_choice", "thinking", "output_config"}
 _FIELDS |= {"temperature", "top_p", "top_k", "stop_sequences", "metadata", "cache_control", "service_tier", "speed"}
 _FIELDS |= {"container", "diagnostics", "inference_geo", "context_management", "mcp_servers", "anthropic_version"}
+# From this version of the API on, no model takes sampling settings.
+_WITHOUT_SAMPLING = "2026-10-21"
 _ERRORS = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -25,6 +27,9 @@ def read(request):
     for name in ("max_tokens", "messages"):
         if name not in body:
             raise Refused(f"{name}: Field required")
+    version = request.headers.get("anthropic-version", "") if request.provider == "anthropic" else ""
+    if version >= _WITHOUT_SAMPLING and (name := min(body.keys() & {"temperature", "top_p", "top_k"}, default="")):
+        raise Refused(f"{name}: Extra inputs are not permitted")
     request.system = text_of(body.get("system"))
     request.temperature, request.limit = body.get("temperature"), body["max_tokens"]
     request.tools = {tool["name"]: tool.get("input_schema") for tool in body.get("tools", ())}
