@@ -152,3 +152,18 @@ def test_the_raw_rule_ships_noise_in_the_same_world():
 def test_a_search_that_only_luck_moves_does_not_burn_a_huge_budget():
     calls = [search.optimize(World(BARREN, 60, seed), budget={"max_calls": 10**6}).calls for seed in range(5)]
     assert max(calls) < 10_000
+
+
+@pytest.mark.parametrize("tolerance", [0.02, 0.05, 0.1, 0.2])
+@pytest.mark.parametrize("win_rate", [0, 0.01])
+def test_a_loss_of_the_whole_tolerance_passes_at_most_alpha_when_nearly_all_cases_tie(tolerance, win_rate):
+    """Exactly. Two sides that share their steps differ by chance on few cases or none."""
+    for clusters in (20, 45, 90, 120, 200):
+        size = sum(
+            binom.pmf(wins, clusters, win_rate)
+            * binom.pmf(losses, clusters - wins, (win_rate + tolerance) / (1 - win_rate))
+            for wins in range(10 if win_rate else 1)
+            for losses in range(min(clusters - wins, int(clusters * tolerance) + wins) + 1)
+            if estimate_gain(pass_fail(wins, losses, clusters), np.ones(clusters)).p_above(-tolerance) <= 0.05
+        )
+        assert size <= 0.051

@@ -17,6 +17,10 @@ class Estimate:
     centre: float
     error: float
     freedom: int
+    # By how much the squared error grows for each unit by which the true mean lies below `centre`.
+    growth: float = 0.0
+    # Set for a gain in which every cluster wins outright, ties or loses outright.
+    pass_fail_clusters: int = 0
 
     def interval(self, lowest: float, highest: float) -> tuple[float, float]:
         from scipy.special import stdtrit
@@ -26,10 +30,20 @@ class Estimate:
         return max(lowest, low), min(highest, high)
 
     def p_above(self, bound: float) -> float:
-        """The p-value of "the true mean is above `bound`"."""
-        from scipy.special import stdtr
+        """The p-value of "the true mean is above `bound`".
 
-        return float(stdtr(self.freedom, (bound - min(self.mean, self.centre)) / self.error))
+        It is a score test, with the error that the mean would have at `bound`. Where nearly all cases tie and the rest
+        lose, a sample with few losses also shows too little spread, and its own error would let it pass too often.
+        """
+        from scipy.special import bdtr, stdtr
+
+        distance = min(self.mean, self.centre) - bound
+        error = math.sqrt(self.error**2 + max(0.0, self.growth) * max(0.0, distance))
+        p_value, clusters = float(stdtr(self.freedom, -distance / error)), self.pass_fail_clusters
+        if clusters and self.mean <= 0 and -1 < bound < 0:
+            # Exact if no cluster can win, which is where few losses are too coarse for any approximation.
+            return max(p_value, float(bdtr(round(-self.mean * clusters), clusters, -bound)))
+        return p_value
 
 
 def estimate_gain(sums: Values, sizes: Values) -> Estimate:
@@ -37,9 +51,11 @@ def estimate_gain(sums: Values, sizes: Values) -> Estimate:
 
     One made-up win and one made-up loss stand for the rare large differences that a sample can miss.
     """
-    largest = float(np.abs(sums / sizes).max(initial=0))
+    changes = np.abs(sums / sizes)
+    largest = float(changes.max(initial=0))
     extreme = min(1.0, max(0.5, 2 * largest)) if largest > 1e-9 else 1.0
-    return _estimate(sums, sizes, [-extreme, extreme])
+    is_pass_fail = bool(np.all(np.minimum(changes, np.abs(changes - 1)) < 1e-9))
+    return replace(_estimate(sums, sizes, [-extreme, extreme]), pass_fail_clusters=len(sums) * is_pass_fail)
 
 
 def estimate_loss(sums: Values, sizes: Values) -> Estimate:
@@ -58,6 +74,7 @@ def _estimate(sums: Values, sizes: Values, made_up: list[float]) -> Estimate:
     all_sums = np.append(sums, np.multiply(made_up, typical))
     all_sizes = np.append(sizes, [typical] * len(made_up))
     centre = float(all_sums.sum() / all_sizes.sum())
-    error = math.sqrt(((all_sums - centre * all_sizes) ** 2).sum()) / float(all_sizes.sum())
+    residuals = (all_sums - centre * all_sizes) / all_sizes.sum()
+    error = math.sqrt((residuals**2).sum())
     mean = float(sums.sum() / sizes.sum()) if len(sizes) else 0.0
-    return Estimate(mean, centre, error, len(all_sums) - 1)
+    return Estimate(mean, centre, error, len(all_sums) - 1, -float((residuals**3).sum()) / error**2)
