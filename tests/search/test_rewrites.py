@@ -160,7 +160,7 @@ def test_instructions_in_a_file_are_tuned_like_inline_ones(tmp_path, server, pat
     assert evaltune.evaluate(result.best, workers=0).loss < 0.5
 
 
-def test_several_textual_axes_take_turns(tmp_path, server):
+def test_several_textual_axes_take_turns_while_none_gains(tmp_path, server):
     axes = {"textual": [{"path": "instructions.inline"}, {"path": "params.note"}]}
     (tmp_path / "app.py").write_text(
         "def answer(text, config):\n    return config.instructions + config.params['note']\n"

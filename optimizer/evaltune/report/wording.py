@@ -10,6 +10,7 @@ from evaltune.errors import counted
 
 OUTCOMES = {
     "lead": "new lead",
+    "closer": "closer",
     "dropped": "dropped",
     "over_ceiling": "over ceiling",
     "skipped": "skipped",

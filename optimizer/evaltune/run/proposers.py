@@ -24,6 +24,7 @@ from evaltune.search.proposers.listed import ListedProposer
 from evaltune.search.proposers.numeric import NumericProposer
 from evaltune.search.proposers.rewriter import Variant
 from evaltune.search.proposers.textual import FEEDBACK_CHARS, TextualProposer
+from evaltune.search.proposers.traces import text_path
 from evaltune.spec.credentials import is_secret_name
 from evaltune.spec.identity import digest
 from evaltune.spec.schema.base import validate
@@ -137,7 +138,9 @@ class Proposers:
             found.append(NumericProposer(spec, self.storage, context.ledger, name))
         if self._model:
             chars = _SMALL_FEEDBACK_CHARS if self._model.spec.provider == "local" else FEEDBACK_CHARS
-            found.append(TextualProposer(context, self._complete, chars, self._caller.keys))
+            fixed = {path: project.file.value(path) for path in map(text_path, project.spec.steps)}
+            fixed |= {"model.name": project.file.value("model.name")} if project.spec.model else {}
+            found.append(TextualProposer(context, self._complete, chars, self._caller.keys, fixed))
         if spec.axes.demos:
             show_truth = project.scorecard.truth_is_an_answer
             train, most = context.splits.train, spec.axes.demos.max

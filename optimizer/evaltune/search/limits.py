@@ -28,6 +28,8 @@ class TrialLimits(NamedTuple):
     wave: int
     # A phase that has scored no trial yet ends after this many.
     unscored: int = _UNLIMITED
+    # Whether the user has set `max_trials` or `patience`.
+    is_written: bool = False
 
 
 def cycles(spec: SearchSpec, planner: BudgetPlanner) -> Iterable[int]:
@@ -55,7 +57,8 @@ def phase_limits(spec: SearchSpec, phase: str, answers: float, moved_lead: bool 
         )
     trials = _default_trials(spec, phase, answers, moved_lead) if written.max_trials is None else written.max_trials
     wave = max(1, min(_WAVE, int(answers * _PHASE_SHARE / _ANSWERS_PER_TRIAL)))
-    return TrialLimits(trials, written.patience or trials, wave, written.patience or _MOST_UNSCORED)
+    is_written = written.max_trials is not None or written.patience is not None
+    return TrialLimits(trials, written.patience or trials, wave, written.patience or _MOST_UNSCORED, is_written)
 
 
 def planned_trials(spec: SearchSpec, answers: float) -> int:

@@ -9,6 +9,7 @@ from evaltune import events
 from evaltune.gateway.budget import CapReachedError
 from evaltune.metrics.scored import Scored
 from evaltune.rollouts.failures import may_be_mended, require_scores, total_failure
+from evaltune.search.challengers import ChallengerRace
 from evaltune.search.context import Context
 from evaltune.search.evidence import Evidence
 from evaltune.search.full_pass import FullPass
@@ -17,7 +18,6 @@ from evaltune.search.leaks import Leaks
 from evaltune.search.limits import cycles, has_stalled, phase_limits
 from evaltune.search.proposal import Lead, PhaseProposer, Proposal, Trial
 from evaltune.search.race import Race
-from evaltune.search.savings import SavingsRace
 from evaltune.search.selection import Selector
 from evaltune.search.unscored import UnscoredTrials
 from evaltune.spec.candidate import ORIGINAL, Candidate
@@ -48,7 +48,7 @@ class Search:
     def __init__(self, context: Context, proposers: Sequence[PhaseProposer]) -> None:
         self._context, self._proposers = context, proposers
         self._raw = context.spec.acceptance.rule == "raw"
-        race = Race if context.spec.goal == "quality" else SavingsRace
+        race = Race if context.spec.goal == "quality" else ChallengerRace
         self._selector: Selector = FullPass(context) if self._raw else race(context)
         self._gate = Gate(context)
         self._emit = context.events.emit
@@ -84,7 +84,8 @@ class Search:
             losses.append(loss := self._selector.lead.loss)
             # If an earlier run under a lower cap stopped in this cycle, the larger budget gets a cycle of its own.
             same_budget = planner.answer_budget <= answer_budget or self._raw
-            if not stop_reason and same_budget and (not accepted or has_stalled(self._context.spec, losses)):
+            moving = accepted or self._selector.has_challenger
+            if not stop_reason and same_budget and (not moving or has_stalled(self._context.spec, losses)):
                 stop_reason = "no_progress" if accepted else "no_move"
             self._emit(events.CycleCompleted(cycle=cycle, accepted=accepted, best_loss=loss, stop_reason=stop_reason))
             if stop_reason:
@@ -99,14 +100,17 @@ class Search:
         where: dict[str, Any] = {"cycle": cycle, "phase": phase}
         self._emit(events.PhaseStarted(**where))
         await proposer.begin(selector.lead, cycle, limits.max_trials)
-        count = accepted = unmoved = 0
+        count = used = accepted = unmoved = 0
         try:
-            while not selector.cap and (most := min(limits.wave, limits.max_trials - count, limits.patience - unmoved)):
-                if not (trials := await self._wave(proposer, most, where)):
+            while not selector.cap and (most := min(limits.wave, limits.max_trials - used, limits.patience - unmoved)):
+                parent, trials = await self._wave(proposer, most, where)
+                if not trials and not parent.shortfall:
                     break
                 for trial in trials:
                     count, accepted = count + 1, accepted + (trial.outcome == "lead")
-                    unmoved = 0 if trial.outcome == "lead" else unmoved + 1
+                    # A cheaper setting has a limit of its own, so that a hopeless one takes no trials from the lead.
+                    if limits.is_written or not parent.shortfall:
+                        used, unmoved = used + 1, 0 if trial.outcome in ("lead", "closer") else unmoved + 1
                 if self._unscored.count(phase) >= limits.unscored:
                     break
         except CapReachedError as reached:
@@ -115,16 +119,17 @@ class Search:
         self._emit(events.PhaseCompleted(**where, trials=count, accepted=accepted))
         return selector.cap or await self._check_stop_rules(accepted)
 
-    async def _wave(self, proposer: PhaseProposer, most: int, where: dict[str, Any]) -> list[Trial]:
+    async def _wave(self, proposer: PhaseProposer, most: int, where: dict[str, Any]) -> tuple[Lead, list[Trial]]:
+        """The trials, and the agent that they are changes to."""
         self._waves += 1
         selector, wave = self._selector, self._waves
         await selector.refresh(proposer.phase)
         self._emit(events.ProposeStarted(**where, wave=wave))
-        proposals = {next(self._trial_ids): proposal for proposal in await proposer.ask(selector.lead, most)}
+        raced = selector.parent
+        proposals = {next(self._trial_ids): proposal for proposal in await proposer.ask(raced, most)}
         self._emit(events.ProposeCompleted(**where, wave=wave, proposals=len(proposals)))
         for trial_id, proposal in proposals.items():
             self._emit(events.TrialStarted(trial_id=trial_id, **where, **_proposal_fields(proposal)))
-        raced = selector.lead
         trials = await selector.run(proposals, proposer.phase)
         self._unscored.note(proposer.phase, trials, raced)
         for trial in trials:
@@ -132,7 +137,7 @@ class Search:
             self._trials, self._accepted = self._trials + 1, self._accepted + (trial.outcome == "lead")
             losses: dict[str, Any] = {"baseline_loss": raced.loss, "best_loss": selector.lead.loss}
             self._emit(events.TrialCompleted(trial_id=trial.id, **where, **_trial_fields(trial), **losses))
-        return trials
+        return raced, trials
 
     async def _baseline(self) -> None:
         context = self._context

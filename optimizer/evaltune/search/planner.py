@@ -62,7 +62,7 @@ class BudgetPlanner:
         self._in_flight, self._runs_key = in_flight, f"paces/{lineage}"
         self._steps = 0
         self._original = self._lead = Spend(calls=1)
-        self._minutes_per_answer = 0.0
+        self._minutes_per_answer = self._shared = 0.0
         self.samples = Samples(0, 0)
         self._answers: float = UNCAPPED_ANSWERS
         # For each earlier run under a lower cap: its last step and its `answer_budget`.
@@ -100,8 +100,9 @@ class BudgetPlanner:
             self.samples = Samples(*map(max, self.samples, map(int, choose()[:2])))
         self._set_aside()
 
-    def reprice(self, lead: Sequence[Scored]) -> None:
-        self._lead = self._price(lead)
+    def reprice(self, lead: Sequence[Scored], shared: float = 0.0) -> None:
+        """`shared` is the share of the lead's price that goes to calls which the original makes too."""
+        self._lead, self._shared = self._price(lead), shared
         self._set_aside()
 
     @contextmanager
@@ -141,7 +142,9 @@ class BudgetPlanner:
 
     @property
     def _pair(self) -> Spend:
-        return self._timed(self._original).plus(self._timed(self._lead))
+        # A shared step is paid for once. Each side is still one call of the target, and waits as long.
+        shared = Spend(tokens=self._lead.tokens, usd=self._lead.usd).times(self._shared)
+        return self._timed(self._original).plus(self._timed(self._lead)).plus(shared, -1)
 
     def _recall_runs(self) -> list[list[float]]:
         runs = [] if self._ledger.fresh else self._ledger.recall_earlier(self._runs_key)

@@ -13,6 +13,16 @@ from evaltune.spec.candidate import Candidate
 
 
 @dataclass(frozen=True)
+class Shortfall:
+    """Marks a candidate that would be cheaper or faster than the lead, and is being tuned to regain its quality."""
+
+    # Its changes other than texts and demos.
+    settings: Mapping[str, Any]
+    # The results that it has to match.
+    original_scores: Sequence[Scored]
+
+
+@dataclass(frozen=True)
 class Lead:
     """The best candidate so far, judged on train cases only."""
 
@@ -24,6 +34,8 @@ class Lead:
     loss: float
     # Its estimated gain over the original. Under a goal of cost or latency, its expected saving.
     standing: float = 0.0
+    # Never set for a proposer of the user's, which always builds on the lead itself.
+    shortfall: Shortfall | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,8 @@ class Proposal:
     replies: tuple[str, ...] = ()
 
 
-Outcome = Literal["lead", "dropped", "over_ceiling", "skipped", "cut_short"]
+# "closer" is for a trial that improves a candidate with a `Shortfall`, but not yet enough to lead.
+Outcome = Literal["lead", "closer", "dropped", "over_ceiling", "skipped", "cut_short"]
 
 
 @dataclass

@@ -25,6 +25,7 @@ from evaltune.search.planner import FIRST_BATCH
 from evaltune.search.proposal import Trial
 from evaltune.search.racer import Racer
 from evaltune.search.selection import Selector
+from evaltune.search.shared_steps import own_bill, shared_share
 from evaltune.search.window import CaseWindow
 from evaltune.spec.candidate import ORIGINAL, Candidate
 from evaltune.spec.cases import Case
@@ -66,6 +67,7 @@ class Race(Selector):
         self._disqualified: Racer | None = None
         self._raced = False
         self._min_sample = FIRST_BATCH
+        self._shared = 1.0
 
     @property
     def _reference(self) -> Candidate:
@@ -96,7 +98,9 @@ class Race(Selector):
         return min_sample
 
     async def decide(self, trials: Sequence[Trial], phase: str) -> None:
-        racers = [self._enter(trial, self._history[phase]) for trial in trials]
+        await self._settle([self._enter(trial, self._history[phase]) for trial in trials], phase)
+
+    async def _settle(self, racers: Sequence[Racer], phase: str) -> None:
         while True:
             await self._race(racers, phase)
             winner = max(filter(self._wins, racers), key=lambda racer: racer.trial.standing or 0, default=None)
@@ -109,14 +113,20 @@ class Race(Selector):
         if winner:
             winner.trial.outcome = "lead"
             self._promote(winner)
-            self._context.planner.reprice(self.lead.scores)
+            self._reprice(winner)
+
+    def _reprice(self, racer: Racer) -> None:
+        shared = shared_share(racer.pairs)
+        # A lead shares with the original only the steps that every lead before it did.
+        self._shared = shared if self._reference is ORIGINAL else min(self._shared, shared)
+        self._context.planner.reprice(self.lead.scores, self._shared)
 
     def finish(self) -> Sequence[Guard]:
         """If only a trial with a collapse beat the original, it goes to the gate, so that the verdict says why."""
         if self.lead.candidate.patch or not (racer := self._disqualified):
             return ()
         self._set_lead(racer.trial.candidate, racer.trial.scores, self._standing(racer))
-        self._context.planner.reprice(self.lead.scores)
+        self._reprice(racer)
         return racer.collapsed
 
     async def _race(self, racers: Sequence[Racer], phase: str) -> None:
@@ -218,7 +228,7 @@ class Race(Selector):
             trial = racer.trial
             for before, after in pairs:
                 trial.scores.append(after)
-                trial.bill = trial.bill.plus(after.bill)
+                trial.bill = trial.bill.plus(own_bill(before, after))
                 if before.case.id not in known:
                     trial.bill = trial.bill.plus(before.bill)
             racer.pairs += pairs

@@ -42,7 +42,7 @@ def _saving_error(pairs: Sequence[Pair], spec: SearchSpec) -> float:
     return stdev(misses) * math.sqrt(len(pairs)) / before if before and len(pairs) > 1 else 0.0
 
 
-class _Tradeoff(NamedTuple):
+class Tradeoff(NamedTuple):
     """What a trial saves and loses, compared with the original."""
 
     saving: float
@@ -81,7 +81,7 @@ class SavingsRace(Race):
         if self.lead.candidate is ORIGINAL:
             await super()._extend(count, phase)
 
-    def _tradeoff(self, racer: Racer) -> _Tradeoff:
+    def _tradeoff(self, racer: Racer) -> Tradeoff:
         assert racer.measured
         spec, pairs = self._context.spec, racer.pairs
         gain, error = racer.measured.gain, racer.measured.error
@@ -91,7 +91,7 @@ class SavingsRace(Race):
         gate_error = error * math.sqrt(len(pairs) / max(1, self._context.planner.samples.gate))
         needed = _NORMAL.inv_cdf(1 - spec.acceptance.alpha) * gate_error
         slack = gain + (spec.tolerance or 0)
-        return _Tradeoff(saving(pairs, spec), _saving_error(pairs, spec), slack, error, gate_error, needed)
+        return Tradeoff(saving(pairs, spec), _saving_error(pairs, spec), slack, error, gate_error, needed)
 
     def _standing(self, racer: Racer) -> float:
         tradeoff = self._tradeoff(racer)
@@ -117,7 +117,7 @@ class SavingsRace(Race):
         return not any(guard.red for guard in check_guards(racer.pairs, context.spec, context.loss))
 
     @staticmethod
-    def _clears(tradeoff: _Tradeoff, bar: float, shift: float) -> bool:
+    def _clears(tradeoff: Tradeoff, bar: float, shift: float) -> bool:
         return tradeoff.worth(shift) > bar + SMALLEST_SAVING * tradeoff.chance(shift)
 
     def _promote(self, racer: Racer) -> None:

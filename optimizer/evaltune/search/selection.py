@@ -20,6 +20,16 @@ class Selector:
         # Set once a cap has ended the search.
         self.cap: str | None = None
 
+    @property
+    def parent(self) -> Lead:
+        """What the proposals of this wave change."""
+        return self.lead
+
+    @property
+    def has_challenger(self) -> bool:
+        """Whether another cycle has a cheaper setting to tune, even if the lead has not moved."""
+        return False
+
     async def baseline(self) -> None:
         raise NotImplementedError
 

@@ -71,7 +71,8 @@ class DemosProposer(PhaseProposer):
         """Expected answers where they can be shown, and else the lead's own best ones."""
         outputs = {
             scored.case.id: scored.answers[0].text
-            for scored in lead.scores
+            # A cheaper setting learns from the original's answers.
+            for scored in (*lead.scores, *(lead.shortfall.original_scores if lead.shortfall else ()))
             if (self._loss.quality(scored) or 0) >= _GOOD_ENOUGH_TO_SHOW
         }
         usable = {}

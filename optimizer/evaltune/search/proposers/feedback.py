@@ -1,7 +1,7 @@
 """What the Critic is told about an attempt. Its size is bounded whatever the cases hold."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, zip_longest
 
 import orjson
@@ -9,8 +9,11 @@ import orjson
 from evaltune.metrics.loss import Loss
 from evaltune.metrics.scored import NO_LABEL, Scored
 from evaltune.search.ceilings import mean_latency_ms, mean_usd
+from evaltune.search.proposers.traces import Traces, describe_step_costs, steps_of
 
 _MOST_CASES = 20
+# A case with its steps is several times as long, and says more.
+_MOST_TRACED_CASES = 8
 _SHORTEST_CASE_CHARS = 1200
 _MOST_CONFUSIONS = 12
 _LONGEST_LABEL = 60
@@ -22,7 +25,8 @@ def failing(scores: Sequence[Scored], loss: Loss) -> list[Scored]:
     return [scored for quality, scored in sorted(rated, key=lambda item: item[0]) if quality < 1 - 1e-9]
 
 
-def describe_quality(scores: Sequence[Scored], loss: Loss, chars: int) -> str:
+def describe_quality(scores: Sequence[Scored], loss: Loss, chars: int, texts: Mapping[str, str]) -> str:
+    """`texts` are the agent's, which the Critic has been shown already."""
     metrics = loss.metrics(scores)
     deciding = {
         key: value for key, value in metrics.items() if key.split(".")[0] in loss.weights or key in loss.weights
@@ -32,7 +36,7 @@ def describe_quality(scores: Sequence[Scored], loss: Loss, chars: int) -> str:
     if deciding:
         lines.append(f"The weakest is {min(deciding, key=deciding.__getitem__)}.")
     failed = failing(scores, loss)
-    sections = ["\n".join(lines), _confusions(scores), _cases(failed, chars)]
+    sections = ["\n".join(lines), _confusions(scores), _cases(failed, chars, Traces(texts))]
     return "\n\n".join(filter(None, sections))
 
 
@@ -51,7 +55,15 @@ def describe_expense(scores: Sequence[Scored]) -> str:
         f"Tool {name}: {len(sizes) / count:.1f} calls and about {sum(sizes) / count / 4:.0f} result tokens a case."
         for name, sizes in sorted(results.items())
     ]
-    return "\n".join(lines)
+    return "\n".join(lines + describe_step_costs(scores))
+
+
+def describe_texts(texts: Mapping[str, str], models: Mapping[str, str], chars: int) -> str:
+    blocks = []
+    for path, text in texts.items():
+        model = f' model="{models[path]}"' if models.get(path) else ""
+        blocks.append(f'<other path="{path}"{model}>\n{clipped(text, chars // len(texts))}\n</other>')
+    return "\n".join(["The agent's other texts:", *blocks]) if blocks else ""
 
 
 def clipped(text: str, chars: int) -> str:
@@ -73,7 +85,7 @@ def _confusions(scores: Sequence[Scored]) -> str:
     return "\n".join(["Confusion counts:", *lines]) if lines else ""
 
 
-def _cases(failed: Sequence[Scored], chars: int) -> str:
+def _cases(failed: Sequence[Scored], chars: int, traces: Traces) -> str:
     if not failed:
         return ""
     by_label: dict[str | None, list[Scored]] = defaultdict(list)
@@ -82,9 +94,10 @@ def _cases(failed: Sequence[Scored], chars: int) -> str:
     # Labels take turns, so that one kind of mistake cannot fill the sample.
     varied = [scored for scored in chain(*zip_longest(*by_label.values())) if scored]
     shown: list[str] = []
-    for scored in varied[:_MOST_CASES]:
-        fields = list(_fields(scored))
-        each = max(_SHORTEST_CASE_CHARS, chars // min(len(varied), _MOST_CASES)) // max(2, len(fields) // 2)
+    most = _MOST_TRACED_CASES if any(map(steps_of, varied)) else _MOST_CASES
+    for scored in varied[:most]:
+        fields = list(_fields(scored, traces))
+        each = max(_SHORTEST_CASE_CHARS, chars // min(len(varied), most)) // max(2, len(fields) // 2)
         text = clipped("\n".join(f"{name}: {clipped(value, each)}" for name, value in fields), chars // 2)
         if sum(map(len, shown)) + len(text) > chars:
             break
@@ -93,9 +106,10 @@ def _cases(failed: Sequence[Scored], chars: int) -> str:
     return "\n".join([f"{len(shown)} of the {len(failed)} cases that lost points:", *cases])
 
 
-def _fields(scored: Scored) -> Iterator[tuple[str, str]]:
+def _fields(scored: Scored, traces: Traces) -> Iterator[tuple[str, str]]:
     for turn, answer in zip(scored.case.turns, scored.answers, strict=True):
         yield "input", turn.input
+        yield from traces.fields(answer.steps, turn.input)
         for use in answer.tools:
             yield f"called {use.name}", f"{orjson.dumps(use.args).decode()} -> {use.error or use.result}"
         yield "answer", answer.text

@@ -1,6 +1,7 @@
 """What the user's code fills into a text, in the common template syntaxes."""
 
 import string
+from collections.abc import Callable
 
 import regex
 
@@ -42,9 +43,9 @@ def placeholders(text: str) -> list[str]:
     return list(_PLACEHOLDER.findall(text))
 
 
-def placeholder_change(new: str, old: str) -> str | None:
+def placeholder_change(new: str, old: str, find: Callable[[str], list[str]] = placeholders) -> str | None:
     """Such as "drops {{name}}". One with a name may move or be repeated."""
-    before, after = placeholders(old), placeholders(new)
+    before, after = find(old), find(new)
     if not before:
         # In a text that is no template, this is an empty object.
         after = [each for each in after if each != "{}"]

@@ -1,8 +1,9 @@
 """The Critic and the Applier: two calls that turn failures into a new text."""
 
-from collections.abc import Awaitable, Callable, Mapping
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from evaltune.models.calls import FREE, Bill
 from evaltune.models.chat import Completion, Message, Prompt
@@ -10,6 +11,7 @@ from evaltune.models.json_text import sole_object
 from evaltune.models.schemas import record
 from evaltune.search.proposers.language import changes_language
 from evaltune.search.proposers.placeholders import escaping_rule, placeholder_change, placeholders
+from evaltune.spec.step_templates import fixed_parts, variables
 
 # What tells a call from identical ones: the step, and the call's number in it.
 Variant = tuple[int, int]
@@ -32,6 +34,14 @@ the text is tested on other cases.
 Reply with one JSON object: {{"gradient": "what to change and why, in under 250 words", "done": false}}
 Set "done" to true only if no change to this text could help."""
 
+_BLAME = """
+
+The agent has several texts. First find where the trouble starts: a step that is given bad input is not to blame. \
+If it starts with one of these texts, and not with the one in <text>, begin the gradient with that path and a colon, \
+and say what to change in that text instead: {paths}"""
+
+_VARIABLES = "In a step's prompt, {{name}} marks a part that the program fills in for each call."
+
 _APPLIER = """\
 You edit one text that steers an LLM agent. Apply the feedback to the text, and change nothing else.
 
@@ -50,6 +60,13 @@ _AIMS = {
 }
 _CRITIQUE = record(gradient={"type": "string"}, done={"type": "boolean"})
 _EDIT = record(new_text={"type": "string"}, summary={"type": "string"})
+_ENVIRONMENT_VARIABLE = re.compile(r"\$+\{[^{}\n]*\}?")
+
+
+class Critique(NamedTuple):
+    gradient: str
+    # Nothing more is to be gained from the text that was asked about.
+    done: bool
 
 
 class UnusableError(Exception):
@@ -68,26 +85,29 @@ class Rewriter:
     suspect: list[Variant] = field(default_factory=list)
     _calls: int = 0
 
-    async def criticize(self, path: str, text: str, feedback: str, goal: str) -> str | None:
-        """The gradient, or None if the Critic sees nothing more to gain."""
+    async def criticize(self, path: str, text: str, feedback: str, goal: str, others: Sequence[str] = ()) -> Critique:
+        """`others` are the paths of the texts that the Critic may blame instead."""
+        system = _CRITIC.format(aim=_AIMS[goal]) + _BLAME.format(paths=", ".join(others)) * bool(others)
         request = f"The text is the agent's `{path}`:\n<text>\n{text}\n</text>\n\n{feedback}"
-        reply = await self._ask("Critic", _CRITIC.format(aim=_AIMS[goal]), request, _CRITIQUE, _GRADIENT_CHARS)
+        reply = await self._ask("Critic", system, request, _CRITIQUE, _GRADIENT_CHARS)
         if reply.get("done") is True:
-            return None
+            return Critique(reply["gradient"], done=True)
         if not reply["gradient"].strip():
             raise UnusableError("the Critic's gradient is empty")
         self.suspect.pop()
-        return str(reply["gradient"])
+        return Critique(reply["gradient"], done=False)
 
-    async def apply(self, text: str, gradient: str, max_chars: int) -> tuple[str, str]:
+    async def apply(self, text: str, gradient: str, max_chars: int, *, is_step: bool = False) -> tuple[str, str]:
         """The new text and a summary of the edit."""
         rules = ""
         if len(text) > 0.7 * max_chars:
             rules += f"\n- It has {len(text)} now, so tighten it: merge or cut as much as you add."
-        if kept := dict.fromkeys(placeholders(text)):
+        if is_step and variables(text):
+            rules += f"\n- {_VARIABLES}"
+        if kept := dict.fromkeys(_step_placeholders(text) if is_step else placeholders(text)):
             rules += f"\n- Keep these placeholders exactly as they are: {', '.join(kept)}"
         rules += "\n- Add no placeholder or template variable of your own, such as {name}, {{name}} or ${name}."
-        if escaping := escaping_rule(text):
+        if not is_step and (escaping := escaping_rule(text)):
             rules += f"\n- {escaping}"
         system = _APPLIER.format(max_chars=max_chars, rules=rules)
         request = f"<text>\n{text}\n</text>\n\n<feedback>\n{gradient}\n</feedback>"
@@ -95,6 +115,9 @@ class Rewriter:
         if changes_language(reply["new_text"], text):
             reply = await self._ask("Applier", system, f"{request}\n\n{_WRONG_LANGUAGE}", _EDIT, max_chars + 300)
         summary = " ".join(str(reply.get("summary") or "").split())
+        if is_step:
+            # Programs often strip their prompt, and would then not send the text that was proved.
+            return text.replace(text.strip(), reply["new_text"].strip()), summary
         return reply["new_text"], summary
 
     async def _ask(self, role: str, system: str, request: str, schema: Mapping[str, Any], chars: int) -> dict[str, Any]:
@@ -117,14 +140,26 @@ class Rewriter:
         raise UnusableError(f"the {role}'s reply is not usable: {cause}")
 
 
-def flaw(new: str, old: str, max_chars: int) -> str | None:
+def explain_variables(steps: Mapping[str, str]) -> str:
+    """For the Critic. `steps` holds the prompts of the steps, by path."""
+    found = {path: dict.fromkeys(f"{{{{{name}}}}}" for name in variables(text)) for path, text in steps.items()}
+    lists = [f"`{path}` must keep {', '.join(names)}." for path, names in found.items() if names]
+    return " ".join([_VARIABLES, *lists]) if lists else ""
+
+
+def _step_placeholders(text: str) -> list[str]:
+    """A step's prompt is as the program sends it, so any other braces or percent signs in it are plain text."""
+    return [*(f"{{{{{name}}}}}" for name in variables(text)), *_ENVIRONMENT_VARIABLE.findall(text)]
+
+
+def flaw(new: str, old: str, max_chars: int, *, is_step: bool = False) -> str | None:
     """Why a rewrite must not be tried. It is never repaired: a text cut to fit is not what was meant."""
-    if not new.strip():
+    if not ("".join(fixed_parts(new)) if is_step else new).strip():
         return "the rewrite is empty"
     if new.split() == old.split():
         return "the rewrite is unchanged"
     if len(new) > max_chars:
         return f"the rewrite has {len(new)} characters, and max_chars is {max_chars}"
-    if change := placeholder_change(new, old):
+    if change := placeholder_change(new, old, _step_placeholders if is_step else placeholders):
         return f"the rewrite {change}"
     return "the rewrite is in another language or script" if changes_language(new, old) else None

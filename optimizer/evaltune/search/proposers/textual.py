@@ -1,8 +1,11 @@
-"""The textual phase: each axis has a chain of rewrites, and the chains take turns."""
+"""The textual phase: each axis has a chain of rewrites, and each trial goes to the text that is most to blame."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import orjson
 
 from evaltune.gateway.budget import Spend
 from evaltune.metrics.scored import Scored
@@ -11,20 +14,25 @@ from evaltune.search.context import Context
 from evaltune.search.planner import FIRST_BATCH
 from evaltune.search.proposal import Lead, PhaseProposer, Proposal, Trial
 from evaltune.search.proposers import feedback
-from evaltune.search.proposers.rewriter import Complete, Rewriter, UnusableError, Variant, flaw
+from evaltune.search.proposers.blame import Blame, blamed
+from evaltune.search.proposers.rewriter import Complete, Rewriter, UnusableError, Variant, explain_variables, flaw
+from evaltune.search.proposers.traces import calls_with, step_of, steps_of
 from evaltune.spec.identity import digest
-from evaltune.spec.schema.search import TextualAxis
 
 _ATTEMPTS_RECALLED = 6
 FEEDBACK_CHARS = 24_000
+# Of a text that no failing case was seen to use, beside 1 for one that all of them use.
+_LEAST_WEIGHT = 0.05
 
 
-@dataclass(eq=False)
-class _Chain:
-    axis: TextualAxis
+@dataclass
+class _Chains:
+    """The rewrites so far for one agent: the lead, or a cheaper setting that falls short."""
+
+    blame: Blame
     attempts: deque[str] = field(default_factory=lambda: deque(maxlen=_ATTEMPTS_RECALLED))
-    # Under `chain: momentum`: the last attempt's text and results, if it lost.
-    last_lost: tuple[str, Sequence[Scored]] | None = None
+    # Under `chain: momentum`, by path: the last attempt's text and results, if it lost.
+    last_lost: dict[str, tuple[str, Sequence[Scored]]] = field(default_factory=dict)
 
 
 class TextualProposer(PhaseProposer):
@@ -36,67 +44,93 @@ class TextualProposer(PhaseProposer):
         complete: Complete,
         feedback_chars: int = FEEDBACK_CHARS,
         keys: Mapping[Variant, str] | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
-        """`keys` gives the ledger key of each call that `complete` has made."""
-        self._keys = {} if keys is None else keys
+        """`keys` gives the ledger key of each call that `complete` has made.
+
+        `settings` holds the original's `model.name` and the prompts of its steps, whether or not they are axes.
+        """
+        self._keys, self._settings = {} if keys is None else keys, settings or {}
         self._context, self._complete, self._feedback_chars = context, complete, feedback_chars
-        self._chains = {axis.path: _Chain(axis) for axis in context.spec.axes.textual}
-        self._turns = deque(self._chains.values())
+        self._max_chars = {axis.path: axis.max_chars for axis in context.spec.axes.textual}
+        self._by_settings: dict[str, _Chains] = defaultdict(self._new_chains)
+        self._phase_trials = 0
+        # Of the agent that the last rewrite was for.
+        self._standing = 0.0
+        self._chains = self._by_settings[digest({})]
         self._asked: set[str] = set()
         self._tries: Counter[str] = Counter()
         # Texts that failed on every case, and how. That is not chance, so they are not raced again.
         self._broken: dict[str, str | None] = {}
 
     async def begin(self, lead: Lead, cycle: int, trials: int) -> None:
-        # Chains that were done get another turn, behind those that were still waiting for theirs.
-        self._turns.extend(chain for chain in self._chains.values() if chain not in self._turns)
-        for chain in self._turns:
-            chain.last_lost = None
+        self._phase_trials = trials
+        for chains in self._by_settings.values():
+            chains.blame.begin(trials)
+            chains.last_lost.clear()
 
     async def ask(self, lead: Lead, most: int) -> list[Proposal]:
-        while self._turns:
-            chain = self._turns.popleft()
-            if proposal := await self._step(chain, lead):
-                self._turns.append(chain)
+        goal = "quality" if lead.shortfall else self._context.spec.goal
+        chains = self._chains = self._by_settings[digest(dict(lead.shortfall.settings) if lead.shortfall else {})]
+        telling = feedback.failing(lead.scores, self._context.loss) if goal == "quality" else lead.scores
+        weights = self._weights(lead, telling, goal)
+        while telling and (suspects := chains.blame.suspects(weights)):
+            if proposal := await self._step(lead, goal, *suspects):
                 return [proposal]
+            chains.blame.finish(suspects[0])
         return []
 
     async def tell(self, trial: Trial) -> None:
-        proposal = trial.proposal
-        chain = self._chains[proposal.axis or ""]
+        proposal, chains = trial.proposal, self._chains
+        path, kept = proposal.axis or "", trial.outcome in ("lead", "closer")
+        chains.blame.record(path, self._clear_gain(trial) if kept else 0.0)
         if is_unscored(trial.scores):
             self._broken[digest(dict(proposal.changes))] = trial.problem
         summary = feedback.clipped(proposal.summary or "a rewrite", 300)
+        summary = f"{path}: {summary}" if len(self._max_chars) > 1 else summary
         problem = feedback.clipped(" ".join((trial.problem or "").split()), 600)
         if trial.gain is None:
-            chain.attempts.append(f"- {summary}: not tried, because {problem}")
+            chains.attempts.append(f"- {summary}: not tried, because {problem}")
             return
-        verdict = {"lead": "kept", "over_ceiling": "too dear or too slow"}.get(trial.outcome, "lost")
+        verdict = "kept" if kept else "too dear or too slow" if trial.outcome == "over_ceiling" else "lost"
         result = f"{verdict}, loss {-trial.gain:+.3f} on {len(trial.scores)} cases"
-        chain.attempts.append(f"- {summary}: {result}" + f". Error: {problem}" * bool(problem))
-        momentum = self._context.spec.textual_phase.chain == "momentum"
-        follows = momentum and trial.outcome != "lead" and not is_unscored(trial.scores)
-        chain.last_lost = (proposal.changes[chain.axis.path], trial.scores) if follows else None
+        chains.attempts.append(f"- {summary}: {result}" + f". Error: {problem}" * bool(problem))
+        chains.last_lost.pop(path, None)
+        if self._context.spec.textual_phase.chain == "momentum" and not kept and not is_unscored(trial.scores):
+            chains.last_lost[path] = proposal.changes[path], trial.scores
 
-    async def _step(self, chain: _Chain, lead: Lead) -> Proposal | None:
-        context, axis = self._context, chain.axis
-        if context.spec.goal == "quality" and not feedback.failing(lead.scores, context.loss):
-            return None
-        text, scores = chain.last_lost or (lead.values[axis.path], lead.scores)
-        shown = self._feedback(chain, scores)
+    def _new_chains(self) -> _Chains:
+        blame = Blame(self._max_chars)
+        blame.begin(self._phase_trials)
+        return _Chains(blame)
+
+    def _clear_gain(self, trial: Trial) -> float:
+        """The race is lenient, so taking the lead does not show that the right text was changed."""
+        if trial.outcome == "lead" and self._context.spec.goal != "quality":
+            return max(0.0, (trial.standing or 0.0) - self._standing)
+        return max(0.0, (trial.gain or 0.0) - (trial.error or 0.0))
+
+    async def _step(self, lead: Lead, goal: str, path: str, *others: str) -> Proposal | None:
+        """Asks the Critic about the text at `path`. None if there is nothing to try for it."""
+        context, last_lost, self._standing = self._context, self._chains.last_lost, lead.standing
+        text, scores = last_lost.get(path) or (lead.values[path], lead.scores)
+        shown = self._feedback(replace(lead, values={**lead.values, path: text}, scores=scores), path, goal)
         # The Critic has answered this very prompt before, so the chain would repeat itself.
-        if (question := digest(axis.path, text, shown)) in self._asked:
+        if (question := digest(path, text, shown)) in self._asked:
             return None
         self._asked.add(question)
         rewriter, gradient, summary = Rewriter(self._complete, len(self._asked)), None, None
         # A rewrite that there is no money to race is not worth asking for.
         with context.planner.step(min(len(lead.scores), FIRST_BATCH), Spend(calls=2)):
             try:
-                gradient = await rewriter.criticize(axis.path, text, shown, context.spec.goal)
-                if gradient is None:
+                gradient, done = await rewriter.criticize(path, text, shown, goal, others)
+                if other := blamed(gradient, others):
+                    path, text = other, lead.values[other]
+                elif done:
                     return None
-                new_text, summary = await rewriter.apply(text, gradient, axis.max_chars)
-                changes, skipped = {axis.path: new_text}, flaw(new_text, text, axis.max_chars)
+                max_chars, is_step = self._max_chars[path], bool(step_of(path))
+                new_text, summary = await rewriter.apply(text, gradient, max_chars, is_step=is_step)
+                changes, skipped = {path: new_text}, flaw(new_text, text, max_chars, is_step=is_step)
             except UnusableError as error:
                 changes, skipped = {}, str(error)
         if problem := self._broken.get(digest(changes)):
@@ -107,12 +141,54 @@ class TextualProposer(PhaseProposer):
             skipped = "this text has lost twice"
         replies = tuple(self._keys[variant] for variant in rewriter.suspect if variant in self._keys)
         is_rerun = self._tries[agent] > 1
-        return Proposal(changes, summary, axis.path, gradient, skipped, is_rerun, rewriter.bill, replies=replies)
+        return Proposal(changes, summary, path, gradient, skipped, is_rerun, rewriter.bill, replies=replies)
 
-    def _feedback(self, chain: _Chain, scores: Sequence[Scored]) -> str:
-        sections = [feedback.describe_quality(scores, self._context.loss, self._feedback_chars)]
-        if self._context.spec.goal != "quality":
-            sections.insert(0, feedback.describe_expense(scores))
-        if chain.attempts:
-            sections.append("\n".join(["Earlier attempts, oldest first (a lower loss is better):", *chain.attempts]))
-        return "\n\n".join(sections)
+    def _weights(self, lead: Lead, scores: Sequence[Scored], goal: str) -> dict[str, float]:
+        """How much each text can matter: by the failing cases that ran its step, or by that step's expense."""
+        weights = dict.fromkeys(self._max_chars, 1.0)
+        changed = {path.split(".")[1] for path in lead.candidate.patch if path.startswith("steps.")}
+        for path in filter(step_of, weights if any(map(steps_of, scores)) else ()):
+            calls = [calls_with(path, "", scored) for scored in scores]
+            if goal == "quality":
+                # A cheaper setting of one step most likely fails in that step.
+                unchanged = lead.shortfall and changed and step_of(path) not in changed
+                share = sum(map(bool, calls)) / len(scores) / (4 if unchanged else 1)
+            else:
+                unit = "seconds" if goal == "latency" else "usd"
+                whole = sum(getattr(step, unit) for scored in scores for step in steps_of(scored))
+                share = sum(getattr(step, unit) for steps in calls for step in steps) / (whole or 1)
+            weights[path] = max(_LEAST_WEIGHT, share)
+        return weights
+
+    def _feedback(self, lead: Lead, path: str, goal: str) -> str:
+        values, scores, loss = {**self._settings, **lead.values}, lead.scores, self._context.loss
+        texts = {key: text for key, text in values.items() if key in self._max_chars or step_of(key)}
+        others, chars = {key: text for key, text in texts.items() if key != path}, self._feedback_chars
+        sections = []
+        if others or lead.shortfall or any(map(steps_of, scores)):
+            models = {key: _models(key, text, scores, values.get("model.name")) for key, text in texts.items()}
+            sections.append(f"It is written for the model {models[path]}." * bool(models[path]))
+            sections.append(feedback.describe_texts(others, models, chars // 2))
+            chars -= min(len(sections[-1]), chars // 2)
+        sections.append(explain_variables({key: text for key, text in texts.items() if step_of(key)}))
+        if shortfall := lead.shortfall:
+            sections.append(
+                f"To be cheaper or faster, the agent now runs with {orjson.dumps(dict(shortfall.settings)).decode()}. "
+                f"That stays. Before, it scored {1 - loss.of(shortfall.original_scores):.2f}. "
+                "Make up the difference in as few words as will do."
+            )
+            # What the original gets right is known to be within reach. The last cases are shown first.
+            reference = {scored.case.id: loss.quality(scored) or 0 for scored in shortfall.original_scores}
+            scores = sorted(scores, key=lambda scored: reference.get(scored.case.id, 0.5))
+        if goal != "quality":
+            sections.append(feedback.describe_expense(scores))
+        sections.append(feedback.describe_quality(scores, loss, chars, texts))
+        if attempts := self._chains.attempts:
+            sections.append("\n".join(["Earlier attempts, oldest first (a lower loss is better):", *attempts]))
+        return "\n\n".join(filter(None, sections))
+
+
+def _models(path: str, text: str, scores: Sequence[Scored], default: str | None) -> str:
+    """Those that were seen to be sent the text. `default` is the one in the agent file."""
+    seen = {step.model for scored in scores for step in calls_with(path, text, scored)}
+    return ", ".join(sorted(seen)) or ("" if step_of(path) else default or "")
