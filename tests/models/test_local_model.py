@@ -205,7 +205,7 @@ def test_a_bad_name_names_the_fix(gguf_repo, name, fix):
 
 
 def test_a_model_of_the_wrong_kind_is_refused():
-    with pytest.raises(InputError, match="its architecture is bert, not llama"):
+    with pytest.raises(InputError, match="its architecture is bert, not llama or smollm3"):
         start(local.DEFAULT_EMBEDDING_MODEL)
 
 

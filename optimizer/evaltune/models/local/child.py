@@ -71,6 +71,8 @@ def server_params(weights: str, api_key: str, embeddings: bool) -> Any:
     else:
         params.n_ctx = CHAT_CONTEXT_TOKENS
         params.cache_ram_mib = PREFIX_CACHE_MIB
+        # On a CPU, thinking takes minutes for each answer.
+        params.default_template_kwargs = {"enable_thinking": "false"}
         # Stored prefixes are searched only for a prompt that shares less than this with the last one.
         # At the default of 0.1, a shared system prompt is enough to have the demos read again.
         params.slot_prompt_similarity = 0.9
