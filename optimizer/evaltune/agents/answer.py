@@ -54,6 +54,8 @@ class Answer:
     read: Sequence[list[str]] | None = None
     # In the order in which the program made them.
     steps: tuple[Step, ...] = ()
+    # Whether the model's last reply ended at `max_tokens`.
+    cut_off: bool = False
 
 
 class Agent(Protocol):

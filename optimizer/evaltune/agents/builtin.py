@@ -26,6 +26,7 @@ class _Conversation:
     uses: list[ToolUse] = field(default_factory=list)
     # An ordered set, over all turns.
     retrieved: dict[str, None] = field(default_factory=dict)
+    cut_off: bool = False
 
 
 class BuiltInAgent:
@@ -61,7 +62,8 @@ class BuiltInAgent:
                 text, failure = await self._reply(turn.input, conversation)
             except ToolFailedError as error:
                 text, failure = "", error.failure
-            answers.append(Answer(text, tuple(conversation.uses), tuple(conversation.retrieved), failure))
+            uses, retrieved = tuple(conversation.uses), tuple(conversation.retrieved)
+            answers.append(Answer(text, uses, retrieved, failure, cut_off=conversation.cut_off))
         return tuple(answers)
 
     async def _reply(self, question: str, conversation: _Conversation) -> tuple[str, Failure | None]:
@@ -76,6 +78,7 @@ class BuiltInAgent:
             prompt = Prompt(self._system, messages, len(self._demos), schema, offers)
             completion = await self._model.complete(caller, prompt, "agent")
             messages.append(completion.message)
+            conversation.cut_off = completion.cut_off
             if completion.failure or not completion.tool_requests:
                 return self._finish(completion)
             if calls < self._max_turns:

@@ -14,7 +14,7 @@ from evaltune.report.wording import (
     cost_sentence,
 )
 from evaltune.run.checks.estimate import require_budget
-from evaltune.run.full_pass import FullPassRunner, spread_first
+from evaltune.run.full_pass import checked_runner, spread_first
 from evaltune.run.options import Options
 from evaltune.run.paid import Paid, paid_by
 from evaltune.run.project import Project
@@ -77,9 +77,7 @@ async def evaluate(file: AgentFile, options: Options) -> Evaluation:
     await require_budget(project, cases, len({case.group for case in cases}), "one pass over the cases")
     seen = tuned_on([project], cases, options.output)
     async with one_off("eval", [project], options) as gateway:
-        runner = FullPassRunner(
-            project.agent_for, project.scorecard, gateway, project.search.acceptance.repeats, project.scoring
-        )
+        runner = checked_runner(project, gateway)
         scores = await runner.score(ORIGINAL, spread_first(cases), Scope("eval"))
         paid = paid_by(gateway, project)
     failures = [scored.failure for scored in scores if scored.failure]

@@ -15,6 +15,7 @@ from evaltune.run.caps import Allotment, History, Request
 from evaltune.run.checks.preflight import least_run_budget, likely_gate_cases, require_run_budget, run_warnings
 from evaltune.run.checks.unread import require_reads
 from evaltune.run.files import RunFiles
+from evaltune.run.full_pass import checked_runner
 from evaltune.run.identity import Changes, Identity, repeats_work
 from evaltune.run.judges.monitor import JudgeMonitor
 from evaltune.run.listeners import listeners
@@ -141,7 +142,9 @@ class Run:
         proposers = Proposers(project, folder.path, gateway, resources)
         if proposers.storage:
             await proposers.storage.wait_until_up()
-        runner = project.runner(gateway, proposers.storage)
+        # A proposer of the user's own may change any setting.
+        tuned = [*map(project.file.locate, self.space.original), *self._matrix, *[("model",)] * bool(self._custom)]
+        runner = checked_runner(project, gateway, proposers.storage, tuned)
         await require_reads(project, self.space, splits.train, runner, gateway)
         judging = JudgeMonitor(project, splits, runner, gateway)
         original, in_flight = dict(self.space.original), project.spec.execution.parallel_test_cases

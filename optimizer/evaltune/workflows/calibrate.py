@@ -11,6 +11,7 @@ from evaltune.report.wording import cost_sentence
 from evaltune.run.api import AgentOptions, AnyAgent, prepare
 from evaltune.run.blocking import finish
 from evaltune.run.checks.estimate import require_budget
+from evaltune.run.full_pass import checked_runner
 from evaltune.run.judges.calibrator import JudgeCalibrator, enlarged, plan_calibration
 from evaltune.run.judges.monitor import REMEDY
 from evaltune.run.options import Options
@@ -54,7 +55,7 @@ async def _calibrate(file: AgentFile, options: Options) -> Calibration:
     await require_budget(project, train, 0, "calibration", Spend(calls=least))
     planned = enlarged(smallest, project, (project.search.budget.max_calls or float("inf")) - least)
     async with one_off("calibrate", [project], options) as gateway:
-        calibrator = JudgeCalibrator(project, project.runner(gateway), gateway)
+        calibrator = JudgeCalibrator(project, checked_runner(project, gateway), gateway)
         found = await together([calibrator.measure(plan) for plan in planned])
         judges = {plan.key: findings.as_json() for plan, findings in zip(planned, found, strict=True)}
         gateway.events.emit(Calibrated(judges=judges))

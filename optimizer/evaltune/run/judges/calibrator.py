@@ -23,7 +23,7 @@ from evaltune.metrics.metric import Attempt
 from evaltune.metrics.scorecard import NamedMetric
 from evaltune.metrics.scored import total
 from evaltune.models.calls import Bill
-from evaltune.rollouts.runner import Runner
+from evaltune.run.full_pass import FullPassRunner
 from evaltune.run.project import Project
 from evaltune.spec.candidate import ORIGINAL, Candidate
 from evaltune.spec.cases import Case
@@ -109,7 +109,9 @@ def enlarged(
 
 
 class JudgeCalibrator:
-    def __init__(self, project: Project, runner: Runner, gateway: Gateway, *, before_search: bool = False) -> None:
+    def __init__(
+        self, project: Project, runner: FullPassRunner, gateway: Gateway, *, before_search: bool = False
+    ) -> None:
         self._project, self._runner, self._gateway = project, runner, gateway
         self._passed = f"calibration/passed/{digest(project.parts())}"
         # Grades are stored under the calibration's id, because the judge behind a name may change. A run whose
@@ -174,7 +176,7 @@ class JudgeCalibrator:
         # A suite with few cases has them probed more than once.
         turns = list(islice(cycle(plan.turns), start, start + plan.size))
         answers = await together([self._answer(judged.case) for judged in turns])
-        self._refuse_a_rejected_agent(answers)
+        self._runner.check_ungraded([judged.case for judged in turns], answers)
         probes = [
             Probe(_judged(judged.entry), judged.entry.attempt(judged.case, judged.turn, answered), number)
             for number, (judged, answered) in enumerate(zip(turns, answers, strict=True), start)
@@ -219,14 +221,6 @@ class JudgeCalibrator:
         answered = await self._runner.answer(candidate, case, PHASE)
         self._agent_bills.append(answered.bill)
         return answered.answers
-
-    def _refuse_a_rejected_agent(self, answers: Sequence[tuple[Answer, ...]]) -> None:
-        failures = [answered[0].failure for answered in answers]
-        if failures[0] and all(failure and failure.kind == "rejected" for failure in failures):
-            # Asked again next time, when the cause may be gone.
-            self._gateway.ledger.forget_failures()
-            key = "target" if self._project.spec.target else "model"
-            raise InputError(f"Every request of the original agent was rejected. Check `{key}`. {failures[0].message}")
 
 
 def _sizes(metric: JudgedMetric[Any]) -> tuple[int, int]:

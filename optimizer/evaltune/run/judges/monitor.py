@@ -12,7 +12,7 @@ from evaltune.gateway.budget import NOTHING, CapReachedError, Spend
 from evaltune.gateway.gateway import Gateway
 from evaltune.metrics.judges.calibration import Findings
 from evaltune.metrics.judges.probes import Probe
-from evaltune.rollouts.runner import Runner
+from evaltune.run.full_pass import FullPassRunner
 from evaltune.run.judges.calibrator import CalibrationPlan, JudgeCalibrator, enlarged, plan_calibration
 from evaltune.run.project import Project
 from evaltune.search.evidence import written_min_delta
@@ -34,7 +34,7 @@ def calibration_calls(project: Project, splits: Splits) -> int:
 
 
 class JudgeMonitor:
-    def __init__(self, project: Project, splits: Splits, runner: Runner, gateway: Gateway) -> None:
+    def __init__(self, project: Project, splits: Splits, runner: FullPassRunner, gateway: Gateway) -> None:
         self._runner = runner
         self._project, self._splits, self._gateway = project, splits, gateway
         self._calibrator: JudgeCalibrator | None = None

@@ -1,0 +1,89 @@
+"""The usual mistakes of a first run end it after a few answers, with the fix."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import evaltune
+from evaltune.errors import EvaltuneError, InputError
+from tests.support import router
+from tests.support.server import Fail, Say
+
+TOO_LONG = "This model's maximum context length is 4096 tokens. However, you requested 5000 tokens."
+MISTAKES = {
+    "thinking": (Say("", "length"), r"cut off at max_tokens \(64\), before .* Thinking .* Raise model.max_tokens"),
+    "some text": (Say("Let me see, this is", "length"), r"cut off at max_tokens \(64\), as in 'Let me see.* Raise"),
+    "context": (Fail(400, TOO_LONG), "context is too short.*--ctx-size"),
+    "key": (Fail(401, "no"), "api_key"),
+    "key as a 400": (Fail(400, "Invalid API key"), "api_key"),
+    "model": (Fail(404, "model: claude-haiku"), "name`"),
+    "model as a 400": (Fail(400, "haiku is not a valid model ID"), "name`"),
+}
+COMMANDS = {"eval": evaltune.evaluate, "run": evaltune.optimize}
+
+
+def project(server, max_tokens=64, cases=300, **search):
+    agent = router.agent(server.url, top={"execution": {"parallel_test_cases": 4}}, **search)
+    agent["model"]["max_tokens"] = max_tokens
+    return router.write_project(Path(), agent, cases)
+
+
+def warnings_of(command, path):
+    heard = []
+    result = command(path, workers=0, on_event=heard.append)
+    return result, " ".join(event.message for event in heard if getattr(event, "warning", False))
+
+
+@pytest.mark.parametrize(
+    ("name", "mistake"), [*(("eval", m) for m in MISTAKES), ("run", "thinking"), ("run", "context")]
+)
+def test_a_mistake_ends_the_command_early_and_the_fix_works(server, name, mistake):
+    command, (reply, fix) = COMMANDS[name], MISTAKES[mistake]
+    server.handler = lambda request: reply
+    search = {"axes": {}, "candidates": [{"model.temperature": 0}], "acceptance": {"rule": "raw"}}
+    with pytest.raises(EvaltuneError, match=fix):
+        command(project(server, cases=100, **search), workers=0)
+    assert len(server.requests) <= 40 and not server.repeated()
+    server.handler, before = router.router, len(server.answered)
+    command(project(server, 640 if isinstance(reply, Say) else 64, cases=100, **search), workers=0)
+    assert len(server.answered) >= before + 40
+
+
+def test_the_mistake_is_found_again_for_free_and_no_proposer_is_called(server):
+    server.handler = lambda request: Say("The ticket", "length")
+    for _ in range(2):
+        with pytest.raises(InputError, match="All of the first 16 answers"):
+            evaltune.optimize(project(server), workers=0)
+        assert len(server.requests) == len(server.of_role("agent")) == 16
+
+
+def test_no_judge_is_calibrated_on_answers_that_were_all_cut_off(server):
+    server.handler = lambda request: Say("", "length")
+    metrics = [{"type": "geval", "name": "helpful", "criteria": "Is it helpful?"}]
+    agent = router.agent(server.url, metrics=metrics)
+    agent["evaluations"]["model"] = agent["model"] | {"name": "claude-sonnet-4-5"}
+    with pytest.raises(InputError, match="cut off at max_tokens"):
+        evaltune.optimize(router.write_project(Path(), agent), workers=0)
+    assert {request.system for request in server.requests} == {router.FIRST_DRAFT}
+
+
+@pytest.mark.parametrize("label", [router.topic_of, lambda text: "sales" if "billing" in text else "billing"])
+def test_a_label_that_is_cut_off_on_purpose_is_no_mistake(server, label):
+    server.handler = lambda request: Say(label(request.input), "length")
+    result, warnings = warnings_of(evaltune.evaluate, project(server, 1, cases=30))
+    assert result.cases == 30 and not warnings
+
+
+def test_a_search_may_raise_max_tokens_itself(server):
+    server.handler = lambda r: router.topic_of(r.input) if r.body["max_tokens"] > 64 else Say("", "length")
+    axes = {"numeric": [{"path": "model.max_tokens", "type": "categorical", "range": [64, 512]}]}
+    assert evaltune.optimize(project(server, cases=60, axes=axes), workers=0).patch == {"model.max_tokens": 512}
+
+
+@pytest.mark.parametrize(("reply", "fix"), [MISTAKES["some text"], MISTAKES["context"]])
+def test_a_mistake_that_harms_only_some_cases_is_a_warning(server, reply, fix):
+    server.handler = lambda request: "billing" if "billing" in request.input else reply
+    result, warnings = warnings_of(evaltune.evaluate, project(server, cases=24))
+    assert result.cases == 24 and "20 of the first 24 answers" in warnings
+    assert re.search(fix, warnings)
