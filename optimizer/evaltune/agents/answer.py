@@ -38,6 +38,8 @@ class Step:
     usd: float = 0.0
     tokens: int = 0
     seconds: float = 0.0
+    # Under `record: full`: all its `prompts`, their `role`, and its `temperature`, `url` and `api`.
+    request: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)

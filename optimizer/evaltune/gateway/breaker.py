@@ -16,7 +16,7 @@ from evaltune.gateway.budget import NOTHING, Budget, Spend
 from evaltune.gateway.connections import LOST, Outcome
 from evaltune.gateway.crashes import Crashes, Streak
 from evaltune.gateway.pending import CallResult, Dispatch, PendingCall
-from evaltune.models.calls import Call, Fault
+from evaltune.models.calls import FREE, Call, Fault
 
 # First attempts that must fail in a row, in the order of sending, to open it.
 _FAILURES_TO_OPEN, _MOST_FAILURES_TO_OPEN = 8, 128
@@ -166,7 +166,7 @@ class CircuitBreaker:
             return
         self._failing_since = self._failing_since or now
         self.costly_probes += pending.costly_probe
-        if bill.calls and outcome.fault in (Fault.CUT, Fault.TIMEOUT, Fault.ERROR_REPLY) and outcome is not LOST:
+        if bill != FREE and outcome.fault in (Fault.CUT, Fault.TIMEOUT, Fault.ERROR_REPLY) and outcome is not LOST:
             self._lost, self._lost_message = self._lost.plus(Spend.of(bill)), outcome.message
             self._lost_calls += 1
             self._costly = self._lost_calls >= _FEWEST_LOST and self._lost_share >= _SHARE_TO_OPEN

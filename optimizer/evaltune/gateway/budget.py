@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from evaltune.gateway.clock import Clock, default_clock
 from evaltune.models.calls import Bill
@@ -42,6 +42,8 @@ class Spend(NamedTuple):
 
 
 NOTHING = Spend()
+# A call of the user's program is `outer`, and the model calls that it makes are `inner`.
+Nesting = Literal["outer", "inner"] | None
 # Sums of prices carry rounding errors, which must not cost the last call that fits exactly.
 _SLACK = 1e-12
 # The share of a cap that calls in flight may hold. One cut connection or kill can lose them all.
@@ -52,6 +54,18 @@ class CapReachedError(Exception):
     def __init__(self, cap: str) -> None:
         super().__init__(cap)
         self.cap = cap
+
+
+class _InFlight:
+    def __init__(self) -> None:
+        self.calls, self.reserved = 0, NOTHING
+        self.waiting: deque[asyncio.Future[None]] = deque()
+
+    def wake_next(self) -> None:
+        while self.waiting:
+            if not (waiter := self.waiting.popleft()).done():
+                waiter.set_result(None)
+                return
 
 
 class Budget:
@@ -69,10 +83,10 @@ class Budget:
         self.set_aside = NOTHING
         # What even they must leave, for a last look at the judges.
         self.held = NOTHING
-        self._paid, self._reused, self._reserved = paid, reused, NOTHING
+        self._paid, self._reused = paid, reused
         self.carried = carried
-        self._in_flight = 0
-        self._waiting: deque[asyncio.Future[None]] = deque()
+        # The second leaves out the calls that have nested ones. A nested call that waited for those would never go.
+        self._all, self._innermost = _InFlight(), _InFlight()
         self.clock = clock or default_clock()
         self._started = self.clock.minutes()
 
@@ -108,31 +122,33 @@ class Budget:
         if cap := _first_short(self.left.plus(self.set_aside, -1), amount):
             raise CapReachedError(cap)
 
-    async def reserve(self, worst: Spend, *, at_risk: bool = False) -> None:
+    async def reserve(self, worst: Spend, *, at_risk: bool = False, nesting: Nesting = None) -> None:
         """Waits while the calls in flight may yet leave room: they mostly cost less than their worst case.
 
         `at_risk` is for a call whose answer is lost with its connection, which a batch's is not.
         """
+        others = self._innermost if nesting == "inner" else self._all
         try:
-            while self.capped and not self._has_room(worst, at_risk=at_risk):
-                if not self._in_flight:
+            while self.capped and not self._has_room(worst, others, at_risk=at_risk):
+                if not others.calls:
                     # A single call may borrow from what is set aside, but never from beyond the cap.
                     cap = _first_short(self._spendable, Spend(calls=worst.calls))
                     if cap := cap or _first_short(self.caps.plus(self.paid, -1).plus(self.carried, -1), worst):
                         raise CapReachedError(cap)
                     break
-                self._waiting.append(asyncio.get_running_loop().create_future())
-                await self._waiting[-1]
-            self._reserved = self._reserved.plus(worst)
-            self._in_flight += 1
+                others.waiting.append(asyncio.get_running_loop().create_future())
+                await others.waiting[-1]
+            for group in self._groups(nesting):
+                group.calls, group.reserved = group.calls + 1, group.reserved.plus(worst)
         finally:
-            self._wake_next()
+            others.wake_next()
 
-    def settle(self, worst: Spend, actual: Spend) -> None:
-        self._in_flight -= 1
-        self._reserved = self._reserved.plus(worst, -1) if self._in_flight else NOTHING
+    def settle(self, worst: Spend, actual: Spend, nesting: Nesting = None) -> None:
         self.charge(actual)
-        self._wake_next()
+        for group in self._groups(nesting):
+            group.calls -= 1
+            group.reserved = group.reserved.plus(worst, -1) if group.calls else NOTHING
+            group.wake_next()
 
     def charge(self, actual: Spend) -> None:
         self._paid = self._paid.plus(actual)
@@ -149,17 +165,14 @@ class Budget:
         units = zip(self.caps, self.paid, map(max, self._reused, self.carried), self.held, self.set_aside, strict=True)
         return Spend._make([cap - (paid + earlier + held + aside) for cap, paid, earlier, held, aside in units])
 
-    def _has_room(self, worst: Spend, *, at_risk: bool) -> bool:
-        wanted = self._reserved.plus(worst)
-        if at_risk and self._in_flight and _first_short(self.caps.times(_MOST_AT_RISK), wanted):
+    def _groups(self, nesting: Nesting) -> tuple[_InFlight, ...]:
+        return (self._all,) if nesting == "outer" else (self._innermost, self._all)
+
+    def _has_room(self, worst: Spend, others: _InFlight, *, at_risk: bool) -> bool:
+        wanted = others.reserved.plus(worst)
+        if at_risk and others.calls and _first_short(self.caps.times(_MOST_AT_RISK), wanted):
             return False
         return self.affords(wanted)
-
-    def _wake_next(self) -> None:
-        while self._waiting:
-            if not (waiter := self._waiting.popleft()).done():
-                waiter.set_result(None)
-                return
 
 
 def _first_short(available: Spend, needed: Spend) -> str | None:

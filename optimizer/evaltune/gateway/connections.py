@@ -120,6 +120,7 @@ class Connections:
             value = redact.reply(answer)
         except CallError as error:
             fault, message, retry_after = error.fault, error.message, error.retry_after
+            value = error.value and redact.reply(error.value)
         except TimeoutError:
             fault, message = Fault.TIMEOUT, f"no answer within {service.timeout:g} s"
         except EvaltuneError as error:
@@ -145,7 +146,12 @@ class Connections:
                 if self._place.remote or number >= self._known_at_start:
                     environment |= await self._hosts.variables(service)
                 context = self._sites[number] = WorkerContext(
-                    environment, self._place.folders, self._shared, self._resources
+                    environment,
+                    self._place.folders,
+                    self._shared,
+                    self._resources,
+                    ask_driver=self._place.ask_driver,
+                    redact=self._redactors[project].reply,
                 )
                 connection = await service.open(context)
                 self._resources.push_async_callback(connection.aclose)

@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+import itertools
 import os
 import time
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from evaltune.gateway.code_log import CodeLog
 from evaltune.gateway.connections import FLEET, LOST, Hosts, Member, Outcome, Secrets, Send, Setup
 from evaltune.gateway.limiter.limiter import Limiter, Limits
 from evaltune.gateway.shared_limits import sharing_limits
-from evaltune.models.calls import Call, Service
+from evaltune.models.calls import NESTED_CALLS, Call, Service
 from evaltune.models.catalog import Catalog
 from evaltune.spec.identity import digest
 from evaltune.spec.project_files import project_files
@@ -61,6 +62,7 @@ class Fleet:
         self._limits: dict[str, Limits] = {}
         self.number_services()
         self._handlers: dict[int, Serve] = {FLEET: self._later_services}
+        self._handler_numbers = itertools.count(FLEET + 1)
         in_flight = self.execution.parallel_test_cases
         self.limiter = Limiter(in_flight, self._limits)
         # Graders and tools must not take the slots of paid calls, nor wait for a provider's.
@@ -97,13 +99,21 @@ class Fleet:
         """Gives a number to each that is new, and says how many there are."""
         for project, catalog in enumerate(self.catalogs):
             for service in sorted(catalog.services - self._numbers.keys(), key=repr):
-                self._numbers[service] = len(self._members)
-                self._members.append(Member(service, project))
-                self.names[service] = name = digest(service.identity, service.name)[:12]
-                self.named.setdefault(name, service)
-                if service.billed:
-                    self._limits[service.name] = _limits(service, self.execution)
+                self._number(service, project)
         return len(self._members)
+
+    def add_nested(self, service: Service, outer: Service) -> None:
+        """A model that the user's program turns out to call. No setting names it, so no catalog has it."""
+        if service not in self._numbers:
+            self._number(service, self._members[self._numbers[outer]].project)
+
+    def _number(self, service: Service, project: int) -> None:
+        self._numbers[service] = len(self._members)
+        self._members.append(Member(service, project))
+        self.names[service] = name = digest(service.identity, service.name)[:12]
+        self.named.setdefault(name, service)
+        if service.billed:
+            self._limits[service.name] = _limits(service, self.execution)
 
     def service(self, number: int) -> Service:
         return self._members[number].service
@@ -114,7 +124,7 @@ class Fleet:
 
     def register(self, serve: Serve) -> int:
         """The number under which workers reach `serve`."""
-        self._handlers[number := len(self._handlers)] = serve
+        self._handlers[number := next(self._handler_numbers)] = serve
         return number
 
     async def run_job(self, job: Any, worker: Hashable = None) -> Any:
@@ -129,14 +139,19 @@ class Fleet:
         assert self._pool
         return await self._pool.store(value)
 
-    async def send(self, call: Call, attempt: int = 0, worker: Hashable = None) -> Outcome:
+    async def send(self, call: Call, attempt: int = 0, worker: Hashable = None, nested: Serve | None = None) -> Outcome:
+        """`nested` serves the calls that this one makes, for as long as it lasts."""
         if (number := self._numbers.get(call.service)) is None:
             self.number_services()
             number = self._numbers[call.service]
+        payload = {**call.payload, NESTED_CALLS: self.register(nested)} if nested else call.payload
         try:
-            outcome: Outcome = await self.run_job(Send(number, call.payload, attempt), worker)
+            outcome: Outcome = await self.run_job(Send(number, payload, attempt), worker)
         except WorkerLostError:
             return LOST
+        finally:
+            if nested:
+                del self._handlers[payload[NESTED_CALLS]]
         if outcome.seen:
             self._seen.append((call.service, outcome.seen))
             for dependencies in self._dependents.values():
@@ -163,7 +178,8 @@ class Fleet:
         return code and os.path.relpath(code.root, self.catalogs[0].file.root)
 
     def _serve(self, request: tuple[int, Any], worker: Hashable) -> Awaitable[Any]:
-        return self._handlers[request[0]](request[1], worker)
+        # A program can make a call just as the target's call ends.
+        return self._handlers.get(request[0], _too_late)(request[1], worker)
 
     async def _later_services(self, start: int, worker: Hashable) -> Packed | list[Member]:
         return self._members[start:] if self.in_process else pack(self._members[start:])
@@ -224,7 +240,11 @@ class Fleet:
         return variables
 
 
+async def _too_late(request: Any, worker: Hashable) -> None:
+    return None
+
+
 def _limits(service: Service, execution: Execution) -> Limits:
     stated = execution.rate_limits.get(service.name) or execution.rate_limits.get("*")
     limits = stated.model_dump(exclude_none=True) if stated else {}
-    return Limits(**{"in_flight": service.max_in_flight, **limits})
+    return Limits(**{"in_flight": service.max_in_flight, **limits}, has_nested_calls=service.has_nested_calls)

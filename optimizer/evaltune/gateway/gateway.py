@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping
 from functools import cache, partial
 from typing import Any
 
-from evaltune.errors import RunStoppedError, counted
+from evaltune.errors import EvaltuneError, InputError, RunStoppedError, counted
 from evaltune.events import Events
 from evaltune.gateway.accounts import Accounts
 from evaltune.gateway.batches import Batches
@@ -20,6 +20,7 @@ from evaltune.gateway.deployment import DeploymentLock
 from evaltune.gateway.fleet import Fleet
 from evaltune.gateway.ledger import Ledger, reply_hash
 from evaltune.gateway.pending import PendingCall, Scope
+from evaltune.gateway.proxy.nested_calls import NestedCalls
 from evaltune.gateway.retries import Retries
 from evaltune.gateway.sender import Sender
 from evaltune.models.calls import Call, MeteredCaller, Reply
@@ -45,7 +46,7 @@ class Gateway:
         if dependencies:
             fleet.report_to(dependencies)
         self._accounts = Accounts(ledger, budget)
-        self._sender = sender = Sender(fleet, self._accounts, events)
+        self._sender = sender = Sender(fleet, self._accounts, events, NestedCalls(fleet, self._submit_call, budget))
         # Gives each service's own.
         self._retries = cache(lambda each: Retries(each, sender, self._accounts, events, fleet.execution.max_outage))
         self._batches = Batches(fleet, self._accounts, sender, events)
@@ -54,7 +55,7 @@ class Gateway:
         # Also those of calls that nobody waits for any more.
         self._tasks: dict[asyncio.Task[None], PendingCall] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._stopped: RunStoppedError | None = None
+        self._stopped: EvaltuneError | None = None
 
     def key(self, call: Call, scope: Scope) -> str:
         service = call.service
@@ -76,6 +77,9 @@ class Gateway:
                 waiter.set_result((reply, key))
                 return waiter
             self._start(pending)
+        elif call.service.is_nested:
+            # Only a worker whose program waits for it has its key, and the first may have been lost.
+            pending.worker = worker
         pending.waiters.append(waiter)
         waiter.add_done_callback(partial(self._left, pending))
         return waiter
@@ -130,6 +134,9 @@ class Gateway:
             await asyncio.gather(*self._tasks, *self._batches.abandon(), return_exceptions=True)
             await self.deployments.restore()
 
+    def _submit_call(self, call: Call, scope: Scope, worker: Hashable) -> "asyncio.Future[tuple[Reply, str]]":
+        return self.submit(self.key(call, scope), call, scope, worker)
+
     def _reuse(self, pending: PendingCall) -> Reply | None:
         service = pending.call.service
         if service.portable:
@@ -147,10 +154,8 @@ class Gateway:
 
     async def _run(self, pending: PendingCall) -> None:
         try:
-            if (reply := await self._obtain(pending)) and not reply.failure:
-                pending.call.service.answered(reply.value)
-            self._end(pending, reply)
-        except RunStoppedError as stopped:
+            self._end(pending, await self._obtain(pending))
+        except (RunStoppedError, InputError) as stopped:
             self._stop(stopped)
         except Exception as error:
             self._end(pending, error)
@@ -196,7 +201,7 @@ class Gateway:
         # A task that is cancelled before its first step never runs its `finally`.
         pending.task.add_done_callback(lambda task: self._tasks.pop(task, None))
 
-    def _stop(self, reason: RunStoppedError) -> None:
+    def _stop(self, reason: EvaltuneError) -> None:
         """Starts no more calls, and lets those in flight finish."""
         self._stopped = self._stopped or reason
         for pending in list(self._pending.values()):

@@ -13,7 +13,7 @@ import orjson
 
 from evaltune.gateway.budget import Spend
 from evaltune.gateway.clock import Clock, default_clock
-from evaltune.models.calls import Bill, Failure, Reply, Usage
+from evaltune.models.calls import FREE, Bill, Failure, Reply, Usage
 from evaltune.spec.identity import digest
 from evaltune.spec.stored import damaged
 
@@ -22,8 +22,8 @@ T = TypeVar("T")
 LEDGER = "ledger.sqlite"
 
 # A charge is `open` from its reservation until its answer. It stays so, at its worst-case price,
-# if the answer never arrives. A `tool_result` is a part of another charge, and counts in no total.
-State = Literal["open", "paid", "reused", "tool_result"]
+# if the answer never arrives. A `tool_result` or a `step` itemizes another charge, and counts in no total.
+State = Literal["open", "paid", "reused", "tool_result", "step"]
 # A rollout's scores as JSON, and for each call behind them its key, service and role and the hash of its reply.
 StoredScores = tuple[bytes, Sequence[Sequence[str]]]
 
@@ -152,7 +152,7 @@ class Ledger:
 
     def settle(self, charge: int, bill: Bill) -> None:
         """Turns a reservation into what the call really cost, which is nothing if it was refused."""
-        if bill.calls:
+        if bill != FREE:
             self._write(_SETTLE, *amounts_of(bill), charge)
         else:
             self._write("DELETE FROM charges WHERE id = ?", charge)
@@ -161,11 +161,11 @@ class Ledger:
         query = f"SELECT {_SUMS} FROM charges WHERE state IN ({', '.join('?' * len(states))})"
         return bill_of(self._current().execute(query, states).fetchone())
 
-    def totals_by(self, column: Literal["role", "service", "phase", "tag", "tool_result"]) -> dict[str, Bill]:
+    def totals_by(self, column: Literal["role", "service", "phase", "tag", "tool_result", "step"]) -> dict[str, Bill]:
         """What this run paid. A case with two tags counts under both."""
-        name = {"tag": "tag.value", "tool_result": "service"}.get(column, column)
+        name = {"tag": "tag.value", "tool_result": "service", "step": "service"}.get(column, column)
         source = "charges, json_each(tags) tag" if column == "tag" else "charges"
-        rows = "state = 'tool_result'" if column == "tool_result" else _SPENT
+        rows = f"state = '{column}'" if column in ("tool_result", "step") else _SPENT
         query = f"SELECT {name}, {_SUMS} FROM {source} WHERE {rows} GROUP BY 1 ORDER BY 1"
         return {row[0]: bill_of(row[1:]) for row in self._current().execute(query)}
 

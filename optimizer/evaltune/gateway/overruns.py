@@ -40,7 +40,8 @@ class Overruns:
         """A warning, the first time. A worst case of 0 that no cap relies on only means that none was stated."""
         usd = exceeds(bill.usd, stated.usd) and (stated.usd or math.isfinite(caps.usd))
         tokens = bill.tokens > stated.tokens > 0
-        if not (usd or tokens):
+        # With no such cap, a program's request is sent as it is, and may have no limit at all.
+        if not (usd or tokens) or (service.is_nested and math.isinf(min(caps.usd, caps.tokens))):
             return None
         seen = self._seen.get(service.name)
         if seen is None:
@@ -57,7 +58,11 @@ class Overruns:
             billed, limit, key = f"${bill.usd:.4g}", f"${stated.usd:.4g}", "cost_max"
         else:
             billed, limit, key = f"{bill.tokens:,} tokens", f"{stated.tokens:,}", "tokens_max"
-        which, advice = ("the request's worst case", "") if service.portable else (f"its {key}", f" Raise {key}.")
+        which, advice = (
+            ("the request's worst case", "")
+            if service.portable or service.is_nested
+            else (f"its {key}", f" Raise {key}.")
+        )
         return (
             f"{service.name} billed {billed} for one call, and {which} is {limit}. "
             f"Later calls reserve up to twice the highest bill so far.{advice}"

@@ -56,6 +56,8 @@ class PendingCall:
     suspect_failures: int = 0
     # Its latest attempt was a probe that costs money even if it fails.
     costly_probe: bool = False
+    # What has stopped one of its nested calls, such as a cap. Its answer is then worth nothing.
+    interruption: Exception | None = None
 
     @property
     def case_id(self) -> str | None:

@@ -7,7 +7,7 @@ as zeros would fake a gain or a loss; never scoring a hang would let a candidate
 import random
 
 from evaltune.events import Events
-from evaltune.gateway.accounts import Accounts, CallAttempt
+from evaltune.gateway.accounts import Accounts, CallAttempt, nested_bill
 from evaltune.gateway.breaker import FAILURES_TO_BLAME, CircuitBreaker
 from evaltune.gateway.budget import CapReachedError
 from evaltune.gateway.connections import LOST, Outcome
@@ -157,7 +157,9 @@ class Retries:
 
     async def _store_failure(self, pending: PendingCall, outcome: Outcome) -> Reply:
         assert pending.key and outcome.fault
-        reply = Reply({}, Failure(outcome.fault.value, outcome.message))
+        # The calls that led to it are kept, for the Critic and for its cost.
+        value = outcome.value if pending.call.service.has_nested_calls else {}
+        reply = Reply(value, Failure(outcome.fault.value, outcome.message), nested_bill(pending.call.service, value))
         self._ledger.store(pending.key, reply)
         await self._ledger.committed()
         return reply

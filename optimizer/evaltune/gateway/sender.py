@@ -8,7 +8,7 @@ from functools import partial
 
 from evaltune.errors import RunStoppedError, counted
 from evaltune.events import Events
-from evaltune.gateway.accounts import Accounts, CallAttempt
+from evaltune.gateway.accounts import Accounts, CallAttempt, nested_bill
 from evaltune.gateway.breaker import CircuitBreaker
 from evaltune.gateway.budget import Spend
 from evaltune.gateway.clock import Clock
@@ -17,6 +17,7 @@ from evaltune.gateway.crashes import EXCEPTIONS
 from evaltune.gateway.events import CallAttempted
 from evaltune.gateway.fleet import Fleet
 from evaltune.gateway.pending import CallResult, PendingCall
+from evaltune.gateway.proxy.nested_calls import NestedCalls
 from evaltune.models.calls import FREE, Call, CallError, Fault
 from evaltune_cluster.jobs import STOP_WAIT, stop_wait_seconds
 
@@ -33,8 +34,8 @@ class HeldBackError(Exception):
 
 
 class Sender:
-    def __init__(self, fleet: Fleet, accounts: Accounts, events: Events) -> None:
-        self._fleet, self._accounts, self._events = fleet, accounts, events
+    def __init__(self, fleet: Fleet, accounts: Accounts, events: Events, nested: NestedCalls) -> None:
+        self._fleet, self._accounts, self._events, self._nested = fleet, accounts, events, nested
         self._ledger, self._clock = accounts.ledger, accounts.budget.clock
         self._first_calls = _FirstCalls(self._clock)
         self._answered: set[str] = set()
@@ -61,13 +62,16 @@ class Sender:
         self.announce(pending, attempt)
         if attempt.outcome.fault == Fault.FATAL:
             raise RunStoppedError(f"{pending.call.service.name}: {attempt.outcome.message}")
+        if pending.key and not attempt.outcome.fault:
+            # If it shows that the run must stop, no other call goes first.
+            pending.call.service.answered(attempt.outcome.value)
         await self._ledger.committed()
         return attempt
 
     def announce(self, pending: PendingCall, attempt: CallAttempt) -> None:
         call, (outcome, bill, _) = pending.call, attempt
         if not outcome.fault:
-            self._accounts.itemize(pending, outcome)
+            self._accounts.itemize(pending, outcome, bill)
             if warning := call.service.billing_warning(outcome.value):
                 self._accounts.warn(f"estimate/{call.service.name}", warning)
         for warning in self._accounts.take_warnings():
@@ -112,7 +116,9 @@ class Sender:
         finally:
             # Settings that only fail in some other way, such as by hanging, gain nothing from going one by one.
             enough = (None,) if self._metered or not pending.call.settings else (None, *(set(Fault) - set(EXCEPTIONS)))
-            self._first_calls.returned(kind, answered=attempt is not None and attempt.outcome.fault in enough)
+            answered = attempt is not None and attempt.outcome.fault in enough
+            bounded = attempt is not None and pending.call.service.is_bounded(attempt.outcome.value)
+            self._first_calls.returned(kind, answered=answered and bounded)
 
     async def _send_billed(self, pending: PendingCall, breaker: CircuitBreaker, urgent: bool) -> CallAttempt:
         service, accounts = pending.call.service, self._accounts
@@ -138,7 +144,11 @@ class Sender:
                 outcome = _checked(pending, await self._send(pending))
             finally:
                 bill = accounts.settle(reservation, service, outcome)
-            breaker.record(pending, attempt := CallAttempt.of(outcome, bill))
+            attempt = CallAttempt.of(outcome, bill, nested_bill(service, outcome.value))
+            if pending.interruption:
+                self.announce(pending, attempt)
+                raise pending.interruption
+            breaker.record(pending, attempt)
         finally:
             result = _result(outcome)
             permit.release(result, tokens=bill.tokens, retry_after=outcome.retry_after if outcome else None)
@@ -149,8 +159,9 @@ class Sender:
 
     async def _send(self, pending: PendingCall) -> Outcome:
         pending.sending = True
+        nested = partial(self._nested.serve, pending) if pending.call.service.has_nested_calls else None
         try:
-            return await self._fleet.send(pending.call, pending.suspect_failures, pending.worker)
+            return await self._fleet.send(pending.call, pending.suspect_failures, pending.worker, nested)
         finally:
             pending.sending, pending.returned_at = False, self._clock.now()
 
@@ -190,7 +201,8 @@ def _checked(pending: PendingCall, outcome: Outcome) -> Outcome:
         if not outcome.fault:
             pending.call.service.check(pending.call.payload, outcome.value, pending.scope.case)
     except CallError as error:
-        value = outcome.value if outcome.value.get("tokens") or outcome.value.get("usd") is not None else {}
+        shows_cost = any(map(outcome.value.get, ("tokens", "calls"))) or outcome.value.get("usd") is not None
+        value = outcome.value if shows_cost else {}
         return outcome._replace(value=value, fault=error.fault, message=error.message)
     return outcome
 

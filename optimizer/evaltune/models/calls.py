@@ -4,7 +4,7 @@ Agents, metrics and proposers are coroutines with no effects of their own. Whate
 code is a `Call` to a `Service`. That is why every call can be reserved, capped and replayed in one place.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -47,6 +47,8 @@ FREE = Bill()
 BATCH_PRICE = 0.5
 # Keys in a model's reply: it came from a batch, and its usage is a worst case because the server gave none.
 BATCHED, UNMETERED = "batched", "unmetered"
+# Added to the payload of a service that has nested calls: who on the driver serves them.
+NESTED_CALLS = "nested_calls"
 
 
 class Fault(StrEnum):
@@ -71,9 +73,12 @@ class Fault(StrEnum):
 class CallError(Exception):
     """Raised by a connection, on a worker."""
 
-    def __init__(self, fault: Fault, message: str, retry_after: float | None = None) -> None:
+    def __init__(
+        self, fault: Fault, message: str, retry_after: float | None = None, value: Mapping[str, Any] | None = None
+    ) -> None:
+        """`value` is what is known of the call all the same. The service can give it a bill."""
         super().__init__(fault, message, retry_after)
-        self.fault, self.message, self.retry_after = fault, message, retry_after
+        self.fault, self.message, self.retry_after, self.value = fault, message, retry_after, value or {}
 
 
 class Failure(NamedTuple):
@@ -97,6 +102,9 @@ class WorkerContext:
     resources: AsyncExitStack = field(default_factory=AsyncExitStack)
     # Where a connection notes what the user's code was seen to use. It goes to the driver with the next outcome.
     seen: list[tuple[str, str]] = field(default_factory=list)
+    ask_driver: Callable[[Any], Awaitable[Any]] | None = None
+    # Masks the keys in a JSON value, as is done with every reply.
+    redact: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict
 
 
 class UserCode(NamedTuple):
@@ -107,6 +115,17 @@ class UserCode(NamedTuple):
     function: Any = None
     # If another Python than evaltune's runs it.
     interpreter: Any = None
+
+
+class NestedAnswer(NamedTuple):
+    """Of a call that was made to answer another, as the user's program calls its models."""
+
+    key: str
+    service: "Service"
+    # Enough of the reply for its bill.
+    value: Mapping[str, Any]
+    # See `Call.shared`.
+    shared: bool
 
 
 class Connection(Protocol):
@@ -137,6 +156,9 @@ class Service:
     takes_batches = False
     # Whether asking again gives the same answer, so that repeats and gates need none of their own.
     deterministic = False
+    # Whether answering one of its calls makes other calls through the gateway, and whether its calls are such ones.
+    has_nested_calls = False
+    is_nested = False
 
     @property
     def name(self) -> str:
@@ -179,6 +201,14 @@ class Service:
 
     def bill(self, value: Mapping[str, Any]) -> Bill:
         return Bill(calls=int(self.billed))
+
+    def nested_answers(self, value: Mapping[str, Any]) -> Iterable[NestedAnswer]:
+        """They have charges of their own, so they are no part of `bill`."""
+        return ()
+
+    def is_bounded(self, value: Mapping[str, Any]) -> bool:
+        """Whether, after this answer, the worst case can be trusted enough to send calls side by side."""
+        return True
 
     def check(self, payload: Mapping[str, Any], value: Mapping[str, Any], case: Case | None) -> None:
         """On the driver. Raises `CallError` for a reply that is no answer, such as an error page."""
@@ -248,6 +278,8 @@ class Call:
     leaner: tuple[Mapping[str, Any], ...] = ()
     # For the user's own agent: a hash of the candidate's settings, which all of that candidate's calls share.
     settings: str | None = None
+    # For a call of the user's own program: its entry under `steps`, or "" if it has none.
+    step: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

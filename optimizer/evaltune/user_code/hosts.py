@@ -12,13 +12,16 @@ from typing import Any
 
 import orjson
 
+from evaltune.gateway.proxy.base_urls import no_proxy
+from evaltune.models.wire import PAID_PATHS, RECORDED_PATHS
 from evaltune.user_code.interpreter import activated
-from evaltune.user_code.standalone import audit
+from evaltune.user_code.standalone import audit, http_hooks
 from evaltune.user_code.standalone.engine import Engine
 
 _SCRIPT = Path(__file__).with_name("standalone") / "start.py"
 _MAX_REPLY_BYTES = 2**28
 _SECONDS_TO_EXIT = 2.0
+_HOOKED_PATHS = (RECORDED_PATHS, PAID_PATHS)
 
 # Grows by what the code was seen to use.
 Seen = list[tuple[str, str]]
@@ -33,7 +36,8 @@ class FunctionHost:
         # It takes no more calls.
         self.retired = False
 
-    async def start(self) -> dict[str, Any]:
+    async def start(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        """`request` is the one that it is started for. Gives nothing if all is well."""
         return {}
 
     async def request(self, request: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,11 +50,19 @@ class FunctionHost:
 
 class ProcessHost(FunctionHost):
     def __init__(
-        self, module: str, folder: Path, environment: Mapping[str, str], python: Path | None, seen: Seen
+        self,
+        module: str,
+        folder: Path,
+        environment: Mapping[str, str],
+        python: Path | None,
+        seen: Seen,
+        *,
+        hooked: bool,
     ) -> None:
-        """Without `python`, it runs in evaltune's own."""
+        """Without `python`, it runs in evaltune's own. It is `hooked` if a recorded target lives in the module."""
         super().__init__(seen)
-        self._module, self._folder, self._python = module, folder, python
+        self._module, self._folder, self._python, self._hooked = module, folder, python, hooked
+        environment = {**environment, **no_proxy(environment)} if hooked else environment
         self._environment = activated(python, environment) if python else environment
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
@@ -58,12 +70,20 @@ class ProcessHost(FunctionHost):
         self._reading: asyncio.Task[None] | None = None
         self._death: dict[str, Any] = {}
 
-    async def start(self) -> dict[str, Any]:
+    async def start(self, request: Mapping[str, Any]) -> dict[str, Any]:
         try:
             self._process = await self._spawn()
         except OSError as error:
             return {"unusable": error.strerror}
         self._reading = asyncio.create_task(self._read(self._process))
+        gateway = request["gateway"] and {"url": request["gateway"]["url"] + "/import"}
+        settings = {
+            "paths": self._hooked and _HOOKED_PATHS,
+            "gateway": gateway,
+            "may_defer": request["payload"].get("may_defer"),
+        }
+        assert self._process.stdin
+        self._process.stdin.write(orjson.dumps(settings) + b"\n")
         return await self._reply_to(0)
 
     async def _spawn(self) -> asyncio.subprocess.Process:
@@ -142,9 +162,11 @@ class ThreadHost(FunctionHost):
                 loop.call_soon_threadsafe(results.put_nowait, result)
 
         if request:
+            if request["gateway"]:
+                http_hooks.install(*_HOOKED_PATHS)
             payload = orjson.loads(orjson.dumps(request["payload"]))
             token = audit.current.set(self._audit)
-            self._engine.submit(request["function"], request["kind"], payload, done)
+            self._engine.submit(request["function"], {**request, "payload": payload}, done)
             audit.current.reset(token)
         else:
             self._engine.ping(done)

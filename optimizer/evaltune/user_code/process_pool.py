@@ -5,17 +5,20 @@ interrupted, not failed, and each gets a host of its own the next time.
 """
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from evaltune.gateway.clock import default_clock
+from evaltune.gateway.stopwatch import Stopwatch
 from evaltune.models.calls import CallError, Fault
 from evaltune.user_code.hosts import FunctionHost
 
 _SECONDS_TO_IMPORT = 300.0
 _SECONDS_TO_ANSWER_A_PING = 1.0
+
+
+class ImportNeedsGatewayError(Exception):
+    """The module calls a model as it is imported, which can be paid for only as part of a case."""
 
 
 class ProcessPool:
@@ -32,33 +35,36 @@ class ProcessPool:
         self._closing: set[asyncio.Task[None]] = set()
         # The inputs that were running when a host crashed or hung.
         self._suspects: set[str] = set()
+        # Set once the code is seen to need a process for each call.
+        self.isolates_all = False
 
-    async def run(self, request: Mapping[str, Any], subject: str, timeout: float, *, alone: bool) -> dict[str, Any]:
+    async def run(
+        self, request: Mapping[str, Any], subject: str, timeout: float, stopwatch: Stopwatch, *, alone: bool
+    ) -> dict[str, Any]:
         """`timeout` starts when the call does, and not while it waits for a host."""
-        alone = alone or subject in self._suspects
-        async with self._single() if alone else self._sharing() as host:
-            started = time.perf_counter()
-            result = await _ask(host, {**request, "alone": alone}, timeout)
+        alone = alone or self.isolates_all or subject in self._suspects
+        async with self._single(request) if alone else self._sharing(request) as host:
+            result = await _ask(host, {**request, "alone": alone}, timeout, stopwatch)
             if result is not None and "died" not in result:
                 self._suspects.discard(subject)
-                return result | {"seconds": time.perf_counter() - started}
+                return result | {"seconds": stopwatch.seconds}
             self._suspects.add(subject)
             # Only a host that has ended is rid of a call that hangs.
             host.retired = True
             if result is not None:
                 fault = Fault.CRASH if alone else Fault.INTERRUPTED
                 raise CallError(fault, f"its process {result['died']}")
-            frozen = not alone and await _ask(host, {}, _SECONDS_TO_ANSWER_A_PING) is None
+            frozen = not alone and await _ask(host, {}, _SECONDS_TO_ANSWER_A_PING, Stopwatch()) is None
             raise CallError(Fault.INTERRUPTED if frozen else Fault.TIMEOUT, f"no answer within {timeout:g} s")
 
     async def aclose(self) -> None:
         await asyncio.gather(*(host.aclose() for host in self._hosts), *self._closing)
 
     @asynccontextmanager
-    async def _sharing(self) -> AsyncIterator[FunctionHost]:
+    async def _sharing(self, request: Mapping[str, Any]) -> AsyncIterator[FunctionHost]:
         async with self._starting:
             if self._shared is None or self._shared.retired:
-                self._shared = await self._start()
+                self._shared = await self._start(request)
             host = self._shared
         host.calls += 1
         try:
@@ -69,10 +75,10 @@ class ProcessPool:
                 self._close(host)
 
     @asynccontextmanager
-    async def _single(self) -> AsyncIterator[FunctionHost]:
+    async def _single(self, request: Mapping[str, Any]) -> AsyncIterator[FunctionHost]:
         async with self._isolated:
             self._idle = [host for host in self._idle if not host.retired]
-            host = self._idle.pop() if self._idle else await self._start()
+            host = self._idle.pop() if self._idle else await self._start(request)
             try:
                 yield host
             except BaseException:
@@ -81,15 +87,17 @@ class ProcessPool:
                 raise
             self._idle.append(host)
 
-    async def _start(self) -> FunctionHost:
+    async def _start(self, request: Mapping[str, Any]) -> FunctionHost:
         self._hosts.add(host := self._new_host())
         try:
             async with asyncio.timeout(_SECONDS_TO_IMPORT):
-                result = await host.start()
+                result = await host.start(request)
         except TimeoutError:
             result = {"died": f"took more than {_SECONDS_TO_IMPORT:g} s"}
         if result:
             self._close(host)
+            if "deferred" in result:
+                raise ImportNeedsGatewayError
             if "raised" in result:
                 cause = message_of(result["raised"])
             else:
@@ -107,8 +115,10 @@ def message_of(raised: Mapping[str, Any]) -> str:
     return str(raised["message"]) + (f" ({raised['place']})" if raised["place"] else "")
 
 
-async def _ask(host: FunctionHost, request: Mapping[str, Any], timeout: float) -> dict[str, Any] | None:
+async def _ask(
+    host: FunctionHost, request: Mapping[str, Any], timeout: float, stopwatch: Stopwatch
+) -> dict[str, Any] | None:
     with suppress(TimeoutError):
-        async with default_clock().timeout(timeout):
+        async with stopwatch.limited(timeout):
             return await host.request(request)
     return None

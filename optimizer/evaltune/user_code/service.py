@@ -3,8 +3,8 @@
 import math
 import sys
 from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from evaltune.errors import InputError, suggest
+from evaltune.gateway.proxy.route import ROUTE, Route
+from evaltune.gateway.stopwatch import Stopwatch
 from evaltune.models.calls import CallError, Connection, Fault, Service, UserCode, WorkerContext
 from evaltune.models.catalog import Catalog
 from evaltune.models.http_faults import status_error
@@ -20,7 +22,7 @@ from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.identity import digest
 from evaltune.user_code.hosts import ProcessHost, Seen, ThreadHost
 from evaltune.user_code.interpreter import Interpreter
-from evaltune.user_code.process_pool import ProcessPool, message_of
+from evaltune.user_code.process_pool import ImportNeedsGatewayError, ProcessPool, message_of
 from evaltune.user_code.settings_lock import SettingsLock
 from evaltune.user_code.values import Reachable
 
@@ -57,6 +59,8 @@ class PythonFunction(Service):
     params_hash: str | None = None
     # None for evaltune's own.
     interpreter: Interpreter | None = None
+    # Whether it lives in the module of a target whose model calls are recorded.
+    hooked: bool = False
 
     @property
     def needs_files(self) -> bool:  # type: ignore[override]
@@ -76,7 +80,8 @@ class PythonFunction(Service):
 
     async def open(self, context: WorkerContext) -> Connection:
         connection = _FunctionConnection(self, context)
-        await connection.check()
+        with suppress(ImportNeedsGatewayError):
+            await connection.check()
         return connection
 
 
@@ -99,8 +104,8 @@ def find_function(
     serial = same_name.index(function)
     exclusive = kind == "target" and not (file.spec.target and file.spec.target.overlap_candidates)
     where, seconds = (str(file.root), file.source), timeout or catalog.timeout
-    which = (function, serial, id(same_name[serial]))
-    return PythonFunction(math.inf, kind, label, *where, seconds, processes, *which, exclusive, interpreter=interpreter)
+    service = PythonFunction(math.inf, kind, label, *where, seconds, processes, function, serial, id(same_name[serial]))
+    return replace(service, exclusive=exclusive, interpreter=interpreter, hooked=_is_hooked(module, file))
 
 
 def _interpreter_of(module: str, kind: Kind, file: AgentFile) -> Interpreter | None:
@@ -111,6 +116,13 @@ def _interpreter_of(module: str, kind: Kind, file: AgentFile) -> Interpreter | N
         if entry and isinstance(entry.python, str) and _stem(entry.python.rpartition(":")[0]) == _stem(module):
             return Interpreter.of(entry.interpreter or target.interpreter, file.root)
     return None
+
+
+def _is_hooked(module: str, file: AgentFile) -> bool:
+    target = file.spec.target
+    if not (target and target.record and isinstance(target.python, str)):
+        return False
+    return _stem(target.python.rpartition(":")[0]) == _stem(module)
 
 
 def _stem(module: str) -> Path:
@@ -154,7 +166,7 @@ class _Module(NamedTuple):
             return cls(pool, seen, context.shared.setdefault(SettingsLock, SettingsLock()))
         module, folder = service.label.rpartition(":")[0], context.folders[service.root]
         python = _python_of(service, folder, context.environment)
-        host = partial(ProcessHost, module, folder, context.environment, python, seen)
+        host = partial(ProcessHost, module, folder, context.environment, python, seen, hooked=service.hooked)
         return cls(ProcessPool(host, max_isolated, partial(_advice, service, python)), seen, SettingsLock())
 
 
@@ -195,7 +207,7 @@ def _advice(service: PythonFunction, python: Path | None, cause: str) -> str:
 
 class _FunctionConnection:
     def __init__(self, service: PythonFunction, context: WorkerContext) -> None:
-        self._service, self._context, self._reported = service, context, 0
+        self._service, self._context, self._reported, self._checked = service, context, 0, False
         module, _, name = service.label.rpartition(":")
         self._function = service.function or name
         # Each agent file has an environment of its own.
@@ -206,10 +218,10 @@ class _FunctionConnection:
             context.resources.push_async_callback(context.shared[key].pool.aclose)
         self._module: _Module = context.shared[key]
 
-    async def check(self) -> None:
+    async def check(self, route: Route | None = None, *, may_defer: bool = True) -> None:
         service = self._service
         try:
-            result = await self._run({"check": True}, alone=False)
+            result = await self._run({"check": True, "may_defer": may_defer}, route, alone=False)
         except CallError as error:
             problem = error.message
         else:
@@ -221,11 +233,19 @@ class _FunctionConnection:
         if problem:
             end = "" if problem.endswith((".", "?")) else "."
             raise InputError(f"{service.source}: {service.kind} {service.label}: {problem}{end}")
+        self._checked = True
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
-        kind = self._service.kind
+        kind, payload = self._service.kind, dict(payload)
+        route: Route | None = payload.pop(ROUTE, None)
+        if not self._checked:
+            await self.check(route, may_defer=False)
         # Its first failure may have been on another worker. A function object cannot be given a process of its own.
-        result = await self._run(payload, alone=attempt > 0 and not self._service.function)
+        result = await self._run(payload, route, alone=attempt > 0 and not self._service.function)
+        if route and (traffic := result.get("traffic")):
+            route.unseen, route.made_requests = set(traffic["unseen"]), traffic["requests"]
+            if traffic["stray"]:
+                raise self._after_stray_call()
         if "value" in result:
             return dict(result["value"], **({"seconds": result["seconds"]} if kind == "target" else {}))
         raised = result["raised"]
@@ -240,16 +260,26 @@ class _FunctionConnection:
     async def aclose(self) -> None:
         """The worker closes the module's processes."""
 
-    async def _run(self, payload: Mapping[str, Any], *, alone: bool) -> dict[str, Any]:
+    def _after_stray_call(self) -> CallError:
+        cause = "it calls a model from a thread or task that serves several cases"
+        if self._service.function:
+            return CallError(Fault.FATAL, f"{cause}. Name it as `file.py:function`, or set `thread_safe: false`.")
+        self._module.pool.isolates_all = True
+        return CallError(Fault.INTERRUPTED, f"{cause}, so each case gets a process of its own")
+
+    async def _run(self, payload: Mapping[str, Any], route: Route | None, *, alone: bool) -> dict[str, Any]:
         service = self._service
         request = {"function": self._function, "kind": service.kind, "params": service.params, "payload": payload}
+        request["gateway"] = route and {"url": route.url, "variables": route.variables}
         # An input that brought a process down for one candidate is likely to do so for the next.
         subject = digest(service.label, payload.get("input") or payload.get("turn_input") or payload)
         seconds = math.inf if "check" in payload else service.seconds
         alone = alone or bool(service.processes)
         try:
             async with self._lock(payload, alone=alone):
-                return await self._module.pool.run(request, subject, seconds, alone=alone)
+                return await self._module.pool.run(
+                    request, subject, seconds, route.stopwatch if route else Stopwatch(), alone=alone
+                )
         finally:
             self._context.seen.extend(self._module.seen[self._reported :])
             self._reported = len(self._module.seen)

@@ -6,10 +6,13 @@ from typing import Any
 import orjson
 
 from evaltune.agents.targets.command import Command
+from evaltune.agents.targets.cost_check import CostCheck
 from evaltune.agents.targets.endpoint import Endpoint
 from evaltune.agents.targets.non_answers import ReplyCheck
-from evaltune.agents.targets.service import Pricing, Target
+from evaltune.agents.targets.pricing import Pricing
+from evaltune.agents.targets.service import Checks, Target
 from evaltune.agents.targets.settings import settings_of
+from evaltune.agents.targets.step_check import StepCheck
 from evaltune.errors import InputError
 from evaltune.models.calls import Service
 from evaltune.models.catalog import Catalog
@@ -35,8 +38,11 @@ def build_target(spec: AgentSpec, catalog: Catalog) -> Target:
     original = catalog.once("original", lambda: orjson.dumps(settings_of(_in_production(file).spec))) if hook else b""
     settings = {name: settings_of(file.spec)[name] for name in ("params", "model")}
     keys = tuple(_masked_texts(settings, file.without_secrets(settings)))
-    check = catalog.once("reply check", lambda: ReplyCheck(catalog))
-    service = Target(transport.timeout, transport, _pricing(spec, file), target.version, hook, original, keys, check)
+    checks = catalog.once("checks", lambda: Checks(ReplyCheck(catalog), CostCheck(catalog), StepCheck(file)))
+    pricing, record = _pricing(spec, catalog), not target.http and target.record
+    if not record:
+        checks.costs.require_ceilings(pricing)
+    service = Target(transport.timeout, transport, pricing, target.version, hook, record, original, keys, checks)
     if service not in catalog.services and service.pricing.usd_max is None:
         # Until its replies show a price.
         catalog.unpriced.add(service.name)
@@ -50,26 +56,19 @@ def _transport(entry: Entry, kind: Kind, catalog: Catalog, processes: int | None
     if entry.http:
         return Endpoint.of(entry.http, timeout, f"{where}.http", catalog.file)
     if entry.command:
-        return Command.of(entry.command, timeout, catalog.file, f"{where}.command")
+        return Command.of(entry.command, timeout, catalog.file, f"{where}.command", getattr(entry, "stdin", "json"))
     return find_function(entry.python, catalog, kind, timeout, processes)
 
 
-def _pricing(spec: AgentSpec, file: AgentFile) -> Pricing:
+def _pricing(spec: AgentSpec, catalog: Catalog) -> Pricing:
     assert spec.target
-    target, budget = spec.target, file.spec.evaluations.optimizer.budget
+    target, budget = spec.target, catalog.file.spec.evaluations.optimizer.budget
     usd_max = budget.cost_max if target.cost_max is None else target.cost_max
-    for cap, ceiling, key, example in (
-        ("max_usd", usd_max, "cost_max", 0.02),
-        ("max_tokens", target.tokens_max, "tokens_max", 8000),
-    ):
-        if cap in budget.caps and ceiling is None:
-            raise InputError(
-                f"{file.source}: target.{key}: {cap} can hold only if the most that one case can use "
-                f"is known. State it under `target`, as `{key}: {example}`, or cap max_calls instead."
-            )
     model = spec.model and Tariff(spec.model.provider, spec.model.name, budget.prices.get(spec.model.name))
     listed = tuple(Tariff("", name, price) for name, price in budget.prices.items())
-    return Pricing(usd_max, target.tokens_max, model if model and model.known else None, listed)
+    return Pricing(
+        usd_max, target.tokens_max, model if model and model.known else None, listed, target.timeout or catalog.timeout
+    )
 
 
 def _masked_texts(plain: Any, masked: Any, location: Location = ()) -> Iterator[tuple[Location, str, str]]:

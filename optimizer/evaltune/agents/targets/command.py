@@ -1,6 +1,7 @@
 """A target or deploy hook that is a program: JSON on its stdin, and the answer on its stdout."""
 
 import asyncio
+import math
 import os
 import re
 import shutil
@@ -15,6 +16,8 @@ import orjson
 
 from evaltune.agents.targets.replies import parse, read_limited
 from evaltune.errors import InputError
+from evaltune.gateway.proxy.route import ROUTE, Route
+from evaltune.gateway.stopwatch import Stopwatch
 from evaltune.models.calls import CallError, Connection, Fault, Service, UserCode, WorkerContext
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.identity import digest
@@ -36,11 +39,14 @@ class Command(Service):
     masked: str
     root: str
     where: str
+    # `timeout` is endless, as it would count the time that its model calls wait for a turn.
+    seconds: float
+    stdin: str
 
     needs_files = True
 
     @classmethod
-    def of(cls, argv: Sequence[str], timeout: float, file: AgentFile, where: str) -> "Command":
+    def of(cls, argv: Sequence[str], timeout: float, file: AgentFile, where: str, stdin: str) -> "Command":
         root = file.root
         for script in argv[1:2]:
             if Path(script).suffix in SCRIPTS and script[0] != "-" and not os.path.exists(root / script):
@@ -51,7 +57,7 @@ class Command(Service):
                 f"{where}: {_INPUT} must be a whole argument, and not the program or code for it to run. "
                 f'For a shell, write [sh, -c, \'./agent "$1"\', sh, "{_INPUT}"].'
             )
-        return cls(timeout, tuple(argv), digest(file.without_secrets(list(argv))), str(root), where)
+        return cls(math.inf, tuple(argv), digest(file.without_secrets(list(argv))), str(root), where, timeout, stdin)
 
     @property
     def name(self) -> str:
@@ -61,7 +67,7 @@ class Command(Service):
 
     @property
     def identity(self) -> Any:
-        return self.masked
+        return self.masked if self.stdin == "json" else [self.masked, self.stdin]
 
     @property
     def user_code(self) -> UserCode:
@@ -77,29 +83,43 @@ class Command(Service):
         watchdog = await asyncio.create_subprocess_exec(
             *_WATCHDOG, stdin=asyncio.subprocess.PIPE, start_new_session=True
         )
-        launcher = _Launcher(self.argv, folder, {"PYTHONDONTWRITEBYTECODE": "1", **context.environment}, watchdog)
+        launcher = _Launcher(self, folder, {"PYTHONDONTWRITEBYTECODE": "1", **context.environment}, watchdog)
         return Watched(launcher, FolderWatch(folder, self.argv, context))
 
 
 @dataclass(frozen=True)
 class _Launcher:
-    argv: Sequence[str]
+    command: Command
     folder: Path
     environment: Mapping[str, str]
     watchdog: asyncio.subprocess.Process
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
-        pipe, text = asyncio.subprocess.PIPE, payload.get("input", "")
-        if _INPUT in self.argv and ("\0" in text or len(text.encode()) > _LONGEST_ARGUMENT):
+        settings = dict(payload)
+        route: Route | None = settings.pop(ROUTE, None)
+        stopwatch, seconds = route.stopwatch if route else Stopwatch(), self.command.seconds
+        variables = {name: new for name, (_, new) in route.variables.items()} if route else {}
+        try:
+            async with stopwatch.limited(seconds):
+                reply = await self._run(settings, {**self.environment, **variables})
+        except TimeoutError:
+            raise CallError(Fault.TIMEOUT, f"no answer within {seconds:g} s") from None
+        return {"reply": reply, "seconds": stopwatch.seconds}
+
+    async def _run(self, payload: Mapping[str, Any], environment: Mapping[str, str]) -> Any:
+        pipe, text, argv = asyncio.subprocess.PIPE, payload.get("input", ""), self.command.argv
+        # Without the space it would be read as an option.
+        argument = f" {text}" if text.startswith("-") and "--" not in argv else text
+        if _INPUT in argv and ("\0" in text or len(text.encode()) > _LONGEST_ARGUMENT):
             raise CallError(Fault.REJECTED, "this input cannot be an argument: it has a NUL, or is over 128 kB.")
         try:
             process = await asyncio.create_subprocess_exec(
-                *(text if word == _INPUT else word for word in self.argv),
+                *(argument if word == _INPUT else word for word in argv),
                 stdin=pipe,
                 stdout=pipe,
                 stderr=pipe,
                 cwd=self.folder,
-                env=self.environment,
+                env=environment,
                 start_new_session=True,
             )
         except OSError as error:
@@ -109,8 +129,8 @@ class _Launcher:
         self.watchdog.stdin.write(b"%d\n" % process.pid)
         stderr = asyncio.create_task(_tail(process.stderr))
         try:
-            if _INPUT not in self.argv:
-                process.stdin.write(orjson.dumps(payload) + b"\n")
+            if _INPUT not in argv:
+                process.stdin.write((text.encode() if self.command.stdin == "text" else orjson.dumps(payload)) + b"\n")
             process.stdin.close()
             output = await read_limited(process.stdout)
             status = await process.wait()
@@ -123,7 +143,7 @@ class _Launcher:
         if status:
             fault = Fault.UNAVAILABLE if status == os.EX_TEMPFAIL else Fault.CRASH
             raise CallError(fault, f"it {how_it_ended(status)}: {await stderr}".removesuffix(": "))
-        return {"reply": parse(output.decode("utf-8-sig", errors="replace").rstrip("\r\n"))}
+        return parse(output.decode("utf-8-sig", errors="replace").rstrip("\r\n"))
 
     async def aclose(self) -> None:
         assert self.watchdog.stdin

@@ -13,7 +13,6 @@ from typing import Any
 import orjson
 
 from evaltune.agents.targets.replies import ANSWER_KEYS, parse, read_reply
-from evaltune.errors import InputError
 from evaltune.models.calls import CallError, Fault
 from evaltune.models.catalog import Catalog
 from evaltune.spec.cases import Case, Turn
@@ -89,26 +88,18 @@ class _TruthContents:
 
 
 class ReplyCheck:
-    """Sees a target's replies on the driver: whether each is an answer, and whether it shows a price."""
+    """Sees a target's replies on the driver, and tells whether each is an answer."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._file, spec = catalog, catalog.file, catalog.file.spec
-        self._answered_without_price = False
+        self._file, spec = catalog.file, catalog.file.spec
         exact = (getattr(m, "metric", None) in _EXACT_METRICS or m.response_path for m in spec.evaluations.metrics)
         self._pages_cannot_score = bool(spec.response_format) or all(exact)
         # For the answers so far: whether each was a whole web page.
         self._forms: set[bool] = set()
 
-    def answered(self, name: str, value: Mapping[str, Any], *, priced: bool) -> None:
+    def answered(self, value: Mapping[str, Any]) -> None:
         if "unreadable" not in value:
             self._forms.add(isinstance(reply := value["reply"], str) and bool(_DOCUMENT.match(reply)))
-        if not priced and self._catalog.needs_prices:
-            raise InputError(
-                f"{self._file.source}: target: costs are to be compared, and its reply has no price. Return "
-                "`usage: {usd: ...}`, or token counts together with a `model` block that has a price."
-            )
-        self._answered_without_price |= not priced
-        (self._catalog.unpriced.add if self._answered_without_price else self._catalog.unpriced.discard)(name)
 
     def check(self, payload: Mapping[str, Any], value: Mapping[str, Any], case: Case | None) -> None:
         """Raises `CallError` unless the reply is an answer."""

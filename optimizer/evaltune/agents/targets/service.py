@@ -1,54 +1,29 @@
 """A target as a billed service, whichever way it is reached."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import orjson
 
+from evaltune.agents.targets.cost_check import CostCheck
 from evaltune.agents.targets.non_answers import CASE_FIELDS, ReplyCheck
+from evaltune.agents.targets.pricing import Pricing, recorded_calls
 from evaltune.agents.targets.replies import read_usage
-from evaltune.models.calls import Bill, BilledService, Call, Connection, Service, Usage, WorkerContext
+from evaltune.agents.targets.step_check import StepCheck
+from evaltune.gateway.proxy.recorded_api import Address, RecordedApi
+from evaltune.models.calls import Bill, BilledService, Call, Connection, NestedAnswer, Service, WorkerContext
 from evaltune.models.json_text import MAX_DEPTH, is_storable
-from evaltune.models.prices import Tariff, tariff_named
 from evaltune.spec.cases import Case
+from evaltune.spec.identity import digest
 from evaltune.spec.paths import Location, value_at, with_value
+from evaltune.user_code.service import PythonFunction
 
 
-@dataclass(frozen=True)
-class Pricing:
-    # The ceilings of one case.
-    usd_max: float | None
-    tokens_max: int | None
-    # The `model` block's, and those under `budget.prices`.
-    tariff: Tariff | None
-    listed: tuple[Tariff, ...]
-
-    def priced(self, value: Mapping[str, Any]) -> Bill | None:
-        """What the reply itself shows that it cost."""
-        usage = Usage(*value["tokens"] or ())
-        if value["usd"] is not None:
-            return Bill(1, usage, value["usd"], value["usd"])
-        tariff = value["tokens"] and self.tariff_for(value)
-        return tariff.bill(usage) if tariff else None
-
-    def tariff_for(self, value: Mapping[str, Any]) -> Tariff | None:
-        """None for a model that has no known price: the `model` block's may be far lower."""
-        if value["model"]:
-            return _tariff_named(self, value["model"])
-        # Outside `usage`, a name that has no price may be the agent's own.
-        beside = value.get("model_beside")
-        return (_tariff_named(self, beside) if beside else None) or self.tariff
-
-    def ceiling(self, turns: int = 1) -> Bill:
-        usd = (self.usd_max or 0.0) / turns
-        return Bill(1, Usage(input=(self.tokens_max or 0) // turns), usd, usd)
-
-
-@lru_cache(maxsize=1024)
-def _tariff_named(pricing: Pricing, name: str) -> Tariff | None:
-    return tariff_named(name, {tariff.model: tariff for tariff in (pricing.tariff, *pricing.listed) if tariff})
+class Checks(NamedTuple):
+    replies: ReplyCheck
+    costs: CostCheck
+    steps: StepCheck
 
 
 @dataclass(frozen=True)
@@ -58,28 +33,38 @@ class Target(BilledService):
     pricing: Pricing
     version: str | None
     hook: Service | None
+    record: bool | Literal["full"]
     # The settings to put back, as JSON.
     original: bytes = field(repr=False)
     # Each of the file's settings that holds a key: where it stands, its value, and that value with the key masked.
     keys: tuple[tuple[Location, str, str], ...] = field(default=(), repr=False)
-    # Only the driver has one.
-    reply_check: ReplyCheck | None = field(default=None, compare=False, repr=False)
+    # Only the driver has them.
+    checks: Checks | None = field(default=None, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"reply_check": None}
+        return vars(self) | {"checks": None}
+
+    @property
+    def has_nested_calls(self) -> bool:  # type: ignore[override]
+        return bool(self.record)
 
     def check(self, payload: Mapping[str, Any], value: Mapping[str, Any], case: Case | None) -> None:
-        assert self.reply_check
-        self.reply_check.check(payload, value, case)
+        assert self.checks
+        self.checks.replies.check(payload, value, case)
 
     def answered(self, value: Mapping[str, Any]) -> None:
-        assert self.reply_check
-        priced = self.pricing.usd_max is not None or self.pricing.priced(value) is not None
-        self.reply_check.answered(self.name, value, priced=priced)
+        assert self.checks
+        self.checks.replies.answered(value)
+        self.checks.costs.answered(self.name, self.pricing, value)
+        self.checks.steps.answered(value)
+
+    def is_bounded(self, value: Mapping[str, Any]) -> bool:
+        assert self.checks
+        return self.checks.costs.is_bounded(self.pricing, value)
 
     @property
     def identity(self) -> Any:
-        return [self.inner.identity, self.version, self.hook and self.hook.identity]
+        return [self.inner.identity, self.version, self.hook and self.hook.identity, *filter(None, [self.record])]
 
     def identifying(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
         for location, value, masked in self.keys:
@@ -88,23 +73,39 @@ class Target(BilledService):
                 payload = with_value(payload, location, masked)
         return payload
 
+    def model_at(self, address: Address) -> RecordedApi:
+        assert self.checks
+        self.checks.costs.require_price(model := self.pricing.model_at(address), self.pricing)
+        return model
+
+    def case_of(self, payload: Mapping[str, Any]) -> str:
+        # A hook changes what stands behind an address, and no request shows that.
+        return digest(self.version, self.identifying(payload) if self.hook else [payload[key] for key in CASE_FIELDS])
+
+    def nested_answers(self, value: Mapping[str, Any]) -> Iterator[NestedAnswer]:
+        for call in value.get("calls", ()):
+            if "metering" in call:
+                yield NestedAnswer(call["key"], self.pricing.model_of(call), call["metering"], "at_import" in call)
+
     async def open(self, context: WorkerContext) -> Connection:
-        return _UsageReader(await self.inner.open(context))
+        connection = await self.inner.open(context)
+        if self.record:
+            from evaltune.agents.targets.recorded import RecordedConnection
+
+            hooked = isinstance(self.inner, PythonFunction)
+            connection = await RecordedConnection.of(connection, context, hooked=hooked, whole=self.record == "full")
+        return _UsageReader(connection)
 
     def worst_case(self, payload: Mapping[str, Any]) -> Bill:
         return self.pricing.ceiling()
 
     def bill(self, value: Mapping[str, Any]) -> Bill:
-        ceiling = self.pricing.ceiling(value["turns"])
-        usage = Usage(*value["tokens"]) if value["tokens"] else ceiling.usage
-        if priced := self.pricing.priced(value):
-            return priced._replace(usage=usage)
-        # An unknown model costs the ceiling, unless its tokens show even at the `model` block's price that it is false.
-        least = self.pricing.tariff.bill(usage).usd if self.pricing.tariff and value["tokens"] and ceiling.usd else 0
-        return Bill(1, usage, max(ceiling.usd, least), max(ceiling.usd, least))
+        return self.pricing.bill(value)
 
     def billing_warning(self, value: Mapping[str, Any]) -> str | None:
-        if not (value["model"] and value["tokens"]) or value["usd"] is not None or self.pricing.tariff_for(value):
+        if recorded_calls(value) or not (value["model"] and value["tokens"]):
+            return None
+        if value["usd"] is not None or self.pricing.tariff_for(value):
             return None
         effect = "are missing from the dollars" if self.pricing.usd_max is None else "count at cost_max"
         return (
@@ -119,7 +120,7 @@ class Target(BilledService):
         if self.hook is None:
             return None
         settings = orjson.loads(self.original) if payload is None else payload
-        return Call(self.hook, {key: v for key, v in settings.items() if key not in CASE_FIELDS}, "deploy")
+        return Call(self.hook, {key: v for key, v in settings.items() if key not in (*CASE_FIELDS, "steps")}, "deploy")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a target is told about its candidate."""
+"""What a target is told about its candidate, and what the gateway puts in for it."""
 
 from typing import Any
 
@@ -11,4 +11,12 @@ def settings_of(spec: AgentSpec) -> dict[str, Any]:
         "instructions": spec.system_prompt,
         **spec.model_dump(mode="json", include={"demos", "params", "response_format"}),
         "model": spec.model and spec.model.model_dump(exclude={"api_key"}),
+    }
+
+
+def steps_of(spec: AgentSpec, original: AgentSpec) -> dict[str, Any]:
+    """A program goes on sending the original's texts."""
+    return {
+        name: {"matches": original.steps[name].program_texts, **step.model_dump(exclude={"match"})}
+        for name, step in spec.steps.items()
     }

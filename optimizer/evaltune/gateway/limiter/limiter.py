@@ -25,6 +25,8 @@ class Limits:
     in_flight: int | None = None
     requests_per_minute: float | None = None
     tokens_per_minute: float | None = None
+    # Such calls have slots of their own. Otherwise they could hold every slot that their nested calls need.
+    has_nested_calls: bool = False
 
 
 class Permit:
@@ -61,7 +63,7 @@ class Permit:
             self._breaker.ended(self.call, result, now, retry_after)
         if not lane.in_flight and not lane.queues:
             lane.pace.rest(now)
-        self._limiter._free += 1
+        self._limiter._free[lane.slots] += 1
         self._limiter._admit()
 
 
@@ -69,7 +71,7 @@ class Limiter:
     """Lives on the driver's event loop."""
 
     def __init__(self, in_flight: int, limits: Mapping[str, Limits], clock: Clock | None = None) -> None:
-        self._free, self._limits, self._clock = in_flight, limits, clock or default_clock()
+        self._free, self._limits, self._clock = [in_flight, in_flight], limits, clock or default_clock()
         self._lanes: dict[str, _Lane] = {}
         self._turns: deque[_Lane] = deque()
         self._places = itertools.count(1)
@@ -126,16 +128,14 @@ class Limiter:
         return self._lanes[name]
 
     def _admit(self) -> None:
-        if not self._free:
-            return
         now, soonest, passed = self._clock.now(), math.inf, 0
-        while self._free and passed < len(self._turns):
+        while passed < len(self._turns) and any(self._free[lane.slots] for lane in self._turns):
             lane = self._turns[0]
             self._turns.rotate(-1)
-            opens, breaker = lane.next_turn(now)
+            opens, breaker = lane.next_turn(now) if self._free[lane.slots] else (math.inf, None)
             if opens <= now:
                 waiter = lane.take_waiter(breaker)
-                self._free -= 1
+                self._free[lane.slots] -= 1
                 waiter.permit.set_result(Permit(self, lane, waiter, now))
                 passed = 0
             else:
@@ -163,7 +163,7 @@ class _Lane:
     def __init__(self, limits: Limits) -> None:
         # By the breaker that can hold them. A model at two addresses has two, and so has one in two runs.
         self.queues: defaultdict[CircuitBreaker | None, deque[_Waiter]] = defaultdict(deque)
-        self.in_flight = 0
+        self.in_flight, self.slots = 0, int(limits.has_nested_calls)
         self.released_at = -math.inf
         self._limits, self._share = limits, 1.0
         self.most_in_flight = limits.in_flight or math.inf

@@ -45,7 +45,8 @@ class ChatCompletions(WireFormat):
 
     def joined(self, events: Sequence[Body]) -> Body:
         whole: dict[str, Any] = {}
-        text, stops = "", {}
+        text = ""
+        stops: dict[int, str | None] = {}
         calls: dict[Any, dict[str, str]] = defaultdict(lambda: {"name": "", "arguments": ""})
         for chunk in events:
             whole |= {key: value for key, value in chunk.items() if value}

@@ -34,7 +34,7 @@ async def require_reads(
     if not isinstance(function := agent.service.inner, PythonFunction):
         return
     tuned = {path: project.file.locate(path) for path in space.original}
-    probe = _Probe(runner, {path: at for path, at in tuned.items() if at[0] != "target"})
+    probe = _Probe(runner, {path: at for path, at in tuned.items() if at[0] not in ("target", "steps")})
     cases = distinct(train)[:_MOST_CASES]
     with suppress(CapReachedError):
         await probe.ask(ORIGINAL, cases[:FIRST_BATCH])

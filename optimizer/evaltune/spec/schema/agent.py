@@ -126,6 +126,8 @@ class AgentSpec(Block):
             raise ValueError("add `instructions`, with `inline: TEXT` or `file: PATH`.")
         if self.steps and (self.target is None or self.target.http):
             raise ValueError("`steps` are the model calls of a `python` or `command` target. Add one, or remove them.")
+        if self.steps and self.target and not self.target.record:
+            raise ValueError("`steps` are put in as the program's calls are recorded. Remove `target.record: false`.")
         names = [tool.name for tool in self.tools]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise ValueError(f"tools: two tools are named '{repeated.pop()}'. Rename one.")

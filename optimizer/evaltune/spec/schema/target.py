@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from typing import Any, Self
+from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -75,7 +75,11 @@ class Entry(Block):
 class TargetSpec(Entry):
     # Installs a configuration on an agent that holds one at a time.
     deploy: Entry | None = None
-    # The most that one case can cost.
+    # Whether the model calls of a function or a command go through the gateway. `full` keeps their texts uncut.
+    record: bool | Literal["full"] = True
+    # What a command reads: the input with the candidate's settings, or the input alone.
+    stdin: Literal["json", "text"] = "json"
+    # The most that one case can cost, where the gateway cannot see that.
     cost_max: NonNegativeFloat | None = None
     tokens_max: PositiveInt | None = None
     thread_safe: bool = True
@@ -108,6 +112,8 @@ class TargetSpec(Entry):
 
     @model_validator(mode="after")
     def _check_processes(self) -> Self:
+        if self.stdin != "json" and not self.command:
+            raise ValueError("`stdin` goes with `command`. Remove it.")
         if self.python is None and not self.thread_safe:
             raise ValueError(
                 "`thread_safe` goes with `python`. For one call at a time, set execution.parallel_test_cases: 1."

@@ -10,10 +10,11 @@ import contextvars
 import inspect
 import queue
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 
+from .attribution import FunctionCall, current
 from .calling import Finish, begin, describe_error
 
 Done = Callable[[dict[str, Any]], None]
@@ -26,15 +27,21 @@ class Engine:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    def submit(self, function: Any, kind: str, payload: dict[str, Any], done: Done) -> None:
-        self._jobs.put(partial(contextvars.copy_context().run, self.run, function, kind, payload, done))
+    def submit(self, function: Any, request: Mapping[str, Any], done: Done) -> None:
+        self._jobs.put(partial(contextvars.copy_context().run, self.run, function, request, done))
         if not self._idle.acquire(blocking=False):
             threading.Thread(target=self._work, daemon=True).start()
 
-    def run(self, function: Any, kind: str, payload: dict[str, Any], done: Done) -> None:
-        """Gives `done` either `{"value": ...}` or `{"raised": ...}`."""
+    def run(self, function: Any, request: Mapping[str, Any], report: Done) -> None:
+        """Gives `report` either `{"value": ...}` or `{"raised": ...}`."""
+        call = FunctionCall(request["gateway"], alone=request["alone"])
+        current.set(call)
+
+        def done(result: dict[str, Any]) -> None:
+            report({**result, **call.end()})
+
         try:
-            returned, finish = begin(function, kind, payload)
+            returned, finish = begin(function, request["kind"], request["payload"])
             if inspect.isawaitable(returned) or inspect.isasyncgen(returned):
                 asyncio.run_coroutine_threadsafe(_await(returned, finish, done), self._loop)
                 return

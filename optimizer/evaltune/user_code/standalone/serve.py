@@ -12,16 +12,19 @@ import queue
 import signal
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
 
+from .attribution import FunctionCall, claim_process
 from .audit import INTERPRETER, Audit
 from .calling import describe_error
-from .engine import Engine
+from .engine import Done, Engine
 from .grading import grader_of, stand_in_for_holodeck
+from .http_hooks import install
 from .stand_in import stand_in_for_evaltune
 
 _PR_SET_PDEATHSIG = 1
@@ -49,7 +52,8 @@ def main() -> None:
     try:
         if own_python:
             stand_in_for_evaltune(own_python, audit)
-        module = _import(name)
+        with _recording_import(requests.get(), partial(reply, 0)):
+            module = _import(name)
     except BaseException as error:
         reply(0, {"raised": describe_error(error)})
         return
@@ -72,7 +76,28 @@ def main() -> None:
             continue
         # Alone, a call stays on the thread that imported it, as SQLite and signal handlers require.
         run = engine.run if request["alone"] else engine.submit
-        run(function, request["kind"], request["payload"], done)
+        run(function, request, done)
+
+
+@contextmanager
+def _recording_import(settings: dict[str, Any], reply: Done) -> Iterator[None]:
+    """A module can call a model as it is imported, to embed its documents for example."""
+    if settings["paths"]:
+        claim_process()
+        install(*settings["paths"])
+    call = FunctionCall(settings["gateway"], alone=True)
+    if settings["may_defer"]:
+
+        def leave() -> None:
+            # Nothing can be paid for yet, so the first case will start this process again.
+            reply({"deferred": True})
+            os._exit(0)
+
+        call.url = leave  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        call.end()
 
 
 def _find(module: ModuleType, name: str, kind: str, params: str) -> Any:

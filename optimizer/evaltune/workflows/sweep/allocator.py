@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Literal
 
-from evaltune.gateway.budget import NOTHING, Budget, CapReachedError, Spend
+from evaltune.gateway.budget import NOTHING, Budget, CapReachedError, Nesting, Spend
 from evaltune.run.session import PausedError
 
 # Of the sweep's caps and of each run's own. The rest is for comparing the runs at the end.
@@ -59,9 +59,9 @@ class Grant(Budget):
         except CapReachedError as reached:
             raise self._or_pause(reached, amount) from None
 
-    async def reserve(self, worst: Spend, *, at_risk: bool = False) -> None:
+    async def reserve(self, worst: Spend, *, at_risk: bool = False, nesting: Nesting = None) -> None:
         try:
-            await super().reserve(worst, at_risk=at_risk)
+            await super().reserve(worst, at_risk=at_risk, nesting=nesting)
         except CapReachedError as reached:
             raise self._or_pause(reached, worst) from None
 

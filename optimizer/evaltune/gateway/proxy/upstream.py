@@ -1,0 +1,128 @@
+"""Sends the program's requests on to where they were going, with its own headers."""
+
+import re
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import parse_qsl, urlsplit
+
+from evaltune.models.calls import CallError, Fault, WorkerContext
+from evaltune.models.http_faults import network_error
+from evaltune.spec.identity import digest
+
+if TYPE_CHECKING:
+    import aiohttp
+
+# In a request from the hook in a Python program: where it was going.
+URL_HEADER = "x-evaltune-url"
+# These belong to one connection.
+_NOT_FORWARDED = re.compile(
+    rf"host|connection|keep-alive|te|upgrade|expect|proxy-.*|(accept|content|transfer)-(encoding|length)|{URL_HEADER}"
+)
+_SECRET = re.compile(r"auth|key|token|secret|cookie|signature|password")
+# These differ between calls that ask the same.
+_VOLATILE = re.compile(
+    r"x-stainless-.*|x-goog-api-client|user-agent|accept.*|sec-fetch-.*|trace(parent|state)|baggage|sentry-trace"
+    r"|.*(request|trace|span|correlation)-?id|x-(b3|datadog|amz|server)-.*|date"
+)
+_SHORTEST_KEY = 8
+
+
+class Destination(NamedTuple):
+    url: str
+    # With names in lower case.
+    headers: Mapping[str, str]
+
+    @classmethod
+    def of(cls, url: str, headers: Mapping[str, str]) -> "Destination":
+        named = ((name.lower(), value) for name, value in headers.items())
+        return cls(url, {name: value for name, value in named if not _NOT_FORWARDED.fullmatch(name)})
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the headers and the query, as far as they can change an answer."""
+        return digest(sorted(f for f in self._named_values if not (_SECRET.search(f[0]) or _VOLATILE.fullmatch(f[0]))))
+
+    def without_keys(self, text: str) -> str:
+        """A key may stand in the program's code, where nothing else knows of it."""
+        for name, value in self._named_values:
+            if _SECRET.search(name) and len(key := value.rpartition(" ")[2]) >= _SHORTEST_KEY:
+                text = text.replace(key, "***")
+        return text
+
+    @property
+    def _named_values(self) -> list[tuple[str, str]]:
+        return [*self.headers.items(), *parse_qsl(urlsplit(self.url).query)]
+
+
+class UpstreamReply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+
+class Upstream:
+    """One for each worker."""
+
+    def __init__(self) -> None:
+        self._session: aiohttp.ClientSession | None = None
+        self._waiting: dict[str, Destination] = {}
+        self._latest: dict[Hashable, Destination] = {}
+
+    @classmethod
+    def of(cls, context: WorkerContext) -> "Upstream":
+        if cls not in context.shared:
+            context.shared[cls] = upstream = cls()
+            context.resources.push_async_callback(upstream.aclose)
+        return context.shared[cls]  # type: ignore[no-any-return]
+
+    @contextmanager
+    def holding(self, address: Hashable, ticket: str, destination: Destination) -> Iterator[None]:
+        """Keeps a request's address and key here, while the driver decides whether it is to be sent."""
+        self._waiting[ticket] = self._latest[address] = destination
+        try:
+            yield
+        finally:
+            self._waiting.pop(ticket, None)
+
+    def destination(self, address: Hashable, ticket: str) -> Destination | None:
+        """A health check repeats a call that the program no longer waits for."""
+        return self._waiting.get(ticket) or self._latest.get(address)
+
+    async def send(self, method: str, destination: Destination, body: bytes) -> UpstreamReply:
+        """Raises `CallError` if no reply arrives. A redirect is not followed: the program did not name that address."""
+        import aiohttp
+        from yarl import URL
+
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0),
+                timeout=aiohttp.ClientTimeout(),
+                cookie_jar=aiohttp.DummyCookieJar(),
+            )
+        url = URL(destination.url, encoded=True)
+        options = {"headers": destination.headers, "allow_redirects": False, "proxy": _http_proxy(url.scheme, url.host)}
+        try:
+            async with self._session.request(method, url, data=body or None, **options) as reply:  # type: ignore[arg-type]
+                return UpstreamReply(reply.status, reply.headers, await reply.read())
+        except aiohttp.ClientSSLError as error:
+            raise CallError(
+                Fault.FATAL,
+                f"no secure connection to {url.host} ({error.os_error}). If your program trusts a certificate of its "
+                "own, name it in SSL_CERT_FILE. If it presents one, set `record: false` under `target`.",
+            ) from None
+        except aiohttp.ClientError as error:
+            raise network_error(error) from None
+
+    async def aclose(self) -> None:
+        if self._session:
+            await self._session.close()
+
+
+@cache
+def _http_proxy(scheme: str, host: str) -> str | None:
+    """Once for each host. aiohttp would read the environment in a thread for every request."""
+    from urllib.request import getproxies, proxy_bypass
+
+    return None if proxy_bypass(host) else getproxies().get(scheme)
