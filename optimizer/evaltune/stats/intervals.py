@@ -77,4 +77,4 @@ def _estimate(sums: Values, sizes: Values, made_up: list[float]) -> Estimate:
     residuals = (all_sums - centre * all_sizes) / all_sizes.sum()
     error = math.sqrt((residuals**2).sum())
     mean = float(sums.sum() / sizes.sum()) if len(sizes) else 0.0
-    return Estimate(mean, centre, error, len(all_sums) - 1, -float((residuals**3).sum()) / error**2)
+    return Estimate(mean, centre, error, len(all_sums) - 1, -float((residuals**3).sum()) / (error**2 or 1))
