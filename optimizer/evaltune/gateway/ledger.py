@@ -169,6 +169,11 @@ class Ledger:
         query = f"SELECT {name}, {_SUMS} FROM {source} WHERE {rows} GROUP BY 1 ORDER BY 1"
         return {row[0]: bill_of(row[1:]) for row in self._current().execute(query)}
 
+    def nested_calls(self, *states: State) -> dict[str, int]:
+        """By model: the billed calls that the user's program made. They are in no `Bill.calls`."""
+        rows = f"state IN ({', '.join('?' * len(states))}) AND NOT calls AND {' + '.join(Usage._fields)} > 0"
+        return dict(self._current().execute(f"SELECT service, COUNT(*) FROM charges WHERE {rows} GROUP BY 1", states))
+
     def totals_by_purpose(self, *states: State) -> dict[Purpose, Bill]:
         rows = f"state IN ({', '.join('?' * len(states))})"
         query = f"SELECT role, service, phase, {_SUMS} FROM charges WHERE {rows} GROUP BY 1, 2, 3"

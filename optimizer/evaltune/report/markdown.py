@@ -11,6 +11,8 @@ from evaltune.report.steps import step_costs, step_price, step_spend
 from evaltune.report.wording import (
     COST_GROUPS,
     LEAD_HOMES,
+    PROGRAM_CALLS_NOTE,
+    all_calls,
     clipped,
     dollars,
     points,
@@ -123,7 +125,7 @@ def _steps(record: Record) -> Iterator[str]:
 
 def _cost(record: Record) -> Iterator[str]:
     rows = [
-        [f"{title}: {_cell(name)}", f"{bill['calls']:,}", dollars(bill["usd"]), dollars(bill["list_usd"])]
+        [f"{title}: {_cell(name)}", f"{all_calls(bill):,}", dollars(bill["usd"]), dollars(bill["list_usd"])]
         for key, title in COST_GROUPS.items()
         for name, bill in sorted(record.spending["cost_by"].get(key, {}).items(), key=lambda item: -item[1]["usd"])[
             :_MOST_ROWS
@@ -131,6 +133,8 @@ def _cost(record: Record) -> Iterator[str]:
     ]
     if rows:
         yield "## Cost\n\n" + _table(["", "Calls", "As billed", "Without the cache"], rows)
+    if record.spending.get("program_calls"):
+        yield PROGRAM_CALLS_NOTE
 
 
 def _closing(record: Record) -> str:

@@ -14,7 +14,7 @@ from evaltune.report.advice import Step, change_lines, next_steps
 from evaltune.report.outcomes import changed_cases
 from evaltune.report.run_folder import EVENTS, PAIRS, STEPS, RunFolder
 from evaltune.report.spending import spending
-from evaltune.report.wording import cost_sentence, remarks, sweep_remarks, verdict_sentence
+from evaltune.report.wording import all_calls, cost_sentence, remarks, sweep_remarks, verdict_sentence
 
 Row = dict[str, Any]
 
@@ -63,7 +63,7 @@ class Record:
             return found + remarks(self.summary)
         if self.events and self.events[-1]["event"] == "error":
             found.append(f"It stopped: {self.events[-1]['message']}")
-        if unanswered := self.spending["unconfirmed"]["calls"]:
+        if unanswered := all_calls(self.spending["unconfirmed"]):
             found.append(f"The worst-case price counts for {counted(unanswered, 'call')} with no answer yet.")
         return found
 

@@ -62,10 +62,10 @@ def step_costs(spending: Mapping[str, Any]) -> list[StepCost]:
 
 
 def step_price(step: Mapping[str, Any], unpriced: Collection[str]) -> str:
-    """Of one call, or of a step's calls in a case."""
-    return (
-        "unknown" if any(name in unpriced for name in step.get("models") or [step["model"]]) else dollars(step["usd"])
-    )
+    """Of one call, or of a step's calls in a case. With no price under a `cost_max`, or a free model, its tokens."""
+    if any(name in unpriced for name in step.get("models") or [step["model"]]):
+        return "unknown"
+    return counted(round(step["tokens"]), "token") if step["tokens"] and not step["usd"] else dollars(step["usd"])
 
 
 def step_spend(bill: Mapping[str, Any] | None) -> str:

@@ -1,7 +1,7 @@
 """Results in plain sentences, the same on the terminal and in the reports."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -29,6 +29,7 @@ COST_GROUPS = {
     "tag": "case tag",
     "tool_result": "tool result (estimated)",
 }
+PROGRAM_CALLS_NOTE = "One answer of your program counts as one call. Its own model calls are counted only by model."
 _LONGEST_VALUE, _MOST_GROUPS = 40, 5
 # Within this share, two prices are about the same.
 _SAME = 0.05
@@ -98,6 +99,11 @@ def gain_with_interval(result: Mapping[str, Any]) -> str:
     return f"{points(result['gain'])} points (95% interval {points(result['low'])} to {points(result['high'])})"
 
 
+def all_calls(bill: Mapping[str, Any]) -> int:
+    """With those that the user's program made."""
+    return int(bill["calls"] + bill.get("program_calls", 0))
+
+
 def cost_sentence(result: Mapping[str, Any]) -> str:
     sentence = f"It took {counted(result['calls'], 'call')}"
     if unpriced := result.get("unpriced"):
@@ -106,6 +112,8 @@ def cost_sentence(result: Mapping[str, Any]) -> str:
         )
     else:
         sentence += f" and {dollars(result['usd'])}"
+    if nested := result.get("program_calls"):
+        sentence += f", with your program's {counted(nested, 'model call')}"
     if reused := result["reused"]["calls"]:
         sentence += f", and reused {counted(reused, 'answer')} paid for before (--fresh asks again)"
     carried = result.get("carried") or {}
@@ -115,9 +123,17 @@ def cost_sentence(result: Mapping[str, Any]) -> str:
     return " ".join([f"{sentence}.", *result.get("billing_warnings", ())])
 
 
-def case_cost_sentences(per_case: Mapping[str, Any]) -> list[str]:
+def lacks_price(side: Mapping[str, Any], unpriced: Collection[str]) -> bool:
+    """Whether a step of the user's program is missing from the price of a case."""
+    return any(model in unpriced for step in side.get("steps", {}).values() for model in step["models"])
+
+
+def case_cost_sentences(per_case: Mapping[str, Any], unpriced: Collection[str] = ()) -> list[str]:
     """The price of a case, or its tokens where no price is known, and its latency if that clearly changed."""
-    before, after = per_case["original"], per_case["lead"]
+    before, after = (
+        side | {"usd": 0} if side and lacks_price(side, unpriced) else side
+        for side in (per_case["original"], per_case["lead"])
+    )
     if not after:
         if before["usd"]:
             return [f"A case costs {dollars(before['usd'])}."]
@@ -247,7 +263,7 @@ def remarks(summary: Mapping[str, Any]) -> list[str]:
 
 def case_costs(summary: Mapping[str, Any]) -> list[str]:
     if per_case := summary.get("per_case"):
-        return case_cost_sentences(per_case)
+        return case_cost_sentences(per_case, summary.get("unpriced", ()))
     if not (look := summary["validation"]):
         return []
     # An older summary has only the price.
@@ -270,7 +286,7 @@ def _cautions(summary: Mapping[str, Any]) -> list[str]:
             f"{counted(seen, 'earlier run has', 'earlier runs have')} seen some of these held-out cases. "
             "Each such run is one more chance of luck."
         )
-    if lost := summary["unconfirmed"]["calls"]:
+    if lost := all_calls(summary["unconfirmed"]):
         found.append(f"The worst-case price counts for {counted(lost, 'call')} that crashed or got no reply.")
     return found
 

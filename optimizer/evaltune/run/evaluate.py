@@ -67,7 +67,7 @@ class Evaluation(Paid):
                 + f", where {expected!r} was expected" * bool(expected)
                 + "."
             )
-        lines += case_cost_sentences({"original": self.per_case, "lead": None})
+        lines += case_cost_sentences({"original": self.per_case, "lead": None}, self.unpriced)
         return escaped("\n".join([*lines, cost_sentence(vars(self))]))
 
 

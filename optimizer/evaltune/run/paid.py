@@ -12,6 +12,8 @@ from evaltune.run.project import Project
 @dataclass(frozen=True)
 class Paid:
     calls: int
+    # The model calls of the user's own program, one answer of which is one of `calls`.
+    program_calls: int
     usd: float
     reused: dict[str, Any]
     # Models and targets whose calls are missing from `usd`.
@@ -25,6 +27,7 @@ def paid_by(gateway: Gateway, *projects: Project) -> dict[str, Any]:
     unpriced = sorted({name for project in projects for name in project.catalog.unpriced})
     return {
         "calls": bill.calls,
+        "program_calls": sum(gateway.ledger.nested_calls("paid", "open").values()),
         "usd": bill.usd,
         "reused": amounts(gateway.ledger.total("reused")),
         "unpriced": unpriced,

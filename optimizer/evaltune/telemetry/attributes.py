@@ -1,5 +1,6 @@
 """All that a span may say. Fields are copied by name, so that no text can slip in with a new one."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -10,8 +11,12 @@ from urllib.parse import urlsplit
 from evaltune.errors import InputError, counted
 from evaltune.events import Event, TrialStarted
 from evaltune.gateway.events import CallAttempted
+from evaltune.gateway.proxy.recorded_api import RecordedApi
 from evaltune.models.api import ModelApi
+from evaltune.models.calls import Call
+from evaltune.models.wire import FORMATS
 from evaltune.spec.agent_file import AgentFile
+from evaltune.spec.paths import value_at
 from evaltune.spec.redactor import Redactor
 
 Attributes = dict[str, str | bool | int | float]
@@ -25,6 +30,7 @@ _FIELDS = (
 _WORD = re.compile(r"[A-Za-z0-9_.:/@+-]{1,48}")
 _LONGEST_LINE = 200
 _PROVIDERS = {"azure_openai": "azure.ai.openai"}
+_WIRE_PROVIDERS = {"anthropic": "anthropic", "gemini": "gemini"}
 _OPERATIONS = {"tool": "execute_tool", "agent": "invoke_agent"}
 _SETTINGS = ("temperature", "top_p", "max_tokens")
 
@@ -95,7 +101,10 @@ def describe_call(event: CallAttempted) -> tuple[str, Attributes]:
     found: Attributes = {"evaltune.role": call.role}
     if outcome.fault:
         found["error.type"] = outcome.fault.value
-    if not isinstance(service, ModelApi):
+    if isinstance(service, RecordedApi):
+        found |= _recorded_request(service, call)
+        name = f"{found['gen_ai.operation.name']} {found['gen_ai.request.model']}"
+    elif not isinstance(service, ModelApi):
         if operation := _OPERATIONS.get(call.role):
             found["gen_ai.operation.name"] = operation
             found["gen_ai.tool.name" if call.role == "tool" else "gen_ai.agent.name"] = shown
@@ -118,3 +127,18 @@ def describe_call(event: CallAttempted) -> tuple[str, Attributes]:
     if bill.usd:
         found["evaltune.call.usd"] = bill.usd
     return name, found
+
+
+def _recorded_request(service: RecordedApi, call: Call) -> Attributes:
+    """Of a model call that the user's program made."""
+    wire = FORMATS[service.address.wire]
+    provider = (service.tariff and service.tariff.provider) or _WIRE_PROVIDERS.get(wire.name.split()[0], "openai")
+    found: Attributes = {
+        "gen_ai.operation.name": "chat" if wire.generates else "embeddings",
+        "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
+        "gen_ai.request.model": service.name,
+    }
+    body = json.loads(call.payload["request"])
+    settings = {"temperature": value_at(body, wire.temperature_at(body)), "max_tokens": call.payload["limit"]}
+    found |= {f"gen_ai.request.{key}": value for key, value in settings.items() if isinstance(value, int | float)}
+    return found | {"evaltune.step": call.step} if call.step else found

@@ -98,7 +98,8 @@ class Meters:
             # `rate` misses the first step of a series that is born above zero, as in a burst of failures.
             attempts.update({(model, result): 0 for result in _RESULTS})
         attempts[model, fault.value if fault else "ok"] += 1
-        if event.bill.calls:
+        # A call that the user's program made has tokens and dollars, and is no call of its own.
+        if event.bill.calls or event.bill.tokens:
             _add(self._values, role, model, event.scope.phase, event.bill)
         if not fault:
             self._set("last_progress", event.time)

@@ -61,6 +61,8 @@ class Plan:
     rule: str
     pilot: dict[str, Any] | None
     unpriced: list[str]
+    # Whether the tokens and dollars lack the model calls of the user's program, which only a pilot shows.
+    unmeasured: bool
     warnings: list[str]
 
     def __str__(self) -> str:
@@ -80,7 +82,9 @@ class Plan:
         lines += ["", *self._table(), "", f"That is about {counted(self.trials, 'trial')}. {self._provable()}"]
         if not self.pilot:
             lines.append("Answer lengths, speed and headroom are guessed. --pilot measures them on a few cases.")
-        if self.unpriced:
+        if self.unmeasured:
+            lines.append("The tokens and dollars leave out your program's model calls. --pilot measures them too.")
+        elif self.unpriced:
             lines.append(f"The dollars leave out {', '.join(self.unpriced)}, for which no price is known.")
         for key, cap in (self.suggested_cap or {}).items():
             lines.append(f"Only a cap bounds the bill. This one would do: --{key.replace('_', '-')} {cap:.12g}")
@@ -92,7 +96,10 @@ class Plan:
             typical, low, high, bound = (
                 _amount(unit, of[unit]) for of in (self.typical, self.low, self.high, self.at_most)
             )
-            yield f"{unit.replace('usd', 'dollars'):<9}{typical:>12}{f'{low} to {high}':>28}{bound:>14}"
+            likely = f"{low} to {high}"
+            if not self.high[unit] and (self.unmeasured or (unit == "usd" and self.unpriced)):
+                typical = likely = "unknown"
+            yield f"{unit.replace('usd', 'dollars'):<9}{typical:>12}{likely:>28}{bound:>14}"
 
     def _provable(self) -> str:
         what = "gain" if self.goal == "quality" else "tolerance"
@@ -138,6 +145,8 @@ async def _plan(run: Run, *, pilot: bool) -> Plan:
         warnings.append(f"The agent failed on every case of the pilot: {report['failure']}")
     if not (trials := int(median(simulated.trials for simulated in simulations))) and spec.budget.caps:
         warnings.append("A cap is likely to end the run before any trial is scored, and then it has no verdict.")
+    # Without a pilot, a program that has a `cost_max` is planned at that.
+    programs = {service.name for service in project.catalog.services if service.has_nested_calls}
     return Plan(
         agent=project.spec.name,
         goal=spec.goal,
@@ -153,6 +162,7 @@ async def _plan(run: Run, *, pilot: bool) -> Plan:
         rule=spec.acceptance.rule,
         pilot=report,
         unpriced=sorted(project.catalog.unpriced),
+        unmeasured=not pilot and bool(programs & project.catalog.unpriced),
         warnings=warnings,
     )
 
@@ -198,7 +208,7 @@ def _over(simulations: Sequence[Simulated], choose: Any) -> dict[str, float]:
 
 def _suggested_cap(run: Run, high: dict[str, float]) -> dict[str, float] | None:
     unit = "usd" if high["usd"] and not run.project.catalog.unpriced else "calls"
-    if f"max_{unit}" in run.project.search.budget.caps:
+    if {f"max_{unit}", "max_usd"} & run.project.search.budget.caps.keys():
         return None
     amount = _CAP_MARGIN * high[unit]
     step = 10.0 ** (math.floor(math.log10(amount)) - 1)
