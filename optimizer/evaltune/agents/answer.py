@@ -38,7 +38,8 @@ class Step:
     usd: float = 0.0
     tokens: int = 0
     seconds: float = 0.0
-    # Under `record: full`: all its `prompts`, their `role`, and its `temperature`, `url` and `api`.
+    # Under `record: full`: all its `prompts`, their `role`, its `temperature`, `url` and `api`,
+    # and the names of the `variables` that hold its key.
     request: Mapping[str, Any] | None = None
 
 

@@ -13,6 +13,18 @@ _MOST_ANSWERS_WITHOUT_CALLS = 5
 _NOT_SEEN = "evaltune sees no model call of it (docs/own-agent.md says which it can see)"
 
 
+class UnseenCallsError(InputError):
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class UnknownPriceError(InputError):
+    def __init__(self, message: str, model: str = "") -> None:
+        super().__init__(message)
+        self.model = model
+
+
 class CostCheck:
     """Of one agent file's target, on the driver."""
 
@@ -29,17 +41,19 @@ class CostCheck:
             ("max_tokens", pricing.tokens_max, "tokens_max", 8000),
         ):
             if cap in self._caps and ceiling is None:
-                raise InputError(
+                raise UnseenCallsError(
                     f"{self._source}: target.{key}: {why and f'{why}, so '}{cap} can hold only if the most that one "
-                    f"case can use is known. State it under `target`, as `{key}: {example}`, or cap max_calls instead."
+                    f"case can use is known. State it under `target`, as `{key}: {example}`, or cap max_calls instead.",
+                    why,
                 )
 
     def require_price(self, model: RecordedApi, pricing: Pricing) -> None:
         if not model.tariff and pricing.usd_max is None and self._catalog.needs_prices:
-            raise InputError(
+            raise UnknownPriceError(
                 f"{self._source}: your program calls '{model.name}' at {model.address.host}, for which no price is "
                 "known, so dollars cannot be counted. Give one under evaluations.optimizer.budget.prices, in dollars "
-                f"for a million tokens:\n  prices: {{{model.name}: {{input: 1.0, output: 5.0}}}}"
+                f"for a million tokens:\n  prices: {{{model.name}: {{input: 1.0, output: 5.0}}}}",
+                model.name,
             )
 
     def is_bounded(self, pricing: Pricing, value: Mapping[str, Any]) -> bool:

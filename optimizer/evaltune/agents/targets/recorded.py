@@ -49,6 +49,7 @@ class RecordedConnection:
             self._proxy.upstream,
             steps,
             self._base_urls,
+            environment,
             hooked=self._hooked,
             shortened=self._shortened,
             whole=self._whole,

@@ -45,6 +45,7 @@ class Recording:
         upstream: Upstream,
         steps: Steps,
         base_urls: Mapping[str, str],
+        environment: Mapping[str, str],
         *,
         hooked: bool,
         shortened: Callable[[str], str],
@@ -52,7 +53,7 @@ class Recording:
     ) -> None:
         """A `hooked` program says itself where each call was going. `whole` keeps more of each request."""
         self._ask, self._upstream, self._steps, self._whole = ask, upstream, steps, whole
-        self._shortened = shortened
+        self._shortened, self._environment = shortened, environment
         self.base_urls, self.hooked, self.stopwatch = base_urls, hooked, Stopwatch()
         # Paths of calls that cost money, and that the gateway cannot meter.
         self.unseen: set[str] = set()
@@ -154,6 +155,7 @@ class Recording:
                 "temperature": temperature,
                 "url": f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}",
                 "api": wire.name,
+                "variables": destination.key_variables(self._environment),
             }
         return call
 

@@ -51,6 +51,11 @@ class Destination(NamedTuple):
                 text = text.replace(key, "***")
         return text
 
+    def key_variables(self, environment: Mapping[str, str]) -> list[str] | None:
+        """The names of the variables that hold the request's key. None if it has no key."""
+        keys = {value.rpartition(" ")[2] for name, value in self._named_values if _SECRET.search(name)} - {""}
+        return sorted(name for name, value in environment.items() if value in keys) if keys else None
+
     @property
     def _named_values(self) -> list[tuple[str, str]]:
         return [*self.headers.items(), *parse_qsl(urlsplit(self.url).query)]
