@@ -225,11 +225,13 @@ class AgentFile:
         if any(name not in self.environment for name in VARIABLE.findall(text)):
             where = self._origin(at, written) or f"{self.source}: {dotted(at)}"
         expanded = expand_text(text, self.environment, where)
-        if at[:2] != ("evaluations", "optimizer") or not {"patch", "range"}.intersection(at):
+        # A candidate may be written as its patch alone.
+        is_patch = "patch" in at or (at[2:3] == ("candidates",) and at[4:] != ("name",))
+        if at[:2] != ("evaluations", "optimizer") or not (is_patch or "range" in at):
             return expanded
         # These become patches, which are stored, and expanded when they are applied. So a key stays a variable.
         text = VARIABLE.sub(lambda m: m[0] if self._secrets_in(m[1]) else escape(self.environment[m[1]]), text)
-        path = at[-1] if "patch" in at else value_at(written, (*at[:-2], "path"))
+        path = at[-1] if is_patch else value_at(written, (*at[:-2], "path"))
         return unescape(text) if self.instructions_file and path in _INSTRUCTION_PATHS else text
 
     def _origin(self, at: Location, written: dict[str, Any]) -> str | None:
