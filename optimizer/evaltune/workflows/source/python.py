@@ -1,0 +1,172 @@
+"""Python's string literals, f-strings and sums of them."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+from evaltune.workflows.source.literal import Literal, Span, as_sum, gap_before, lines_of, mark_for, with_code
+
+_OPENING = re.compile(r"""\(*\s*([A-Za-z]{0,2})('''|\"\"\"|'|")(\\\r?\n)?""")
+_ATOMS = ast.Name | ast.Attribute | ast.Call | ast.Subscript
+
+
+def parse(source: str) -> ast.Module | None:
+    """Each node gets its `parent`."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+    for node in ast.walk(tree):
+        for child in ast.iter_child_nodes(node):
+            vars(child)["parent"] = node
+    return tree
+
+
+def parent_of(node: ast.AST) -> Any:
+    return vars(node).get("parent")
+
+
+def name_of(node: ast.AST) -> str:
+    """The last name in `a` or `a.b`."""
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def literals(source: str, tree: ast.Module) -> Iterator[Literal]:
+    reader = _Reader(source)
+    waiting: list[ast.AST] = [tree]
+    while waiting:
+        node = waiting.pop()
+        terms = _terms(node)
+        if any(map(_is_text, terms)):
+            yield reader.text(node, terms)
+            waiting += reversed([term for term in terms if not _is_text(term)])
+        elif isinstance(node, ast.Constant) and isinstance(node.value, int | float):
+            yield Literal(node.value, *reader.span(node), lambda value: [repr(value)], **reader.place(node))
+        else:
+            waiting += reversed(list(ast.iter_child_nodes(node)))
+
+
+def _is_text(node: ast.AST) -> bool:
+    return isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Constant) and isinstance(node.value, str))
+
+
+def _terms(node: ast.AST) -> list[ast.AST]:
+    terms: list[ast.AST] = []
+    while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        terms.append(node.right)
+        node = node.left
+    return [node, *reversed(terms)]
+
+
+class _Reader:
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n|$)", source)
+        self._starts = [0, *accumulate(map(len, self._lines))]
+
+    def span(self, node: Any) -> Span:
+        return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
+
+    def _offset(self, line: int, column: int) -> int:
+        # Columns count the bytes of UTF-8.
+        return self._starts[line - 1] + len(self._lines[line - 1].encode()[:column].decode())
+
+    def text(self, node: ast.AST, terms: list[ast.AST]) -> Literal:
+        code: dict[str, str] = {}
+        value, operands = "", {}
+        for term in terms:
+            if not _is_text(term):
+                written = self._source[slice(*self.span(term))].replace("\r\n", "\n")
+                written = written if isinstance(term, _ATOMS) else f"({written})"
+                operands[mark := mark_for(written, code)] = written
+                value += mark
+                continue
+            for piece in term.values if isinstance(term, ast.JoinedStr) else [term]:
+                value += str(piece.value) if isinstance(piece, ast.Constant) else mark_for(_field(piece), code)
+        start, end = self.span(node)
+        return Literal(
+            value, start, end, partial(self._spellings, start, end, code, operands), code, **self.place(node)
+        )
+
+    def place(self, node: ast.AST) -> dict[str, Any]:
+        place: dict[str, Any] = {"node": node, "scopes": [], "context": list(_context(node))}
+        is_direct = True
+        while (parent := parent_of(node)) and not isinstance(node, ast.stmt):
+            if isinstance(parent, ast.Call | ast.Dict):
+                place["scopes"].append(self.span(parent))
+            is_lookup = isinstance(parent, ast.Call) and name_of(parent.func) in ("get", "getenv")
+            if is_direct and (is_lookup or isinstance(parent, ast.BoolOp | ast.IfExp | ast.arguments)):
+                place["is_default"] = True
+            if is_direct and (key := _key(node, parent)) is not None:
+                place["key"], is_direct = key, False
+            if is_direct and isinstance(parent, ast.Assign | ast.AnnAssign):
+                place["variable"] = name_of(parent.targets[0] if isinstance(parent, ast.Assign) else parent.target)
+            node = parent
+        return place
+
+    def _spellings(
+        self, start: int, end: int, code: Mapping[str, str], operands: Mapping[str, str], value: str
+    ) -> Iterator[str]:
+        opening = _OPENING.match(self._source, start)
+        prefix, quote, continued = opening.groups() if opening else ("", '"', None)
+        gap = gap_before(self._source, start, end)
+        fields = "".join(source for mark, source in code.items() if mark in value and mark not in operands)
+        if len(quote) == 1 and "\n" in value and gap == " " and not operands:
+            quote *= 3
+        # Before Python 3.12, an f-string's fields cannot hold its own quote.
+        for each in (each for each in dict.fromkeys([quote, '"', "'", '"""', "'''"]) if each not in fields):
+            quoted = partial(_quoted, quote=each, code=code, continued=bool(continued))
+            if operands:
+                yield (written := as_sum(value, quoted, operands, gap if len(each) == 1 else " "))
+            elif len(each) == 1 and gap != " ":
+                yield (written := gap.join(map(quoted, lines_of(value))))
+            else:
+                if "r" in prefix.lower() and re.sub(r"[\n\t]", "", value).isprintable():
+                    yield quoted(value, raw=True)
+                yield (written := quoted(value))
+            yield f"({written})"
+
+
+def _context(node: ast.AST) -> Iterator[str]:
+    """A function's name comes before those of its variables, which more often tell of a result."""
+    targets = []
+    while node := parent_of(node):
+        if isinstance(node, ast.Assign):
+            targets.append(name_of(node.targets[0]))
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+    yield from targets
+
+
+def _key(node: ast.AST, parent: ast.AST) -> str | None:
+    if isinstance(parent, ast.keyword):
+        return parent.arg or ""
+    if isinstance(parent, ast.Dict):
+        key = next((key for key, value in zip(parent.keys, parent.values, strict=True) if value is node), None)
+        return str(key.value) if isinstance(key, ast.Constant) else ""
+    return None
+
+
+def _field(node: Any) -> str:
+    return ast.unparse(ast.JoinedStr([node]))[1:].strip("'\"")
+
+
+def _quoted(value: str, quote: str, code: Mapping[str, str], *, continued: bool, raw: bool = False) -> str:
+    has_fields, is_long = any(mark in value for mark in code), len(quote) > 1
+    # In triple quotes, only a quote that another one follows, or the last character, could end the text.
+    quotes = f"{quote[0]}(?={quote[0]}|$)" if is_long else quote
+
+    def escaped(text: str) -> str:
+        if not raw:
+            kept = "\n\t" if is_long else ""
+            text = "".join(c if c in kept or (c.isprintable() and c != "\\") else ascii(c)[1:-1] for c in text)
+            text = re.sub(quotes, r"\\\g<0>", text)
+        return text.replace("{", "{{").replace("}", "}}") if has_fields else text
+
+    first = "\\\n" * (continued and is_long and not raw)
+    return f"{'r' * raw}{'f' * has_fields}{quote}{first}{with_code(value, escaped, code.__getitem__)}{quote}"
