@@ -17,6 +17,7 @@ RED_VERDICT = 3
 Agent = Annotated[Path, typer.Argument(metavar="AGENT", help="The agent file.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+OutputDir = Annotated[Path, Option("-o", "--output-dir", help="Where runs are kept.")]
 # What a command receives for the flags that `with_flags` added: keywords for the Python API.
 Flags = Any
 
@@ -24,7 +25,7 @@ Flags = Any
 def shared(
     workers: Annotated[int | None, Option(min=0, help="Ray actors. 0 runs without Ray.")] = None,
     address: Annotated[str | None, Option(help="Join this Ray cluster instead of starting one.")] = None,
-    output_dir: Annotated[Path, Option("-o", "--output-dir", help="Where runs are kept.")] = Path("results/optimizer"),
+    output_dir: OutputDir = Path("results/optimizer"),
     seed: Annotated[int | None, Option(help="Seeds the splits and the search.")] = None,
     max_usd: Annotated[float | None, Option(help="Never spend more dollars than this.")] = None,
     max_calls: Annotated[int | None, Option(help="Never make more billed calls than this.")] = None,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import evaltune
-from evaltune.cli.flags import RED_VERDICT, Agent, Flags, Json, echo, limits, shared, show, with_flags
+from evaltune.cli.flags import RED_VERDICT, Agent, Flags, Json, OutputDir, echo, limits, shared, show, with_flags
 
 commands = typer.Typer()
 
@@ -24,11 +24,15 @@ def demo(flags: Flags, json: Json = False) -> None:
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR")] = Path(),
     cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own case file.")] = None,
-    target: Annotated[str | None, typer.Option(help="Your own agent: app.py:answer, or a URL.")] = None,
+    target: Annotated[str | None, typer.Option(help='Your own agent: app.py:answer, "node agent.js" or a URL.')] = None,
     sheet: Annotated[str | None, typer.Option(help="The workbook's sheet that holds the cases.")] = None,
+    discover: Annotated[bool, typer.Option("--discover", help="Run a few cases to find the agent's prompts.")] = False,
+    max_usd: Annotated[float | None, typer.Option(help="The most that --discover spends. Default: 0.50.")] = None,
+    output_dir: OutputDir = Path("results/optimizer"),
 ) -> None:
     """Write a starting project."""
-    echo(evaltune.init(folder, cases=cases, target=target, sheet=sheet))
+    flags: Flags = {"discover": discover, "max_usd": max_usd, "output_dir": output_dir}
+    echo(evaltune.init(folder, cases=cases, target=target, sheet=sheet, announce=echo, **flags))
 
 
 @commands.command()

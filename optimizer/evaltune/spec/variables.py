@@ -38,6 +38,7 @@ _TEXT_KEYS = frozenset(
     {"instructions", "demos", "response_format", "description", "parameters", "test_cases", "input", "history"}
     | {"prompt", "criteria", "evaluation_steps", "pattern", "columns", "match"}
 )
+MEANINGFUL_KEYS = SECRET_KEYS | _FREE_FORM | _TEXT_KEYS
 _REFERENCE = re.compile(rf"\$\$\{{|{VARIABLE.pattern}")
 _RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*+\d)(?=\d*+[A-Za-z])[A-Za-z0-9]{16}")
 

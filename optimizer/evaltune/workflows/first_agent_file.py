@@ -2,11 +2,12 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from evaltune.errors import InputError, counted
 from evaltune.report.wording import clipped, printable
@@ -22,9 +23,9 @@ _MOST_WORDS_TO_MATCH = 6
 _SHOWN_CHARS = 70
 _NUMBER = re.compile(r"(.*####\s*)?-?\d+(,\d{3})*(\.\d+)?\s*", re.DOTALL)
 
+_KEY_FIRST = "# Put your key in .env (see .env.example), then:\n"
 _HEAD = """\
-# Put your key in .env (see .env.example), then:
-#
+{first}#
 #   evaltune plan agent.yaml    checks this file and estimates the cost; spends nothing
 #   evaltune eval agent.yaml    scores the agent as it stands
 #   evaltune run agent.yaml     searches for a better one; never changes this file
@@ -37,7 +38,15 @@ model:
 _TARGET = """\
 # Your agent. It gets each input with the instructions below, and must use them.
 # A function is called as answer(input, config), and finds them in config.instructions.
+# A command reads them, and the input, as JSON on its stdin.
 target: {target}"""
+_PROGRAM = """\
+# Your program. It runs as it is.
+target: {target}"""
+_JUDGE = '{provider: anthropic, name: claude-sonnet-5-6, api_key: "${ANTHROPIC_API_KEY}"}'
+_OWN_JUDGE = """
+  # This is your program's own model, which may favour its own answers. Name another if you can, and remove this line.
+  allow_self_judge: true"""
 _INSTRUCTIONS = """\
 # Put your system prompt here. For a long one, write `file: prompt.md` instead.
 instructions:
@@ -58,7 +67,7 @@ _METRICS = {
     - {type: standard, metric: numeric, accept_thousands_separators: true}""",
     "a judge": """\
   # The ground truths are free text or incomplete, so a judge grades the answers. Say what makes one good.
-  model: {provider: anthropic, name: claude-sonnet-5-6, api_key: "${ANTHROPIC_API_KEY}"}
+  model: JUDGE
   metrics:
     - {type: geval, name: quality, criteria: The answer is correct and complete.}""",
 }
@@ -77,36 +86,60 @@ _TARGET_SEARCH = """
     # The model that reads the failures and rewrites the instructions.
     proposer: {provider: anthropic, name: claude-sonnet-5-6, api_key: "${ANTHROPIC_API_KEY}"}
 
-    # For a cap in dollars, add max_usd here, and the most that one case can cost as `cost_max` under `target`.
+    # For a cap in dollars, add max_usd here. If evaltune cannot see your agent's model calls, as behind a URL,
+    # also add the most that one case can cost as `cost_max` under `target`.
     budget: {max_calls: 2000}"""
 
 
-class Wiring(NamedTuple):
-    agent: str
-    # What was guessed, for the user to check.
-    guesses: list[str]
+class Tuning(NamedTuple):
+    """What was found by running the user's program."""
+
+    target: dict[str, Any]
+    steps: str
+    search: str
+    # The block of a model that can be reached with the program's own key.
+    model: dict[str, Any]
+    notes: list[str]
 
 
-def wire(folder: Path, cases_file: Path, target: str | None, sheet: str | None, copy: str | None) -> Wiring:
+class Wiring:
     """Paths start at the working directory. `copy` names the cases' copy in `folder`, if they get one."""
-    columns = _columns(cases_file, sheet)
-    cases = read_cases(cases_file, columns=columns, sheet=sheet, base=folder)
-    truths = {turn.ground_truth for case in cases for turn in case.turns}
-    title = (columns or {}).get("ground_truth")
-    if title and title in truths and len(truths) <= len(cases) / _CASES_FOR_A_LABEL:
-        raise InputError(f"{cases_file}: the first row looks like a case. Add a header, such as: input,ground_truth")
-    labels = _labels(truths, len(cases))
-    metric = _metric(truths, labels)
-    blocks = [
-        _HEAD.format(name=flow(folder.resolve().name or "agent")),
-        _TARGET.format(target=flow(_target(target, folder))) if target else _MODEL,
-        _INSTRUCTIONS,
-        _LABELS.format(labels=flow(labels)) if labels and not target and metric == "equality" else "",
-        "\n".join(_source(copy or _from(folder, cases_file), columns, sheet)),
-        f"evaluations:\n{_METRICS[metric]}",
-        f"{_SEARCH}\n{_TARGET_SEARCH if target else _BUILT_IN_SEARCH}",
-    ]
-    return Wiring("\n\n".join(filter(None, blocks)) + "\n", list(_guesses(cases, columns, metric)))
+
+    def __init__(self, folder: Path, cases_file: Path, target: str | None, sheet: str | None, copy: str | None) -> None:
+        columns = _columns(cases_file, sheet)
+        cases = read_cases(cases_file, columns=columns, sheet=sheet, base=folder)
+        truths = {turn.ground_truth for case in cases for turn in case.turns}
+        title = (columns or {}).get("ground_truth")
+        if title and title in truths and len(truths) <= len(cases) / _CASES_FOR_A_LABEL:
+            raise InputError(
+                f"{cases_file}: the first row looks like a case. Add a header, such as: input,ground_truth"
+            )
+        self._labels = _labels(truths, len(cases))
+        self._metric = _metric(truths, self._labels)
+        # What was guessed, for the user to check.
+        self.guesses = list(_guesses(cases, columns, self._metric))
+        self.settings: dict[str, Any] = {
+            "name": folder.resolve().name or "agent",
+            "target": target and _target(target, folder),
+            "test_cases_file": copy or _from(folder, cases_file),
+            "sheet": sheet,
+            "columns": columns,
+        }
+
+    def agent_file(self, found: Tuning | None = None) -> str:
+        name, target, cases_file, sheet, columns = self.settings.values()
+        judge = flow(found.model) if found else _JUDGE
+        metrics = _METRICS[self._metric].replace("JUDGE", judge + _OWN_JUDGE * bool(found))
+        if found:
+            agent, search = [_PROGRAM.format(target=flow(found.target)), found.steps], found.search
+        elif target:
+            agent, search = [_TARGET.format(target=flow(target)), _INSTRUCTIONS], f"{_SEARCH}\n{_TARGET_SEARCH}"
+        else:
+            labels = [_LABELS.format(labels=flow(self._labels))] if self._labels and self._metric == "equality" else []
+            agent, search = [_MODEL, _INSTRUCTIONS, *labels], f"{_SEARCH}\n{_BUILT_IN_SEARCH}"
+        head = _HEAD.format(first="" if found else _KEY_FIRST, name=flow(name))
+        source = "\n".join(_source(cases_file, columns, sheet))
+        return "\n\n".join([head, *agent, source, f"evaluations:\n{metrics}", search]) + "\n"
 
 
 def _guesses(cases: list[Case], columns: dict[str, str] | None, metric: str) -> Iterator[str]:
@@ -157,11 +190,13 @@ def _metric(truths: set[str | None], labels: list[str]) -> str:
     return "a judge" if prose and not labels else "equality"
 
 
-def _target(target: str, folder: Path) -> dict[str, str]:
-    block = {"http" if re.match("https?://", target) else "python": target}
-    validate(TargetSpec, block, "--target")
-    if "http" in block:
+def _target(target: str, folder: Path) -> dict[str, Any]:
+    block = {_kind(target): target}
+    spec = validate(TargetSpec, block, "--target")
+    if spec.http:
         return block
+    if spec.command:
+        return {"command": [_moved(word, folder, is_program=not n) for n, word in enumerate(spec.command)]}
     module, _, function = target.rpartition(":")
     if module.endswith(".py"):
         if not (found := [path for path in (Path(module), folder / module) if path.is_file()]):
@@ -171,6 +206,21 @@ def _target(target: str, folder: Path) -> dict[str, str]:
     path = Path(module.replace(".", "/") + ".py")
     moved = path.is_file() and not (folder / path).is_file()
     return {"python": f"{_from(folder, path)}:{function}"} if moved else block
+
+
+def _kind(target: str) -> str:
+    if re.match("https?://", target):
+        return "http"
+    is_function = re.fullmatch(r"\S+:[\w.]+", target) or os.path.isfile(target.rpartition(":")[0])
+    return "command" if not is_function and (len(target.split()) > 1 or shutil.which(target)) else "python"
+
+
+def _moved(word: str, folder: Path, *, is_program: bool) -> str:
+    """A command runs in the agent file's folder, which may not be this one."""
+    if folder.resolve() == Path.cwd() or not os.path.isfile(word) or (is_program and os.sep not in word):
+        return word
+    path = _from(folder, Path(word))
+    return f"./{path}" if is_program and "/" not in path else path
 
 
 def _from(folder: Path, path: Path) -> str:
