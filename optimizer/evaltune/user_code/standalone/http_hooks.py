@@ -11,6 +11,7 @@ import copy
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable
 from functools import cache, wraps
 from importlib.machinery import ModuleSpec
@@ -91,10 +92,22 @@ class _Hooks:
                 call.unseen.add(paid[0])
 
     def httpx(self, httpx: Any) -> None:
+        by_thread = threading.local()
+
+        def of_this_loop() -> Any:
+            """Cases run in threads that share the program's client, and a connection works in only one loop."""
+            loop = sys.modules["asyncio"]._get_running_loop() if "asyncio" in sys.modules else None
+            if getattr(by_thread, "loop", ()) is not loop:
+                by_thread.loop = loop
+                by_thread.transport = httpx.AsyncHTTPTransport(verify=False, limits=httpx.Limits())
+            return by_thread.transport
+
         def rerouted(transport: Any, request: Any, kind: Any) -> tuple[Any, Any]:
             if not (gateway := self._gateway_for(request.method, url := str(request.url))):
                 return transport, request
-            if "Proxy" in type(transport._pool).__name__:
+            if kind is httpx.AsyncHTTPTransport:
+                transport = of_this_loop()
+            elif "Proxy" in type(transport._pool).__name__:
                 transport = vars(transport).setdefault("_evaltune_direct", kind(verify=False))
             headers = [*request.headers.raw, (_URL_HEADER.encode(), url.encode())]
             return transport, httpx.Request("POST", gateway, headers=headers, stream=request.stream)
