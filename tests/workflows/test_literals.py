@@ -37,6 +37,7 @@ PYTHON = {
     "f-string": (FILLED, "", """f"Sort the {dict(t=topic)['t']!s:>3} ticket.\\nBe brief." """),
     "dedented f-string": (FILLED, "", 'dedent(f"""\n    Sort the {topic} ticket.\n    Be brief.\n    """).strip()'),
     "sum": (FILLED, "", '"Sort the " + (topic or "x") + " ticket.\\n" + "Be brief."'),
+    "joined": (FILLED, "", '"\\n".join([\n    f"Sort the {topic} ticket.",\n    "Be brief.",\n])'),
     "format": (FILLED, 'P = "Sort the {topic} ticket.\\nBe brief."', "P.format(topic=topic)"),
     "percent": (FILLED, 'P = "Sort the %(t)s ticket.\\nBe brief."', 'P % {"t": topic}'),
     "dollar": (FILLED, 'P = string.Template("Sort the $t ticket.\\nBe brief.")', "P.substitute(t=topic)"),
@@ -58,6 +59,7 @@ JAVASCRIPT = {
     "string": (PLAIN, "'Sort the ticket.\\nBe brief.'"),
     "escapes": (PLAIN, '/"`/.test("é") ? "" : "\\x53ort the \\u0074icket.\\nBe \\\nbrief."'),
     "template": (FILLED, "`Sort the ${[topic].map((t) => `${t}`)} ticket.\nBe brief.`"),
+    "joined": (FILLED, '[\n  `Sort the ${topic} ticket.`,\n  "Be brief.",\n].join("\\n")'),
     "trimmed": (PLAIN, "`\nSort the ticket.\nBe brief.\n`.trim()"),
     "sum": (FILLED, '"Sort the " +\n  topic +\n  " ticket.\\n" +\n  "Be brief."'),
 }
@@ -205,6 +207,12 @@ def test_a_text_in_pieces_is_written_where_one_piece_changes(new):
     put({"app.py": f"P = {LONG!r}" + SEND.format("f'{P} Be kind.'")})
     rewrite(f"{LONG} Be kind.", new)
     assert python_sends() == new
+
+
+def test_the_shorter_of_two_joined_texts_can_be_changed():
+    put({"app.py": f"P = {LONG!r}\nQ = 'Be kind to all who write in.'" + SEND.format("' '.join((P, Q))")})
+    rewrite(old := f"{LONG} Be kind to all who write in.", f"{old} Be brief.")
+    assert python_sends() == f"{old} Be brief."
 
 
 def test_a_preamble_is_not_changed_for_one_of_its_steps():

@@ -92,6 +92,16 @@ def test_a_long_prompt_keeps_its_fixed_parts():
     assert fixed_parts(step.instructions) == [first, second, ""]
 
 
+def test_a_rare_step_is_found_among_hundreds_of_calls():
+    def program(n):
+        return [PREAMBLE if k == 37 else f"Grade this:\n{passage(100 * n + k)}" for k in range(100)]
+
+    assert [(step.instructions, len(step.calls)) for step in found(program)] == [
+        ("Grade this:\n{{this}}", 594),
+        (PREAMBLE, 6),
+    ]
+
+
 def test_the_source_shows_what_samples_cannot_and_names_the_steps():
     source = f"""
 PREAMBLE = {PREAMBLE!r}

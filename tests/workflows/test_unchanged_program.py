@@ -263,3 +263,16 @@ def test_a_project_in_a_folder_of_its_own_changes_the_program_beside_it(server):
     agent = discover(folder="tuning").agent
     evaltune.apply(evaltune.optimize(agent, workers=0, max_cycles=1).folder)
     assert sent_by_itself(server)[-1][0] == f"Route the ticket.\n{RULE}"
+
+
+def test_a_command_that_reads_plain_text_with_no_ground_truth_gets_a_file_that_works(server):
+    if not shutil.which("node"):
+        pytest.skip("needs Node")
+    write({"app.mjs": NODE.replace("process.argv[2]", '(await import("fs")).readFileSync(0, "utf8").trim()')})
+    write({"questions.csv": "input\n" + "".join(f"{row['input']}\n" for row in tickets(20))})
+    agent = evaltune.init("tuning", cases="questions.csv", target="node app.mjs", discover=True).agent
+    assert steps(agent)["router"]["instructions"] == "Route the ticket: {{ticket}}\nAnswer with one word."
+    spec = AgentFile.read(agent).spec
+    assert (spec.target.command, spec.target.stdin) == (["node", "../app.mjs"], "text")
+    assert spec.evaluations.model == spec.evaluations.optimizer.proposer
+    assert evaltune.plan(agent).trials

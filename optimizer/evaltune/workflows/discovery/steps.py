@@ -1,11 +1,12 @@
 """Turns the model calls that were seen into named steps with templates."""
 
 import keyword
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, groupby
 from typing import NamedTuple
 
 from evaltune.spec.step_templates import fixed_parts, values_in, variables
@@ -25,7 +26,7 @@ _VAGUE = re.compile(
     "|main|answer|run|build|make|get|the|self|str|json|dumps|join|strip"
 )
 _FILLER = re.compile("your?|are|an?|the|is|to|of|in|this|that|and|for|with|will|please|helpful|assistant")
-_LONGEST_NAME = 30
+_LONGEST_NAME, _SAMPLES_OF_A_CASE = 30, 12
 # What stands under a key of these names is read in a way of its own.
 _RESERVED = MEANINGFUL_KEYS | FREE_FORM_KEYS | TEXT_KEYS | {"endpoint", "url"}
 
@@ -58,8 +59,27 @@ class _Draft(NamedTuple):
 
 def find_steps(calls: Sequence[SeenCall], sources: Sources) -> list[FoundStep]:
     """In the order of their first calls. A call whose prompt has no fixed text belongs to none."""
-    samples = list(dict.fromkeys(sample for call in calls for sample in call.prompts if sample.text.strip()))
-    finder = Finder(sources, {sample.text for sample in samples})
+    prompts = dict.fromkeys(sample for call in calls for sample in call.prompts)
+    left = [sample for sample in prompts if sample.text.strip() not in ("", *map(str.strip, sample.own))]
+    finder, samples, texts = Finder(sources, {sample.text for sample in left}), list[Sample](), dict[str, _Draft]()
+    # A loop can make hundreds of calls, and comparing them all would take long. A few mostly explain the rest.
+    while left:
+        for _, group in groupby(left, lambda sample: sample.case):
+            own = list(group)
+            samples += own[:: math.ceil(len(own) / _SAMPLES_OF_A_CASE)]
+        samples.sort(key=list(prompts).index)
+        texts = _templates(samples, finder)
+        left = [s for s in left if s not in samples and all(values_in(s.text, text) is None for text in texts)]
+    steps: list[FoundStep] = []
+    for text, its_calls in _calls_by_step(calls, texts).items():
+        place = texts[text].place
+        name = next(_step_names(texts[text]))
+        name = _free(f"{name}_step" if name in _RESERVED else name, [step.name for step in steps])
+        steps.append(FoundStep(name, text, its_calls, str(place) if place else None))
+    return steps
+
+
+def _templates(samples: Sequence[Sample], finder: Finder) -> dict[str, _Draft]:
     origins = {text: place.literal for text in {s.text for s in samples} if (place := _origin(finder, [text]))}
     groups = grouped(samples, origins)
     drafts = [
@@ -70,14 +90,7 @@ def find_steps(calls: Sequence[SeenCall], sources: Sources) -> list[FoundStep]:
     drafts = [
         d if counts[d.template.parts] == 1 else _Draft(shared_template(d.samples), d.samples, None) for d in drafts
     ]
-    texts = {text: draft for draft in drafts if words("".join(fixed_parts(text := _written(draft))))}
-    steps: list[FoundStep] = []
-    for text, own in _calls_by_step(calls, texts).items():
-        place = texts[text].place
-        name = next(_step_names(texts[text]))
-        name = _free(f"{name}_step" if name in _RESERVED else name, [step.name for step in steps])
-        steps.append(FoundStep(name, text, own, str(place) if place else None))
-    return steps
+    return {text: draft for draft in drafts if words("".join(fixed_parts(text := _written(draft))))}
 
 
 def _origin(finder: Finder, texts: Sequence[str]) -> Place | None:

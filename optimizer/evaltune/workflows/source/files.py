@@ -33,6 +33,7 @@ _LANGUAGES = {
     "text": ".txt .md .markdown .mdx .prompt .j2 .jinja .jinja2 .tmpl .tpl .template .mustache .hbs .xml .rst",
 }
 _LANGUAGE_OF = {suffix: language for language, suffixes in _LANGUAGES.items() for suffix in suffixes.split()}
+_JINJA = (".j2", ".jinja", ".jinja2")
 _CODE = ("python", "jsx", "typescript")
 _MARKS = (codecs.BOM_UTF32_LE, "utf-32-le"), (codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be")
 _WORD_PAIR = re.compile(r"(?<!\w)(?=(\w+ \w+))")
@@ -136,7 +137,8 @@ class Sources:
         """Those of `readings` that the code may give the literal. All of them, if it shows none."""
         found = uses(literal.node, self._modules_with) if file.language == "python" else {None}
         shown = self._signs | ({"newlines"} if file.language == "text" else set())
-        if "format" in shown and file.language not in _CODE and not self._may_format(file, literal):
+        shown |= {"jinja", "chomp"} if file.path.suffix in _JINJA else set()
+        if "format" in shown and not self._may_format(file, literal):
             shown = shown - {"format"}
         kept = [each for each in readings if each.operations in found or (None in found and each.operations <= shown)]
         # A library may have stripped it, or filled it in.
@@ -151,7 +153,7 @@ class Sources:
                 return {file.path.name.partition(".")[0]}
             return {each.key.rpartition(".")[2] for each in literals}
 
-        own = names(file, [literal]) | ({*literal.key.split(".")} - {""})
+        own = names(file, [literal]) | ({*literal.key.split("."), literal.variable} - {""})
         others = {name for each in self.files.values() if each.language == "text" for name in names(each, ())}
         others = (others | names(file, file.literals)) - own - {""}
         for code in (each for each in self.files.values() if each.language in _CODE):

@@ -1,15 +1,16 @@
-"""The strings, template literals and sums of them in JavaScript and TypeScript."""
+"""The strings, template literals, and sums and joined lists of them in JavaScript and TypeScript."""
 
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
+from itertools import accumulate
 from typing import Any
 
 import tree_sitter_typescript
 from tree_sitter import Language, Node, Parser
 
-from evaltune.workflows.source.literal import Literal, Span, as_sum, gap_before, mark_for, with_code
+from evaltune.workflows.source.literal import Literal, Span, as_list, as_sum, gap_before, mark_for, with_code
 
 _TEXTS = ("string", "template_string")
 # A string there is no value, or has other escapes.
@@ -35,7 +36,9 @@ def literals(source: str, *, jsx: bool) -> Iterator[Literal]:
     while waiting:
         node = waiting.pop()
         terms = _terms(node)
-        if any(term.type in _TEXTS for term in terms):
+        if (separator := _separator(node)) is not None:
+            yield reader.text(node, node.named_children, separator)
+        elif any(term.type in _TEXTS for term in terms):
             yield reader.text(node, terms)
             waiting += reversed([term for term in terms if term.type not in _TEXTS])
         elif node.type == "number":
@@ -56,6 +59,16 @@ def _context(node: Node) -> Iterator[str]:
         around.append(node := parent)
     for kinds in (("function_declaration", "method_definition"), ("variable_declarator",)):
         yield from (_text(each.child_by_field_name("name")) for each in around if each.type in kinds)
+
+
+def _separator(node: Node) -> str | None:
+    """For the list of texts in `[...].join("\\n")`."""
+    if node.type == "array" and node.named_children and all(each.type in _TEXTS for each in node.named_children):
+        call = node.parent and node.parent.parent
+        rest = (call.text or b"")[node.end_byte - call.start_byte :].decode() if call else ""
+        if found := re.fullmatch(r"""\s*\.join\((["'])([^"']*)\1\)""", rest):
+            return _unescaped(found[2])
+    return None
 
 
 def _terms(node: Node) -> list[Node]:
@@ -80,16 +93,17 @@ def _unescaped(text: str) -> str:
 class _Reader:
     def __init__(self, source: str) -> None:
         self._source, self.content = source, source.encode()
+        # By byte: how many characters have begun before it.
+        self._offsets = list(accumulate((byte & 0xC0 != 0x80 for byte in self.content), initial=0))
 
     def span(self, node: Node) -> Span:
-        if len(self._source) == len(self.content):
-            return node.start_byte, node.end_byte
-        return len(self.content[: node.start_byte].decode()), len(self.content[: node.end_byte].decode())
+        return self._offsets[node.start_byte], self._offsets[node.end_byte]
 
-    def text(self, node: Node, terms: list[Node]) -> Literal:
+    def text(self, node: Node, terms: list[Node], separator: str | None = None) -> Literal:
         code: dict[str, str] = {}
         value, operands = "", {}
-        for term in terms:
+        for number, term in enumerate(terms):
+            value += (separator or "") * bool(number)
             if term.type not in _TEXTS:
                 operands[mark := mark_for(_text(term), code)] = _text(term)
                 value += mark
@@ -102,7 +116,7 @@ class _Reader:
         is_tagged = node.parent and node.parent.type == "call_expression"
         tag = _text(node.parent.children[0]) if node.parent and is_tagged else ""
         quote = next(_text(term)[0] for term in terms if term.type in _TEXTS)
-        spellings = partial(self._spellings, start, end, quote, tag, code, operands)
+        spellings = partial(self._spellings, start, end, quote, tag, code, operands, separator)
         return Literal(value, start, end, spellings, code, **self.place(node))
 
     def place(self, node: Node) -> dict[str, Any]:
@@ -113,7 +127,8 @@ class _Reader:
                 place["scopes"].append(self.span(parent))
             if is_direct and parent.type in ("binary_expression", "ternary_expression", "required_parameter"):
                 place["is_default"] = True
-            first = _text(parent.named_children[0]) if parent.named_children[0] != node else ""
+            is_named = parent.type in ("pair", "variable_declarator", "assignment_expression")
+            first = _text(parent.named_child(0)) if is_named and parent.named_child(0) != node else ""
             if is_direct and parent.type == "pair":
                 place["key"], is_direct = first.strip("'\""), False
             if is_direct and parent.type in ("variable_declarator", "assignment_expression"):
@@ -129,13 +144,15 @@ class _Reader:
         tag: str,
         code: Mapping[str, str],
         operands: Mapping[str, str],
+        separator: str | None,
         value: str,
     ) -> Iterator[str]:
-        gap = gap_before(self._source, start, end) if quote != "`" else " "
-        if operands or gap != " ":
-            written = as_sum(value, partial(_quoted, quote=quote, code=code), operands, gap)
+        gap = gap_before(self._source, start, end)
+        quoted = partial(_quoted, quote=quote, code=code)
+        if separator is not None:
+            written = as_list(value, separator, quoted, gap)
         else:
-            written = _quoted(value, quote, code)
+            written = as_sum(value, quoted, operands, " " if quote == "`" else gap)
         if not tag or (tag in _KNOWN_TAGS and "\\" not in written + self._source[start:end]):
             yield written
 

@@ -71,6 +71,12 @@ def as_sum(value: str, quoted: Callable[[str], str], operands: Mapping[str, str]
     return f" +{gap}".join(terms)
 
 
+def as_list(value: str, separator: str, quoted: Callable[[str], str], gap: str) -> str:
+    """The items that give `value` when they are joined."""
+    items = f",{gap}".join(map(quoted, value.split(separator) if separator else lines_of(value)))
+    return f"[{items}]" if gap == " " else f"[{gap}{items},{gap.removesuffix('    ')}]"
+
+
 def lines_of(text: str) -> list[str]:
     return re.findall(r"[^\n]*\n+|[^\n]+", text) or [""]
 

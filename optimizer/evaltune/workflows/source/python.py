@@ -1,4 +1,4 @@
-"""Python's string literals, f-strings and sums of them."""
+"""Python's string literals, f-strings, and sums and joined lists of them."""
 
 import ast
 import re
@@ -8,7 +8,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from evaltune.workflows.source.literal import Literal, Span, as_sum, gap_before, lines_of, mark_for, with_code
+from evaltune.workflows.source.literal import Literal, Span, as_list, as_sum, gap_before, lines_of, mark_for, with_code
 
 _OPENING = re.compile(r"""\(*\s*([A-Za-z]{0,2})('''|\"\"\"|'|")(\\\r?\n)?""")
 _ATOMS = ast.Name | ast.Attribute | ast.Call | ast.Subscript
@@ -42,7 +42,9 @@ def literals(source: str, tree: ast.Module) -> Iterator[Literal]:
     while waiting:
         node = waiting.pop()
         terms = _terms(node)
-        if any(map(_is_text, terms)):
+        if (separator := _separator(node)) is not None:
+            yield reader.text(node, list(ast.iter_child_nodes(node))[:-1], separator)
+        elif any(map(_is_text, terms)):
             yield reader.text(node, terms)
             waiting += reversed([term for term in terms if not _is_text(term)])
         elif isinstance(node, ast.Constant) and isinstance(node.value, int | float):
@@ -53,6 +55,15 @@ def literals(source: str, tree: ast.Module) -> Iterator[Literal]:
 
 def _is_text(node: ast.AST) -> bool:
     return isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Constant) and isinstance(node.value, str))
+
+
+def _separator(node: ast.AST) -> str | None:
+    """For the list of texts in `"\\n".join([...])`."""
+    if isinstance(node, ast.List) and node.elts and all(map(_is_text, node.elts)):
+        match parent_of(node):
+            case ast.Call(func=ast.Attribute(value=ast.Constant(value=str(separator)), attr="join")):
+                return separator
+    return None
 
 
 def _terms(node: ast.AST) -> list[ast.AST]:
@@ -76,10 +87,11 @@ class _Reader:
         # Columns count the bytes of UTF-8.
         return self._starts[line - 1] + len(self._lines[line - 1].encode()[:column].decode())
 
-    def text(self, node: ast.AST, terms: list[ast.AST]) -> Literal:
+    def text(self, node: ast.AST, terms: list[ast.AST], separator: str | None = None) -> Literal:
         code: dict[str, str] = {}
         value, operands = "", {}
-        for term in terms:
+        for number, term in enumerate(terms):
+            value += (separator or "") * bool(number)
             if not _is_text(term):
                 written = self._source[slice(*self.span(term))].replace("\r\n", "\n")
                 written = written if isinstance(term, _ATOMS) else f"({written})"
@@ -90,7 +102,7 @@ class _Reader:
                 value += str(piece.value) if isinstance(piece, ast.Constant) else mark_for(_field(piece), code)
         start, end = self.span(node)
         return Literal(
-            value, start, end, partial(self._spellings, start, end, code, operands), code, **self.place(node)
+            value, start, end, partial(self._spellings, start, end, code, operands, separator), code, **self.place(node)
         )
 
     def place(self, node: ast.AST) -> dict[str, Any]:
@@ -110,18 +122,26 @@ class _Reader:
         return place
 
     def _spellings(
-        self, start: int, end: int, code: Mapping[str, str], operands: Mapping[str, str], value: str
+        self,
+        start: int,
+        end: int,
+        code: Mapping[str, str],
+        operands: Mapping[str, str],
+        separator: str | None,
+        value: str,
     ) -> Iterator[str]:
         opening = _OPENING.match(self._source, start)
         prefix, quote, continued = opening.groups() if opening else ("", '"', None)
         gap = gap_before(self._source, start, end)
         fields = "".join(source for mark, source in code.items() if mark in value and mark not in operands)
-        if len(quote) == 1 and "\n" in value and gap == " " and not operands:
+        if len(quote) == 1 and "\n" in value and gap == " " and not operands and separator is None:
             quote *= 3
         # Before Python 3.12, an f-string's fields cannot hold its own quote.
         for each in (each for each in dict.fromkeys([quote, '"', "'", '"""', "'''"]) if each not in fields):
             quoted = partial(_quoted, quote=each, code=code, continued=bool(continued))
-            if operands:
+            if separator is not None:
+                yield (written := as_list(value, separator, quoted, gap))
+            elif operands:
                 yield (written := as_sum(value, quoted, operands, gap if len(each) == 1 else " "))
             elif len(each) == 1 and gap != " ":
                 yield (written := gap.join(map(quoted, lines_of(value))))

@@ -131,12 +131,13 @@ _LAYOUTS = _NEWLINES | _MARGINS | _ENDS
 # How code shows that it may do each of these.
 SIGNS = {
     "format": r"\.format(_map)?\(|PromptTemplate|from_?[Tt]emplate|from_?[Mm]essages",
-    "percent": r"""[\w)"'] % [A-Za-z_({]|\bsprintf\(""",
+    "percent": r"""[\w)\]] % (\{|dict|locals|vars|kw|args|params|values|fields|context|data)|\bsprintf\(""",
     "dollar": r"substitute\(",
-    "jinja": r"(?i:jinja|nunjucks|liquid)",
+    "jinja": r"(?i:jinja|nunjucks|liquid)|render_template",
     "chomp": r"(?i:jinja)",
     "mustache": r"(?i:mustache|handlebars|chevron)",
-    "marks": r"""(\.replace(All)?|\bre\.sub)\(\s*([rf]*["'`/]\\?[{$<\[%_]|[A-Za-z_]\w*+(?!["']))|crewai|google\.adk""",
+    "marks": r"""(\.replace(All)?|\bre\.sub)\(\s*([rf]*["'`/]\\?[{$<\[%_]|[A-Za-z_]\w*+(?!["']))"""
+    r"|crewai|google\.adk|agno|omegaconf|hydra|expandvars",
     "dedent": r"dedent|outdent|stripIndent",
     "cleandoc": r"cleandoc|getdoc|__doc__",
     "strip": r"\.(strip|trim)\(|dedent`|outdent|stripIndent|pydantic_ai",

@@ -43,9 +43,11 @@ class StepTexts:
         raise problems[0] if problems else NotWritableError(self._nowhere(old))
 
     def _pieces(self, text: str) -> list[Place]:
-        """For a text that is put together: literals that have half of it, or that join literals which they name."""
+        """For a text that is put together: literals that make it up, have half of it, or join others by name."""
         text = marked(text, text)
         found = self._finder.places([text])
+        if 0.9 * fixed_size(text) <= sum(place.template.size for place in found) <= fixed_size(text):
+            return found
         names = {place.literal.variable for place in found} - {""}
 
         def joins_them(place: Place) -> bool:

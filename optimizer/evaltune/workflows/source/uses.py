@@ -19,6 +19,9 @@ _PROMPT_TEMPLATES = ("from_messages", "from_template", "PromptTemplate", "ChatPr
 # These send or hold a text as it is.
 _SENDERS = ("create", "stream", "parse", "generate_content", "generate_content_stream", "GenerateContentConfig")
 _MESSAGES = ("SystemMessage", "HumanMessage")
+# Under these keywords, they take a text as it is, or strip it.
+_AGENTS = ("Agent", "create_agent")
+_KEYWORDS = ("instructions", "system_prompt", "system_instruction", "system")
 _IGNORED = ("print", "len", "debug", "info", "warning")
 _PASSING = ast.IfExp | ast.BoolOp | ast.FormattedValue | ast.JoinedStr | ast.List | ast.Tuple | ast.Dict | ast.keyword
 _MOST_HOPS = 40
@@ -92,6 +95,8 @@ class _Follower:
         functions = [] if name in _SENDERS and isinstance(call.func, ast.Attribute) else self._functions(name)
         if name in _FUNCTIONS:
             yield from self.follow(call, done | {_FUNCTIONS[name]})
+        elif name == "join" and isinstance(node, ast.List | ast.Tuple):
+            yield from self.follow(call, done)
         elif functions:
             for function in functions:
                 yield from self._named(_parameter(node, call, function), function, done)
@@ -99,6 +104,8 @@ class _Follower:
             yield None if any(keyword.arg == "template_format" for keyword in call.keywords) else done | {"format"}
         elif name in _SENDERS + _MESSAGES:
             yield done
+        elif isinstance(node, ast.keyword) and node.arg in _KEYWORDS and name in _AGENTS:
+            yield from (done, done | {"strip"})
         elif name not in _IGNORED:
             yield None
 
