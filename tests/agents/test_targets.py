@@ -225,7 +225,7 @@ def test_a_providers_errors_inside_the_target_are_the_worlds(server):
                 return json.load(reply)["choices"][0]["message"]["content"]
     """
     server.handler = lambda _: Fail(429) if len(server.requests) <= 8 else "yes"
-    result = evaluate(project(code, cases=2))
+    result = evaluate(project(code, cases=2, target={"record": False}))
     assert (result.loss, result.calls) == (0, 2)
     server.handler = lambda _: Fail(401)
     with pytest.raises(RunStoppedError, match="key that this code uses was refused"):

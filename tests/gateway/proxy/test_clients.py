@@ -23,9 +23,13 @@ CLIENTS = {
         import asyncio, openai
         client = openai.OpenAI(base_url=URL + "/v1", api_key=KEY)
         def turns(system, text):
-            return {"model": "gpt-4o-mini", "messages": [{"role": "system", "content": system}, {"role": "user", "content": text}]}
+            messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+            return {"model": "gpt-4o-mini", "messages": messages}
+        def streamed_chat(*turn):
+            chunks = client.chat.completions.create(**turns(*turn), stream=True)
+            return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
         async def over_aiohttp(system, text):
-            async with openai.AsyncOpenAI(base_url=URL + "/v1", api_key=KEY, http_client=openai.DefaultAioHttpClient()) as own:
+            async with openai.AsyncOpenAI(http_client=openai.DefaultAioHttpClient()) as own:
                 return (await own.responses.create(model="gpt-4o-mini", instructions=system, input=text)).output_text
         def streamed_response(system, text):
             client.embeddings.create(model="text-embedding-3-small", input=[text])
@@ -34,7 +38,7 @@ CLIENTS = {
         azure = openai.AzureOpenAI(base_url=URL + "/openai", api_key=KEY, api_version="2024-10-21")
         calls = [
             lambda *a: client.chat.completions.create(**turns(*a)).choices[0].message.content,
-            lambda *a: "".join(c.choices[0].delta.content or "" for c in client.chat.completions.create(**turns(*a), stream=True)),
+            streamed_chat,
             lambda *a: asyncio.run(over_aiohttp(*a)),
             lambda *a: azure.chat.completions.create(**turns(*a)).choices[0].message.content,
             streamed_response,
@@ -43,7 +47,8 @@ CLIENTS = {
     "anthropic": """
         import anthropic, asyncio
         def turns(system, text):
-            return {"model": "claude-haiku-4-5", "max_tokens": 50, "system": [{"type": "text", "text": system}], "messages": [{"role": "user", "content": text}]}
+            blocks, messages = [{"type": "text", "text": system}], [{"role": "user", "content": text}]
+            return {"model": "claude-haiku-4-5", "max_tokens": 50, "system": blocks, "messages": messages}
         async def streamed(system, text):
             async with anthropic.AsyncAnthropic() as client, client.messages.stream(**turns(system, text)) as stream:
                 return await stream.get_final_text()
@@ -64,7 +69,8 @@ CLIENTS = {
         import requests
         def post(system, text):
             body = {"system_instruction": {"parts": [{"text": system}]}, "contents": [{"parts": [{"text": text}]}]}
-            reply = requests.post(URL + "/v1beta/models/gemini-2.5-flash:generateContent", params={"key": KEY}, json=body)
+            url = URL + "/v1beta/models/gemini-2.5-flash:generateContent"
+            reply = requests.post(url, params={"key": KEY}, json=body)
             return reply.json()["candidates"][0]["content"]["parts"][0]["text"]
         calls = [post]
     """,
@@ -97,7 +103,8 @@ def test_an_sdk_that_gives_up_and_retries_finds_the_same_answer(server):
     code = """
         import openai
         client = openai.OpenAI(timeout=0.3, max_retries=8)
-        print(client.chat.completions.create(model="gpt-4o", messages=[{"role": "user", "content": "Hi"}]).choices[0].message.content)
+        reply = client.chat.completions.create(model="gpt-4o", messages=[{"role": "user", "content": "Hi"}])
+        print(reply.choices[0].message.content)
     """
     result = evaluate(program(code, cases=1, target={"command": [sys.executable, "app.py"]}))
     assert (result.loss, len(server.requests), result.usd) == (0, 1, pytest.approx(server.usd))

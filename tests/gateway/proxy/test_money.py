@@ -50,11 +50,14 @@ def test_steps_before_the_changed_one_are_paid_for_once(server):
 
 
 def test_repeats_other_cases_and_a_programs_own_samples_are_each_asked(server):
-    server.handler = lambda request, numbers=itertools.count(): str(next(numbers))
-    code = (
-        ASK
-        + "\ndef answer(q):\n    print(*(ask('Vote.', 'same') for _ in range(3)), file=open('votes', 'a'))\n    return q"
-    )
+    numbers = itertools.count()
+    server.handler = lambda _: str(next(numbers))
+    code = f"""{ASK}
+def answer(question):
+    votes = [ask("Vote.", "The same.") for _ in range(3)]
+    open("votes", "a").write(" ".join(votes) + "\\n")
+    return question
+"""
     evaluate(program(code, cases=2, search={"acceptance": {"repeats": 2}}))
     assert sorted(int(vote) for line in lines("votes") for vote in line.split()) == list(range(12))
 
@@ -161,7 +164,9 @@ def test_a_model_with_no_price_is_not_called_under_a_dollar_cap_and_never_report
         evaluate(program(code, budget={"max_usd": 1}))
     assert not server.requests
     assert evaluate(program(code, cases=2)).unpriced == ["house"]
-    assert evaluate(program(code, cases=2, target={"cost_max": 0.1}, budget={"max_usd": 1}), fresh=True).usd == pytest.approx(0.2)
+    assert evaluate(
+        program(code, cases=2, target={"cost_max": 0.1}, budget={"max_usd": 1}), fresh=True
+    ).usd == pytest.approx(0.2)
 
 
 UNSEEN = {
@@ -179,12 +184,25 @@ UNSEEN = {
 @pytest.mark.parametrize(("line", "message", "calls"), UNSEEN.values(), ids=UNSEEN)
 def test_calls_that_cannot_be_seen_still_need_a_ceiling(server, monkeypatch, line, message, calls):
     monkeypatch.setenv("SERVER", server.url)
-    code = f"{ASK}\nimport http.client\ndef answer(q):\n    open('log', 'a').write('call\\n')\n    {line}\n    return 'yes'"
+    code = f"""{ASK}
+import http.client
+def answer(q):
+    open("log", "a").write("call\\n")
+    {line}
+    return "yes"
+"""
     with pytest.raises(InputError, match=rf"target\.cost_max: .*{message}.*`cost_max: 0\.02`"):
         evaluate(program(code, cases=40, budget={"max_usd": 1}))
     assert len(lines("log")) == calls
     result = evaluate(program(code, cases=3, budget={}), fresh=True)
     assert result.unpriced == ["app.py:answer"] * ("usage" not in line)
+
+
+def test_a_price_that_the_program_states_under_a_ceiling_counts_where_it_is_higher(server):
+    server.handler = lambda _: "yes"
+    code = ASK + "\nanswer = lambda q: {'output': ask('Say it.', q), 'usage': {'usd': 0.01 * int(q)}}"
+    result = evaluate(program(code, cases=2, target={"cost_max": 0.1}, budget={"max_usd": 1}))
+    assert result.usd == pytest.approx(0.01 + server.usd / 2)
 
 
 def test_a_case_that_needs_no_model_is_free(server):
