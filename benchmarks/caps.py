@@ -24,7 +24,8 @@ from tests.support.server import ModelServer
 _PER_CALL = {"max_calls": 1, "max_tokens": 110, "max_usd": 0.00025}
 # Each process is forked from one that has imported these.
 _IMPORTS = [
-    *("tests.support.metered", "evaltune.run.api", "anthropic.resources", "anthropic._vendor.httpx_aiohttp"),
+    *("tests.support.metered", "evaltune.run.api", "evaltune.models.clients.anthropic", "anthropic.resources.beta"),
+    *("anthropic._vendor.httpx_aiohttp"),
     *("genai_prices.data", "scipy.stats", "jinja2", "httpcore2"),
 ]
 

@@ -6,7 +6,7 @@ import re
 from unittest import mock
 
 from benchmarks.simulated.world import KNOB, TEXT, case_number, respond_as_proposer
-from evaltune.models.api import SdkConnection
+from evaltune.models import clients
 from tests.support.server import Request, Say, render
 
 # Nothing is sent, and nothing listens there.
@@ -23,18 +23,28 @@ class Meter:
 def serving(handler):
     meter = Meter()
 
-    async def send(connection, payload, attempt):
-        request = Request(payload, {}, "/v1/messages")
-        reply = handler(request)
-        if not isinstance(reply, Say):
-            reply = Say(reply if isinstance(reply, str) else json.dumps(reply))
-        body = render(request, reply)
-        meter.calls += 1
-        meter.usd += (request.usage[0] + 5 * request.usage[3]) / 1e6
-        return connection.condense(body)
+    class Scripted:
+        async def send(self, payload, attempt):
+            # A payload has the keys of Anthropic's request that a `Request` reads.
+            request = Request(
+                payload | {"output_config": {"format": {"schema": payload.get("schema")}}}, {}, "messages"
+            )
+            reply = handler(request)
+            if not isinstance(reply, Say):
+                reply = Say(reply if isinstance(reply, str) else json.dumps(reply))
+            render(request, reply)
+            meter.calls += 1
+            meter.usd += (request.usage[0] + 5 * request.usage[3]) / 1e6
+            return {"parts": [{"kind": "text", "content": reply.text}], "stop": reply.stop, "usage": [*request.usage]}
+
+        async def aclose(self):
+            pass
+
+    async def connect(api, context):
+        return Scripted()
 
     # Nobody reads these runs' reports.
-    with mock.patch.object(SdkConnection, "send", send), mock.patch("evaltune.run.optimize.write_reports"):
+    with mock.patch.object(clients, "connect", connect), mock.patch("evaltune.run.optimize.write_reports"):
         yield meter
 
 

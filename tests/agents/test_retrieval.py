@@ -250,7 +250,7 @@ def test_a_local_model_gets_the_passages_with_the_question(tmp_path, monkeypatch
     class Model:
         async def call(self, call):
             sent.append(call.payload)
-            return Reply({"message": {"content": "ok"}, "stop": "stop"})
+            return Reply({"parts": [{"kind": "text", "content": "ok"}], "stop": "end"})
 
     def agent(tool):
         model = {"provider": "local", "name": "owner/model"}

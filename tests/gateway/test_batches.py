@@ -133,7 +133,7 @@ def test_a_server_that_refuses_batches_costs_nothing(server):
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
-    [({"model": {"provider": "openai"}}, "provider 'openai'"), ({"budget": {"latency_max_ms": 5}}, "latency")],
+    [({"model": {"provider": "ollama"}}, "provider 'ollama'"), ({"budget": {"latency_max_ms": 5}}, "latency")],
 )
 def test_what_cannot_be_batched_is_an_error_by_name(server, settings, cause):
     with pytest.raises(InputError, match=rf"execution\.batch: .*{cause}"):

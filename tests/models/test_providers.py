@@ -49,13 +49,17 @@ def test_endpoints_as_people_write_them(server, provider, suffix, path):
         ({"top_p": 0.5, "temperature": 0}, {"max_tokens": 64, "temperature": 0}),
         ({"name": "claude-sonnet-5-6", "effort": "low"}, {"max_tokens": 64, "output_config": {"effort": "low"}}),
         (OPENAI | {"top_p": 0.5}, {"max_tokens": 64, "temperature": 0.9, "top_p": 0.5}),
-        (OPENAI | {"name": "gpt-5", "effort": "low"}, {"max_completion_tokens": 64, "reasoning_effort": "low"}),
+        # At an endpoint a name proves nothing, so a written temperature is sent until it is refused.
+        (
+            OPENAI | {"name": "gpt-5", "effort": "low"},
+            {"max_completion_tokens": 64, "reasoning_effort": "low", "temperature": 0.9},
+        ),
     ],
 )
 def test_each_model_gets_only_the_settings_that_it_takes(server, model, sent):
     evaluate(server.url, 1, model=model)
     body = server.requests[0].body
-    assert {key: body[key] for key in body.keys() - {"model", "messages", "system"}} == sent
+    assert {key: body[key] for key in body.keys() - {"model", "messages", "system", "stream"}} == sent
 
 
 def test_two_projects_share_one_local_server_which_ends_with_them(server, monkeypatch):
@@ -193,7 +197,7 @@ def overlap_with_first(server, seconds, **settings):
 def test_a_long_prefix_is_marked_and_its_first_real_call_goes_alone(server):
     assert overlap_with_first(server, 0.5, model=SONNET, top=LONG) == 0
     for request in server.requests:
-        assert request.body["system"][0]["cache_control"] == {"type": "ephemeral"}
+        assert request.body["system"][0]["cache_control"] == {"type": "ephemeral", "ttl": "5m"}
         assert "cache_control" not in str(request.body["messages"])
 
 

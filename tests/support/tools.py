@@ -55,7 +55,8 @@ def results(request):
         if message["role"] == "tool":
             found.append(message["content"])
         elif isinstance(message.get("content"), list):
-            found += [block["content"] for block in message["content"] if block["type"] == "tool_result"]
+            results = [block["content"] for block in message["content"] if block["type"] == "tool_result"]
+            found += ["".join(piece["text"] for piece in result) for result in results]
     return found
 
 

@@ -40,7 +40,7 @@ class BuiltInAgent:
                     f"{source}: tools[name={tool.name}]: a model of `provider: local` cannot call "
                     f"{tool.type} tools. Remove the tool, or use another provider, such as ollama."
                 )
-        self._model, self._max_turns = catalog.model(model), backend.max_turns
+        self._model, self._max_turns = catalog.model(model, _tuned(catalog)), backend.max_turns
         self._toolbox = Toolbox(spec, backend, catalog)
         self._system = spec.system_prompt
         schema = spec.response_format
@@ -116,11 +116,18 @@ class BuiltInAgent:
         return self._format.read(text) if self._format and not failure else (text, failure)
 
 
+def _tuned(catalog: Catalog) -> frozenset[str]:
+    """The model's settings that the search moves. If one is refused, the baseline's first call shows it."""
+    search = catalog.file.spec.evaluations.optimizer
+    paths = [*(axis.path for axis in search.axes.numeric), *(path for each in search.candidates for path in each.patch)]
+    return frozenset(path.removeprefix("model.") for path in paths if path.startswith("model."))
+
+
 def _backend(spec: AgentSpec, catalog: Catalog) -> tuple[Backend, ModelSpec]:
     """The one of the `claude` and `openai` blocks that HoloDeck would read, and the model with its effort."""
     model, original, source = spec.model, catalog.file.spec, catalog.file.source
     assert model and original.model
-    name, other = ("claude", "openai") if model.provider in ("anthropic", "ollama") else ("openai", "claude")
+    name, other = ("claude", "openai") if model.is_claude or model.provider == "ollama" else ("openai", "claude")
     if model.provider == original.model.provider and getattr(spec, other) != getattr(original, other):
         raise InputError(f"{source}: `{other}` has no effect on provider {model.provider}. Tune `{name}`.")
     backend: Backend = getattr(spec, name)

@@ -1,8 +1,10 @@
 """Holds an answer to the agent's `response_format`, and a tool's arguments to their schema."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
+from contextlib import suppress
+from functools import cache, reduce
 from itertools import product
+from operator import getitem
 from typing import Any
 
 from evaltune.errors import InputError
@@ -24,10 +26,10 @@ class ResponseFormat:
     def read(self, reply: str) -> tuple[str, Failure | None]:
         """What metrics get: a label or other string bare, anything else as JSON text."""
         text = reply.strip()
-        value = self._value(text)
-        if problem := first_error(self._validator, value):
+        holder = [self._value(text)]
+        if (problem := first_error(self._validator, holder[0])) and not self._respelled(holder):
             return text, Failure("unparseable", f"the answer breaks response_format: {problem}")
-        return as_answer(value), None
+        return as_answer(holder[0]), None
 
     def admits(self, answers: Iterable[str]) -> bool:
         return not any(self.read(answer)[1] for answer in answers)
@@ -39,6 +41,19 @@ class ResponseFormat:
             return answer
         return write_json({WRAPPER_KEY: self._value(answer)})
 
+    def _respelled(self, holder: list[Any]) -> bool:
+        """Whether the value is valid once its enum values have the schema's capitals, which Claude may change."""
+        with suppress(RecursionError, ArithmeticError):
+            for error in _with_causes(list(self._validator.iter_errors(holder[0]))):
+                if error.validator not in ("enum", "const") or not isinstance(error.instance, str):
+                    continue
+                choices = error.validator_value if error.validator == "enum" else [error.validator_value]
+                alike = [c for c in choices if isinstance(c, str) and c.casefold() == error.instance.casefold()]
+                if len(alike) == 1:
+                    *parents, last = 0, *error.absolute_path
+                    reduce(getitem, parents, holder)[last] = alike[0]
+        return not first_error(self._validator, holder[0])
+
     def _value(self, text: str) -> Any:
         if text in self._labels:
             return text
@@ -48,6 +63,12 @@ class ResponseFormat:
             return value[WRAPPER_KEY]
         # A bare 42 is text where text is wanted.
         return text if self.schema.get("type") == "string" and isinstance(value, int | float) else value
+
+
+def _with_causes(errors: Iterable[Any]) -> Iterator[Any]:
+    for error in errors:
+        yield error
+        yield from _with_causes(error.context)
 
 
 def check_schema(schema: Mapping[str, Any], where: str) -> None:

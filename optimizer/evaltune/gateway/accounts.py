@@ -11,6 +11,7 @@ from evaltune.gateway.connections import Outcome
 from evaltune.gateway.ledger import Ledger
 from evaltune.gateway.overruns import Overruns, exceeds
 from evaltune.gateway.pending import PendingCall
+from evaltune.models import format_1
 from evaltune.models.calls import FREE, Bill, Call, Failure, Fault, Reply, Service
 
 # No answer arrived, and the provider may have billed the call all the same.
@@ -111,7 +112,7 @@ class Accounts:
     def reuse(self, pending: PendingCall, sources: Sequence[Path] | None) -> Reply | None:
         """Another run's answer, at today's prices, which the user may have changed."""
         assert pending.key
-        if (earlier := self.ledger.earlier_reply(pending.key, sources)) is None:
+        if (earlier := self._earlier_reply(pending.key, pending, sources)) is None:
             return None
         service = pending.call.service
         bill = service.bill(earlier.value)
@@ -131,6 +132,14 @@ class Accounts:
             self.ledger.charge("step", pending.purpose._replace(service=step), bill._replace(calls=1))
         for tool, part in pending.call.service.tool_results(pending.call.payload, outcome.value).items():
             self.ledger.charge("tool_result", pending.purpose._replace(service=tool), part)
+
+    def _earlier_reply(self, key: str, pending: PendingCall, sources: Sequence[Path] | None) -> Reply | None:
+        found = self.ledger.earlier_reply(key, sources)
+        if not self.ledger.format_1:
+            return found
+        # The plainest calls have the key that they had in format 1.
+        found = found or self.ledger.format_1_reply(key, format_1.old_keys(pending.call, pending.scope.salt))
+        return found and Reply(format_1.new_value(pending.call, found.value), seconds=found.seconds)
 
     async def _wait_for_room(self, service: Service, stated: Bill) -> None:
         async with self._queues[service.is_nested]:

@@ -5,6 +5,7 @@ it, even if the kill came before the provider's id for it was known.
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,7 @@ from evaltune.gateway.fleet import Fleet
 from evaltune.gateway.ledger import amounts_of, bill_of
 from evaltune.gateway.pending import PendingCall
 from evaltune.gateway.sender import Sender
-from evaltune.models.calls import BATCH_PRICE, Call, Fault, Reply, Service
+from evaltune.models.calls import BATCH_PRICE, EVERY_ENTRY, Call, Fault, Reply, Service
 from evaltune.spec.identity import digest
 
 # In the ledger, before each batch's own name: those not collected yet, and those that are.
@@ -56,6 +57,8 @@ class Batches:
         self._fleet, self._accounts, self._sender, self._events = fleet, accounts, sender, events
         self._ledger, self._clock = accounts.ledger, accounts.budget.clock
         self._filling: dict[Service, _Batch] = {}
+        # What whole batches were refused for. Any worker may submit the next, and must leave that out.
+        self._refusals: dict[Service, list[str]] = defaultdict(list)
         self._tasks: set[asyncio.Task[None]] = set()
         self._left_open = self._ledger.recall_all(_OPEN)
         self._recovery: asyncio.Task[None] | None = None
@@ -134,7 +137,8 @@ class Batches:
         await self._record(batch)
         since, pause = self._clock.now(), _FIRST_POLL
         while not batch.id:
-            outcome = await self._fleet.send(Call(batch.service, {"submit": batch.payloads}, "batch"))
+            upload = {"submit": batch.payloads, "name": batch.name, "refusals": self._refusals[batch.service]}
+            outcome = await self._fleet.send(Call(batch.service, upload, "batch"))
             if outcome.fault in (Fault.REJECTED, Fault.FATAL):
                 batch.submitted_at = None
                 raise RunStoppedError(
@@ -154,15 +158,20 @@ class Batches:
     async def _find(self, batch: _Batch) -> str | None:
         """A batch whose submission went unanswered. A wrong match costs only time."""
         ours = [each["id"] for prefix in (_OPEN, _COLLECTED) for each in self._ledger.recall_all(prefix).values()]
-        like = {"calls": len(batch.reservations), "after": batch.submitted_at, "but": ours}
+        like = {"name": batch.name, "calls": len(batch.reservations), "after": batch.submitted_at, "but": ours}
         return (await self._ask(batch, {"find": like})).get("id")
 
     async def _collect(self, batch: _Batch) -> None:
         pause = _FIRST_POLL
-        while (results := (await self._ask(batch, {"collect": batch.id})).get("results")) is None:
+        while "results" not in (ended := await self._ask(batch, {"collect": batch.id})):
             await self._clock.sleep(pause := min(_LONGEST_POLL, 1.3 * pause))
+        results = ended["results"]
+        if ended["refusal"]:
+            self._refusals[batch.service].append(ended["refusal"])
+        if failed := results.get(EVERY_ENTRY):
+            self._events.notice(f"Batch {batch.id} was not run, so its calls are sent again: {failed[2]}", warning=True)
         for key in list(batch.reservations):
-            value, fault, message = results.get(key) or ({}, Fault.CUT, "its batch has no result for it")
+            value, fault, message = results.get(key) or failed or ({}, Fault.CUT, "its batch has no result for it")
             outcome = Outcome(value, fault and Fault(fault), message, started=self._clock.timestamp(), worker="batch")
             bill = self._accounts.settle(batch.reservations.pop(key), batch.service, outcome)
             attempt = batch.attempts[key] = CallAttempt.of(outcome, bill)

@@ -112,17 +112,17 @@ class Connections:
         redact = self._redactors[project]
         timestamp, began = self._clock.timestamp(), self._clock.now()
         value: Mapping[str, Any] = {}
-        fault, message, retry_after = None, "", None
+        fault, message, retry_after, limit = None, "", None, service.time_limit(job.payload)
         try:
             connection = self._connections.get(job.service) or await self._open(job.service)
-            async with self._clock.timeout(service.timeout):
+            async with self._clock.timeout(limit):
                 answer = await connection.send(job.payload, job.attempt)
             value = redact.reply(answer)
         except CallError as error:
             fault, message, retry_after = error.fault, error.message, error.retry_after
             value = error.value and redact.reply(error.value)
         except TimeoutError:
-            fault, message = Fault.TIMEOUT, f"no answer within {service.timeout:g} s"
+            fault, message = Fault.TIMEOUT, f"no answer within {limit:g} s"
         except EvaltuneError as error:
             fault, message = Fault.FATAL, str(error)
         except Exception as error:

@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -126,6 +127,18 @@ class Ledger:
         """From the ledgers at `sources`, or else from any earlier one."""
         for db in () if f"discarded/{key}" in self._decisions else self._reusable(sources):
             if row := db.execute("SELECT reply FROM replies WHERE key = ? AND NOT failed", (key,)).fetchone():
+                return _decode(row[0])
+        return None
+
+    @cached_property
+    def format_1(self) -> list[sqlite3.Connection]:
+        """The earlier ledgers of that format, which has no table of scores."""
+        query = "SELECT 1 FROM sqlite_master WHERE name = 'scores'"
+        return [db for db in self._reusable(None) if not db.execute(query).fetchone()]
+
+    def format_1_reply(self, key: str, old_keys: Iterable[str]) -> Reply | None:
+        for old_key, db in () if f"discarded/{key}" in self._decisions else itertools.product(old_keys, self.format_1):
+            if row := db.execute("SELECT reply FROM replies WHERE key = ? AND NOT failed", (old_key,)).fetchone():
                 return _decode(row[0])
         return None
 

@@ -74,6 +74,8 @@ class Sender:
             self._accounts.itemize(pending, outcome, bill)
             if warning := call.service.billing_warning(outcome.value):
                 self._accounts.warn(f"estimate/{call.service.name}", warning)
+            for topic, warning in call.service.warnings(call.payload, outcome.value).items():
+                self._accounts.warn(f"{topic}/{call.service.name}", warning)
         for warning in self._accounts.take_warnings():
             self._events.notice(warning, warning=True)
         self._events.emit(

@@ -10,7 +10,7 @@ from functools import partial
 from evaltune.gateway.limiter.limiter import Limiter
 from evaltune.models.api import ModelApi
 from evaltune.models.calls import Service, WorkerContext
-from evaltune.models.openai_api import KEY_VARIABLES
+from evaltune.models.providers import PROVIDERS
 from evaltune.spec.identity import digest
 from evaltune_cluster.pool import Pool
 
@@ -77,8 +77,9 @@ def key_hash(service: Service) -> str:
     """The same for all who call one model at one address with one key. The key cannot be read from it."""
     key = None
     if isinstance(service, ModelApi):
-        key = service.key(
-            WorkerContext(os.environ, {}), KEY_VARIABLES.get(service.tariff.provider, "ANTHROPIC_API_KEY")
-        )
-    salt = digest(service.identity, service.name)
+        # Cloud accounts have no key. Their limits are those of a project or an identity, in a region.
+        account = PROVIDERS[service.provider].account_variables
+        key = "".join([service.key(WorkerContext(os.environ, {})) or "", *(os.environ.get(v, "") for v in account)])
+    # Without its headers and its choice of API, which change no limit.
+    salt = digest(service.identity[:2] if isinstance(service, ModelApi) else service.identity, service.name)
     return hashlib.pbkdf2_hmac("sha256", (key or "").encode(), salt.encode(), 50_000).hex()

@@ -49,6 +49,8 @@ BATCH_PRICE = 0.5
 BATCHED, UNMETERED = "batched", "unmetered"
 # Added to the payload of a service that has nested calls: who on the driver serves them.
 NESTED_CALLS = "nested_calls"
+# In place of an entry's key, for the result of a batch that failed as a whole.
+EVERY_ENTRY = "*"
 
 
 class Fault(StrEnum):
@@ -194,6 +196,13 @@ class Service:
     def billing_warning(self, value: Mapping[str, Any]) -> str | None:
         """What the user should know if this reply's bill is only an upper estimate."""
         return None
+
+    def warnings(self, payload: Mapping[str, Any], value: Mapping[str, Any]) -> Mapping[str, str]:
+        """By topic: what else the user should know about this call, such as a setting that was not sent."""
+        return {}
+
+    def time_limit(self, payload: Mapping[str, Any]) -> float:
+        return self.timeout
 
     def worst_case(self, payload: Mapping[str, Any]) -> Bill:
         """The most that this call can cost."""

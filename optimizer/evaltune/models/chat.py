@@ -30,7 +30,7 @@ class ToolOffer(NamedTuple):
 class Message:
     role: Literal["user", "assistant"]
     text: str = ""
-    # The provider's own form of an assistant turn, which must go back unchanged.
+    # An assistant turn with its tool calls and thinking, which must go back unchanged.
     native: Any = None
     tool_results: tuple[ToolResult, ...] = ()
 
@@ -51,6 +51,8 @@ class Completion:
     tool_requests: tuple[ToolRequest, ...] = ()
     native: Any = None
     cut_off: bool = False
+    # Whether it spent tokens on thinking, which `text` does not hold.
+    thought: bool = False
     failure: Failure | None = None
     bill: Bill = FREE
     seconds: float = 0.0

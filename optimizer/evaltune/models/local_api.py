@@ -1,24 +1,34 @@
 """`provider: local`: a model that evaltune serves itself, one server for all the workers of a machine."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from evaltune.models import local
-from evaltune.models.api import SdkConnection
-from evaltune.models.calls import WorkerContext
-from evaltune.models.openai_api import OpenAiApi
+from evaltune.models.calls import Connection, WorkerContext
+from evaltune.models.chat import Prompt
+from evaltune.models.chat_api import ChatApi
+from evaltune.models.schemas import labels_of
 from evaltune.spec.identity import digest
+from evaltune.spec.schema.model import ModelSpec
 
 # More would only queue in the server, where waiting counts against the time-out.
 _CALLS_AT_ONCE = 2
 
 
 @dataclass(frozen=True)
-class LocalApi(OpenAiApi):
+class LocalApi(ChatApi):
     @property
     def max_in_flight(self) -> int:
         return _CALLS_AT_ONCE
+
+    def encode(self, model: ModelSpec, prompt: Prompt, tuned: Collection[str] = ()) -> dict[str, Any]:
+        if not (labels := labels_of(prompt.schema)):
+            return super().encode(model, prompt, tuned)
+        # Small models lose much accuracy when the label has to stand inside JSON.
+        payload = super().encode(model, replace(prompt, schema=None), tuned)
+        return payload | {"extra_body": model.extra_body | {"grammar": local.label_grammar(labels)}}
 
     def serve(self, notify: Callable[[str], None]) -> AbstractContextManager[local.LocalServer]:
         return local.serve(self.name, notify=notify)
@@ -28,7 +38,7 @@ class LocalApi(OpenAiApi):
         with self.serve(notify) as server:
             yield {self._variable("URL"): server.base_url, self._variable("KEY"): server.api_key}
 
-    async def open(self, context: WorkerContext) -> SdkConnection:
+    async def open(self, context: WorkerContext) -> Connection:
         url, key = (context.environment[self._variable(part)] for part in ("URL", "KEY"))
         return await super(LocalApi, replace(self, base_url=url, api_key=key)).open(context)
 

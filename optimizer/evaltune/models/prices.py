@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +10,8 @@ from evaltune.models.calls import Bill, Usage
 from evaltune.spec.schema.search import Price
 
 # Where genai-prices has another name for a provider. With none, it goes by the model's name.
-_PROVIDER_IDS = {"azure_openai": "azure", "bedrock": "aws", "vertex_ai": "google", "": None}
+_PROVIDER_IDS = {"azure_openai": "azure", "bedrock": "aws", "": None}
+_PROVIDER_IDS |= dict.fromkeys(("gemini", "vertex", "vertex_ai"), "google")
 _SELF_HOSTED = ("local", "ollama", "ollama_chat")
 _SNAPSHOT = re.compile(r"([-@]\d{4}-?\d\d-?\d\d|[-:]latest)$")
 
@@ -23,10 +24,27 @@ class Tariff:
     provider: str
     model: str
     own: Price | None = None
+    # The provider and model under which the price list has it, if those are others.
+    listed: tuple[str, str] | None = None
 
     @property
     def known(self) -> bool:
         return self._usd(Usage(input=1)) is not None
+
+    def as_listed(self, url: str | None) -> "Tariff":
+        """For a model behind another's API: priced as that of the provider at `url`, or else as its maker's."""
+        from genai_prices.data_snapshot import get_snapshot
+
+        hosts = (provider.id for provider in get_snapshot().providers if re.match(provider.api_pattern, url or ""))
+        found = next((tariff for host in hosts if (tariff := Tariff(host, self.model)).known), None)
+        found = found or tariff_named(self.model, {})
+        return replace(self, listed=(found.provider, found.model)) if found else self
+
+    def charges_for(self, key: str, value: str) -> bool:
+        """Whether it knows the price of a dearer tier. The user's own price is taken to be that."""
+        if self.own or self.provider in _SELF_HOSTED:
+            return True
+        return self.worst_case(1000, 1000, {key: value}).usd > self.worst_case(1000, 1000).usd
 
     def bill(self, usage: Usage, details: Details = ((), ())) -> Bill:
         usd = list_usd = self._usd(usage, details) or 0.0
@@ -61,7 +79,8 @@ class Tariff:
             read = price.input if price.cache_read is None else price.cache_read
             rates = (price.input, write, read, price.output)
             return sum(tokens * rate for tokens, rate in zip(usage, rates, strict=True)) / 1e6
-        return 0.0 if self.provider in _SELF_HOSTED else _listed_usd(self.provider, self.model, usage, details)
+        provider, model = self.listed or (self.provider, self.model)
+        return 0.0 if self.provider in _SELF_HOSTED else _listed_usd(provider, model, usage, details)
 
 
 def tariff_named(name: str, own: Mapping[str, Tariff]) -> Tariff | None:

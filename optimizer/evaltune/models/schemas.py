@@ -1,17 +1,15 @@
 """JSON Schemas as providers accept them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 # Providers constrain only objects, so any other schema travels inside one under this key.
 WRAPPER_KEY = "answer"
 
-_UNENFORCED = frozenset(
-    {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-    | {"minLength", "maxLength", "minItems", "maxItems", "uniqueItems"}
-)
-_SCHEMA_MAPS = ("properties", "$defs", "definitions")
-_SCHEMA_HOLDERS = ("items", "anyOf", "allOf", "oneOf")
+_ROOT_KEYS = ("$defs", "definitions", "$schema", "$id")
+_UNIONS = ("anyOf", "allOf", "oneOf")
+_NOT_CLOSABLE = frozenset({"patternProperties", "propertyNames", "prefixItems", "if", "dependentSchemas"})
 
 
 def record(**properties: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,40 +28,38 @@ def is_object(schema: Mapping[str, Any]) -> bool:
 
 
 def as_object(schema: Mapping[str, Any]) -> Mapping[str, Any]:
-    return schema if is_object(schema) else record(**{WRAPPER_KEY: schema})
-
-
-def closed(schema: Any) -> Any:
-    """The subset that Anthropic enforces: closed objects, and bounds moved into the description."""
-    if isinstance(schema, list):
-        return [closed(item) for item in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    result: dict[str, Any] = {}
-    for key, value in schema.items():
-        if key in _SCHEMA_MAPS:
-            result[key] = {name: closed(child) for name, child in value.items()}
-        elif key in _SCHEMA_HOLDERS:
-            result["anyOf" if key == "oneOf" else key] = closed(value)
-        elif key not in _UNENFORCED:
-            result[key] = value
-    if bounds := ", ".join(f"{key}: {schema[key]}" for key in schema if key in _UNENFORCED):
-        result["description"] = f"{schema.get('description', '')} ({bounds})".lstrip()
     if is_object(schema):
-        result["additionalProperties"] = False
-    return result
+        return schema
+    # References start at the root, so definitions stay there, and the others follow the schema inside.
+    inner = _moved_inside(schema)
+    return record(**{WRAPPER_KEY: inner}) | {key: inner.pop(key) for key in _ROOT_KEYS if key in inner}
 
 
-def is_strict(schema: Any) -> bool:
-    """Whether OpenAI's strict mode takes it: every object is closed and requires all its keys."""
-    if isinstance(schema, list):
-        return all(map(is_strict, schema))
-    if not isinstance(schema, Mapping):
-        return True
-    if is_object(schema) and (
-        schema.get("additionalProperties") is not False
-        or set(schema.get("required", ())) != set(schema.get("properties", ()))
-    ):
-        return False
-    children = [child for key in _SCHEMA_MAPS for child in schema.get(key, {}).values()]
-    return is_strict(children + [schema[key] for key in _SCHEMA_HOLDERS if key in schema])
+def is_closable(schema: Mapping[str, Any]) -> bool:
+    """Whether it admits the same answers for an API that wants all keys listed, and has no recursion or conditions."""
+    definitions = {f"#/$defs/{name}": found for name, found in schema.get("$defs", {}).items()}
+
+    def closable(part: Any, inside: tuple[str, ...]) -> bool:
+        if not isinstance(part, Mapping) or _NOT_CLOSABLE.intersection(part):
+            return False
+        if (reference := part.get("$ref")) is not None:
+            return reference not in inside and closable(definitions.get(reference), (*inside, reference))
+        variants = [variant for key in _UNIONS for variant in part.get(key, ())]
+        properties, others = part.get("properties", {}), part.get("additionalProperties")
+        if "object" in part.get("type", ()) or "properties" in part:
+            lists_keys = others is False or (properties and others is None)
+            if variants or not lists_keys or not set(part.get("required", ())) <= set(properties):
+                return False
+        children = [*variants, *properties.values(), *([part["items"]] if "items" in part else [])]
+        return all(closable(child, inside) for child in children)
+
+    return closable(schema, ())
+
+
+def _moved_inside(part: Any) -> Any:
+    if not isinstance(part, Mapping):
+        return [_moved_inside(item) for item in part] if isinstance(part, list) else part
+    moved = {key: _moved_inside(value) for key, value in part.items()}
+    if isinstance(reference := part.get("$ref"), str) and re.match(r"#($|/(?!\$defs/|definitions/))", reference):
+        moved["$ref"] = f"#/properties/{WRAPPER_KEY}{reference[1:]}"
+    return moved

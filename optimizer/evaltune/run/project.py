@@ -12,6 +12,7 @@ from evaltune.errors import InputError
 from evaltune.gateway.gateway import Gateway
 from evaltune.metrics.scorecard import Scorecard
 from evaltune.models.catalog import Catalog
+from evaltune.models.providers import PROVIDERS
 from evaltune.rollouts.runner import Runner
 from evaltune.run.options import BUDGET
 from evaltune.spec.agent_file import AgentFile, function_name
@@ -115,10 +116,11 @@ class Project:
     def _check_batches(self, spec: AgentSpec) -> None:
         # The user's own agent makes its own calls, which leaves only the judge's.
         model = spec.evaluations.model if spec.target else spec.model
-        if model is None or model.provider != "anthropic":
+        if model is None or not PROVIDERS[model.provider].batches:
             cause = f"provider '{model.provider}' has none here" if model else "a `target` has none"
             raise InputError(
-                f"{self.file.source}: execution.batch: this uses Anthropic's Message Batches, and {cause}. Remove it."
+                f"{self.file.source}: execution.batch: this uses Anthropic's or OpenAI's batches, "
+                f"and {cause}. Remove it."
             )
         if self.search.goal == "latency" or self.search.budget.latency_max_ms:
             raise InputError(

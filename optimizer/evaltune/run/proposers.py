@@ -62,7 +62,7 @@ def custom_model(project: Project, custom: Any) -> Model | None:
         if key and not ((variable := VARIABLE.fullmatch(key)) and is_secret_name(variable[1])):
             raise InputError("the proposer's model_block: api_key must name a variable, such as ${MY_API_KEY}.")
         written = project.file.with_settings({(*SEARCH, "proposer"): block}).spec.evaluations.optimizer.proposer
-    return sized_for(project, _model(project, written, "`ask(lead, model)`"), _CUSTOM_REPLY_CHARS, written)
+    return sized_for(_model(project, written, "`ask(lead, model)`"), _CUSTOM_REPLY_CHARS)
 
 
 def _model(project: Project, written: ModelSpec | None, needed_by: str) -> Model:
@@ -72,21 +72,16 @@ def _model(project: Project, written: ModelSpec | None, needed_by: str) -> Model
             f"{project.file.source}: {needed_by} needs a model. Add under evaluations.optimizer:\n"
             "  proposer: {provider: anthropic, name: claude-sonnet-5-6}"
         )
-    own = spec.model_fields_set if written else set()
-    defaults = {"temperature": _PROPOSER_TEMPERATURE, "top_p": None, "effort": None}
-    return project.catalog.model(spec.model_copy(update={k: v for k, v in defaults.items() if k not in own}))
+    defaults = {"temperature": _PROPOSER_TEMPERATURE, "top_p": None, "effort": None, "max_tokens": spec.max_tokens}
+    return project.catalog.model(spec.with_defaults(**defaults) if written else spec.overruled(**defaults))
 
 
-def sized_for(project: Project, model: Model, chars: int, block: ModelSpec | None = None) -> Model:
-    """The proposer, with room for a reply of `chars` characters. A `max_tokens` that the user wrote stays."""
-    spec, written = model.spec, block or project.search.proposer
-    if written and "max_tokens" in written.model_fields_set:
-        return model
-    thinking = _THINKING_TOKENS if not spec.takes_sampling or spec.effort else (0,)
+def sized_for(model: Model, chars: int) -> Model:
+    """The proposer, with room for a reply of `chars` characters."""
+    spec = model.spec
+    thinking = _THINKING_TOKENS if spec.likely_thinks or spec.effort else (0,)
     most, *leaner = (int(chars / _CHARS_PER_TOKEN) + room for room in thinking)
-    if spec.provider == "local":
-        most, leaner = min(most, _SMALL_ANSWER_TOKENS), []
-    return Model(spec.model_copy(update={"max_tokens": most}), model.api, tuple(leaner))
+    return model.sized(min(most, _SMALL_ANSWER_TOKENS)) if spec.provider == "local" else model.sized(most, (*leaner,))
 
 
 def study_database(project: Project, notify: Callable[[str], None] | None = None) -> "StudyStorage | None":
@@ -184,4 +179,4 @@ class Proposers:
 
     async def _complete(self, prompt: Prompt, chars: int, variant: Variant) -> Completion:
         assert self._model
-        return await sized_for(self._project, self._model, chars).complete(self._caller, prompt, "proposer", variant)
+        return await sized_for(self._model, chars).complete(self._caller, prompt, "proposer", variant)

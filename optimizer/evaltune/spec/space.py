@@ -100,12 +100,12 @@ def _checked_extremes(file: AgentFile, axis: NumericAxis) -> list[dict[str, Any]
 def _check_has_effect(spec: AgentSpec, location: tuple[str | int, ...]) -> None:
     if location not in _SAMPLING or spec.model is None or spec.target:
         return
-    if not spec.model.takes_sampling:
+    if spec.model.refuses_sampling:
         raise InputError(
             f"{spec.model.name} takes no {location[1]}. Tune model.effort instead:\n"
             "  {path: model.effort, type: categorical, range: [low, medium, high]}"
         )
-    if spec.model.provider == "anthropic" and location[1] == "temperature" and spec.model.top_p is not None:
+    if spec.model.is_claude and location[1] == "temperature" and spec.model.top_p is not None:
         raise InputError("Anthropic takes temperature or top_p, not both. Remove model.top_p.")
 
 

@@ -10,7 +10,7 @@ def settings_of(spec: AgentSpec) -> dict[str, Any]:
     return {
         "instructions": spec.system_prompt,
         **spec.model_dump(mode="json", include={"demos", "params", "response_format"}),
-        "model": spec.model and spec.model.model_dump(exclude={"api_key"}),
+        "model": spec.model and spec.model.model_dump(exclude={"api_key", "api", "headers", "extra_body"}),
     }
 
 

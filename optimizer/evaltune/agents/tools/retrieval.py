@@ -22,7 +22,13 @@ from evaltune.spec.schema.model import ModelSpec
 from evaltune.spec.schema.tools import HierarchicalSpec, RetrievalSpec, VectorStoreSpec
 
 _PARAMETERS = record(query={"type": "string", "description": "What to search for."})
-_DEFAULT_MODELS = {"ollama": "nomic-embed-text:latest", "local": DEFAULT_EMBEDDING_MODEL}
+_NO_EMBEDDINGS = ("anthropic", "bedrock", "vertex")
+_DEFAULT_MODELS = {
+    "gemini": "gemini-embedding-001",
+    "openrouter": "openai/text-embedding-3-small",
+    "ollama": "nomic-embed-text:latest",
+    "local": DEFAULT_EMBEDDING_MODEL,
+}
 _DEFAULT_HOSTED_MODEL = "text-embedding-3-small"
 _READING_KEYS = {"source", "vector_field", "id_field", "meta_fields", "field_separator", "delimiter", "record_path"}
 _MAY_HOLD_KEYS = {"database", "keyword_index", "reranker_model", "context_model"}
@@ -111,13 +117,14 @@ def _embedder(spec: RetrievalSpec, agent: AgentSpec, catalog: Catalog, dimension
     name, provider = next(filter(None, named), None), agent.embedding_provider
     if provider:
         name = name or provider.name
-    elif agent.model.provider != "anthropic":
+    elif agent.model.provider not in _NO_EMBEDDINGS:
         provider = agent.model
     elif not name or "/" in name or name.endswith(".gguf"):
         provider = ModelSpec(provider="local", name=DEFAULT_EMBEDDING_MODEL)
-    if provider is None or provider.provider == "anthropic":
+    if provider is None or provider.provider in _NO_EMBEDDINGS:
         raise InputError(
-            f"{catalog.file.source}: embedding_provider: Anthropic has no embeddings. Name who has, such as\n"
+            f"{catalog.file.source}: embedding_provider: no embeddings come from Anthropic, Bedrock or Vertex AI. "
+            "Name another provider, such as\n"
             f"  embedding_provider: {{provider: openai, name: {_DEFAULT_HOSTED_MODEL}}}"
         )
     name = name or _DEFAULT_MODELS.get(provider.provider, _DEFAULT_HOSTED_MODEL)
@@ -130,6 +137,5 @@ def _context_model(spec: HierarchicalSpec, catalog: Catalog) -> Model:
     # The original's model, so that an axis under `model` never asks for a new index.
     model = catalog.file.spec.model
     assert model
-    tokens = spec.context_max_tokens + _THINKING_TOKENS * (not model.takes_sampling)
-    settings = {"temperature": 0.0, "top_p": None, "effort": None, "max_tokens": tokens}
-    return catalog.model(model.model_copy(update=settings))
+    tokens = spec.context_max_tokens + _THINKING_TOKENS * model.likely_thinks
+    return catalog.model(model.overruled(temperature=0.0, top_p=None, effort=None, max_tokens=tokens)).sized(tokens)

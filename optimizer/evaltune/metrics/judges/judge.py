@@ -54,10 +54,10 @@ class ModelJudge:
 
     async def complete(self, caller: Caller, prompt: Prompt, tokens: int, growth: int, variant: Any) -> Completion:
         spec = self.model.spec
-        thinks = not spec.takes_sampling or bool(spec.effort) or spec.provider == "ollama"
-        defaults = {"temperature": 0.0, "max_tokens": (tokens + _THINKING_TOKENS * thinks) * growth}
-        spec = spec.model_copy(update={k: v for k, v in defaults.items() if k not in spec.model_fields_set})
-        return await Model(spec, self.model.api).complete(caller, prompt, "judge", variant)
+        thinks = spec.likely_thinks or bool(spec.effort) or spec.provider == "ollama"
+        model = replace(self.model, spec=spec.with_defaults(temperature=0.0))
+        sized = model.sized((tokens + _THINKING_TOKENS * thinks) * growth)
+        return await sized.complete(caller, prompt, "judge", variant)
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ class CasePrice:
         """From the requests that would be sent. The lengths of the answers are guessed."""
         sample, model = cases[:_CASES_SAMPLED], project.spec.model
         agent = judges = NOTHING
-        thinking = _THINKING_TOKENS if model and (model.effort or not model.takes_sampling) else 0
+        thinking = _THINKING_TOKENS if model and (model.effort or model.likely_thinks) else 0
         for case in sample:
             short = case.label and project.scorecard.truth_is_an_answer and not project.scorecard.judged
             tokens = len(case.label or "") // CHARS_PER_TOKEN + 2 if short else _ANSWER_TOKENS

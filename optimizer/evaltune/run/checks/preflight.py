@@ -76,6 +76,6 @@ def _beside_answers(project: Project, splits: Splits) -> Spend:
     calls = calibration_calls(project, splits)
     if not (model := proposer_model(project)):
         return Spend(calls=calls)
-    model = sized_for(project, model, max(axis.max_chars for axis in project.search.axes.textual))
+    model = sized_for(model, max(axis.max_chars for axis in project.search.axes.textual))
     leanest = model.spec.model_copy(update={"max_tokens": min((model.spec.max_tokens, *model.leaner))})
     return Spend.of(model.api.worst_case(model.api.encode(leanest, Prompt("", []))))._replace(calls=calls + 2)
