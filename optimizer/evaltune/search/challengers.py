@@ -62,7 +62,7 @@ class ChallengerRace(SavingsRace):
         spec = context.spec
         phases = (phase for phase in _PATIENCE if getattr(spec.axes, phase))
         self._phases = [phase for phase in phases if phase_limits(spec, phase, 1, None).max_trials]
-        self._texts = {DEMOS, *(axis.path for axis in spec.axes.textual)}
+        self._written_paths = {DEMOS, *(axis.path for axis in spec.axes.textual)}
         # By the digest of their settings.
         self._challengers: dict[str, _Challenger] = {}
         self._active: _Challenger | None = None
@@ -153,7 +153,7 @@ class ChallengerRace(SavingsRace):
         return max(self._secured, self.lead.standing) + SMALLEST_SAVING
 
     def _settings(self, candidate: Candidate) -> dict[str, Any]:
-        return {path: value for path, value in candidate.patch.items() if path not in self._texts}
+        return {path: value for path, value in candidate.patch.items() if path not in self._written_paths}
 
 
 def _mean_expense(scores: Sequence[Scored], context: Context) -> float:

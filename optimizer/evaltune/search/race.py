@@ -42,14 +42,17 @@ _CLEARLY_WORSE = 2.5
 _LONGEST_RACE = 4
 # The minimum sample grows until it should hold this many of the lead's failures.
 _FEWEST_FAILURES = 5
-# The share of the minimum sample that is replaced before each wave.
+# The share of the minimum sample that is replaced before each wave, or in as many rewrites as there are texts.
 _ROTATION = 0.25
 
 
-def min_sample_for(answer_budget: float) -> int:
-    """The cases that a trial must run before it can take the lead. More money resolves smaller gains."""
+def min_sample_for(answer_budget: float, texts: int = 1) -> int:
+    """The cases that a trial must run before it can take the lead. More money resolves smaller gains.
+
+    A small budget must still last for about six trials of each text.
+    """
     paced = min(_LARGEST_SAMPLE, max(_SMALLEST_SAMPLE, answer_budget / _PACED_TRIALS))
-    return int(min(paced, max(FIRST_BATCH, answer_budget / 6)))
+    return int(min(paced, max(FIRST_BATCH, answer_budget / 6 / texts)))
 
 
 class Race(Selector):
@@ -68,6 +71,7 @@ class Race(Selector):
         self._raced = False
         self._min_sample = FIRST_BATCH
         self._shared = 1.0
+        self._texts = max(1, len(context.spec.axes.textual))
 
     @property
     def _reference(self) -> Candidate:
@@ -79,7 +83,8 @@ class Race(Selector):
 
     async def refresh(self, phase: str) -> None:
         """Brings in new cases, so that the lead is not fitted to one sample and the Critic sees new failures."""
-        rotated = math.ceil(self._min_sample * _ROTATION) if self._raced else 0
+        share = _ROTATION / (self._texts if phase == "textual" else 1)
+        rotated = math.ceil(self._min_sample * share) if self._raced else 0
         self._raced = False
         self._min_sample = self._min_sample_needed()
         await self._extend(max(rotated, self._min_sample - len(self._window.known)), phase)
@@ -90,7 +95,7 @@ class Race(Selector):
     def _min_sample_needed(self) -> int:
         """Only failures can show a gain or teach the Critic, so a lead that seldom fails needs more cases."""
         context, scores, budget = self._context, self.lead.scores, self._context.planner.answer_budget
-        min_sample = usual = min_sample_for(budget)
+        min_sample = usual = min_sample_for(budget, self._texts)
         failures = sum((context.loss.quality(scored) or 0) < 1 for scored in scores)
         most = min(_LONGEST_RACE * usual, budget / 6) if context.spec.goal == "quality" else usual
         while min_sample * (failures + 1) < _FEWEST_FAILURES * len(scores) and min_sample + usual <= most:

@@ -19,7 +19,7 @@ _MOST_MISSES = 3
 class _Record:
     trials: float = 0.0
     gain: float = 0.0
-    # Trials in a row without a clear gain.
+    # Trials lost since the last clear gain.
     misses: int = 0
     last_turn: int = 0
     # The Critic sees nothing to gain from it in this phase.
@@ -51,14 +51,14 @@ class Blame:
         allowed = (path for path, r in active.items() if r.misses < self._most_misses or r.last_turn == oldest)
         return sorted(allowed, key=expected_gain, reverse=True)
 
-    def record(self, path: str, gain: float) -> None:
+    def record(self, path: str, gain: float, *, kept: bool) -> None:
         """`gain` is the part of a trial's gain that chance does not explain, or 0."""
         for each in self._records.values():
             each.trials, each.gain = _MEMORY * each.trials, _MEMORY * each.gain
         self._turns += 1
         record = self._records[path]
         record.trials, record.gain, record.last_turn = record.trials + 1, record.gain + gain, self._turns
-        record.misses = 0 if gain else record.misses + 1
+        record.misses = 0 if gain else record.misses + (not kept)
 
     def finish(self, path: str) -> None:
         self._records[path].done = True

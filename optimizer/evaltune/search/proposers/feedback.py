@@ -6,14 +6,15 @@ from itertools import chain, zip_longest
 
 import orjson
 
+from evaltune.agents.answer import Step
 from evaltune.metrics.loss import Loss
 from evaltune.metrics.scored import NO_LABEL, Scored
 from evaltune.search.ceilings import mean_latency_ms, mean_usd
 from evaltune.search.proposers.traces import Traces, describe_step_costs, steps_of
 
 _MOST_CASES = 20
-# A case with its steps is several times as long, and says more.
-_MOST_TRACED_CASES = 8
+# A case with its steps is several times as long. After this many, only the ends of each step's reply are shown.
+_FULL_TRACES, _BRIEF_REPLY_CHARS = 5, 90
 _SHORTEST_CASE_CHARS = 1200
 _MOST_CONFUSIONS = 12
 _LONGEST_LABEL = 60
@@ -94,10 +95,12 @@ def _cases(failed: Sequence[Scored], chars: int, traces: Traces) -> str:
     # Labels take turns, so that one kind of mistake cannot fill the sample.
     varied = [scored for scored in chain(*zip_longest(*by_label.values())) if scored]
     shown: list[str] = []
-    most = _MOST_TRACED_CASES if any(map(steps_of, varied)) else _MOST_CASES
-    for scored in varied[:most]:
-        fields = list(_fields(scored, traces))
-        each = max(_SHORTEST_CASE_CHARS, chars // min(len(varied), most)) // max(2, len(fields) // 2)
+    for scored in varied[:_MOST_CASES]:
+        in_full = bool(steps_of(scored)) and len(shown) < _FULL_TRACES
+        fields = list(_fields(scored, traces if in_full else None))
+        # The full traces share two thirds of the room.
+        room = chars * 2 // 3 // _FULL_TRACES if in_full else chars // min(len(varied), _MOST_CASES)
+        each = max(_SHORTEST_CASE_CHARS, room) // max(2, len(fields) // 2)
         text = clipped("\n".join(f"{name}: {clipped(value, each)}" for name, value in fields), chars // 2)
         if sum(map(len, shown)) + len(text) > chars:
             break
@@ -106,10 +109,17 @@ def _cases(failed: Sequence[Scored], chars: int, traces: Traces) -> str:
     return "\n".join([f"{len(shown)} of the {len(failed)} cases that lost points:", *cases])
 
 
-def _fields(scored: Scored, traces: Traces) -> Iterator[tuple[str, str]]:
+def _brief(steps: Sequence[Step]) -> Iterator[tuple[str, str]]:
+    """The last call of each step."""
+    for name, step in {step.name or "unnamed": step for step in steps}.items():
+        reply = step.error or " ".join([*step.reply.split(), *step.tool_calls])
+        yield f"step {name}", clipped(reply, _BRIEF_REPLY_CHARS)
+
+
+def _fields(scored: Scored, traces: Traces | None) -> Iterator[tuple[str, str]]:
     for turn, answer in zip(scored.case.turns, scored.answers, strict=True):
         yield "input", turn.input
-        yield from traces.fields(answer.steps, turn.input)
+        yield from traces.fields(answer.steps, turn.input) if traces else _brief(answer.steps)
         for use in answer.tools:
             yield f"called {use.name}", f"{orjson.dumps(use.args).decode()} -> {use.error or use.result}"
         yield "answer", answer.text

@@ -83,7 +83,7 @@ class TextualProposer(PhaseProposer):
     async def tell(self, trial: Trial) -> None:
         proposal, chains = trial.proposal, self._chains
         path, kept = proposal.axis or "", trial.outcome in ("lead", "closer")
-        chains.blame.record(path, self._clear_gain(trial) if kept else 0.0)
+        chains.blame.record(path, self._clear_gain(trial) if kept else 0.0, kept=kept)
         if is_unscored(trial.scores):
             self._broken[digest(dict(proposal.changes))] = trial.problem
         summary = feedback.clipped(proposal.summary or "a rewrite", 300)
