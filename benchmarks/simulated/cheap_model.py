@@ -5,13 +5,21 @@ Each sentence mends one kind of case. The proposer can write it only if it is sh
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
+from benchmarks.simulated import pipeline_app
 from tests.support.router import chance, text_of
 from tests.support.server import Say
 
 PRICES = {"dear": {"input": 10, "output": 50}, "cheap": {"input": 1, "output": 5}}
 PROMPT = "Decide each request by the policy of the shop, and answer yes or no. " * 6
 _KINDS, _SKILL = 5, 0.9
+_TIDY = "Tidy up the request."
+PROGRAM = f"""{Path(pipeline_app.__file__).read_text()}
+
+def two_steps(text):
+    return ask({PROMPT!r}, ask({_TIDY!r}, text, "dear")[0], "dear")[0]
+"""
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,8 @@ class CheapModel:
         if request.role == "applier":
             advice = re.search(r"<feedback>\n(.*)\n</feedback>", request.input, re.DOTALL)[1]
             return {"new_text": f"{text_of(request)} {advice}", "summary": advice}
+        if request.system.startswith(_TIDY):
+            return Say(request.input)
         number = int(re.search(r"<(\d+)>", request.input)[1])
         own = chance(self.seed, number, "own") < self.churn
         luck = chance(self.seed, number, own and (request.model, request.system))
@@ -57,13 +67,16 @@ class CheapModel:
 
 
 def agent(url, rows, *, step=False, **search):
-    """With `step`, the model is that of the second step of the program in `PROGRAM`."""
+    """With `step`, the model is that of the second step of `PROGRAM`, which must be in app.py."""
     dear = {"provider": "anthropic", "name": "dear", "endpoint": url, "api_key": "none", "max_tokens": 400}
     model, text = ("steps.decide.model", "steps.decide.instructions") if step else ("model.name", "instructions.inline")
     axes = {"numeric": [{"path": model, "type": "categorical", "range": list(PRICES)}], "textual": [{"path": text}]}
     search = {"goal": "cost", "tolerance": 0.05, "axes": axes, "proposer": dear} | search
     search["budget"] = {"prices": PRICES} | search.get("budget", {})
     own = {"model": dear, "instructions": {"inline": PROMPT}}
+    if step:
+        steps = {"tidy": {"instructions": _TIDY}, "decide": {"instructions": PROMPT, "model": "dear"}}
+        own = {"target": {"python": "app.py:two_steps"}, "steps": steps}
     return {
         "name": "shop",
         **own,

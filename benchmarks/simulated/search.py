@@ -121,7 +121,7 @@ class NoStudies:
         pass
 
 
-async def _nothing(*_):
+async def do_nothing(*_):
     pass
 
 
@@ -151,8 +151,8 @@ def _context(world, f1, listeners, settings, exact_only=False):
         planner=BudgetPlanner(budget, ledger, splits, spec, 32),
         ledger=ledger,
         events=Events(listeners),
-        report_batch=_nothing,
-        after_cycle=_nothing,
+        report_batch=do_nothing,
+        after_cycle=do_nothing,
     )
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import evaltune
-from benchmarks.simulated.cheap_model import PROMPT, CheapModel, agent
+from benchmarks.simulated.cheap_model import PROGRAM, PROMPT, CheapModel, agent
 from tests.support.command import rows
 from tests.support.server import Say
 
@@ -33,6 +33,18 @@ def test_a_cheap_model_that_needs_two_more_sentences_gets_them_one_by_one_and_is
     assert {request.system for request in server.of_role("agent") if request.model == "dear"} == {PROMPT}
     critic = server.of_role("critic")[0]
     assert "written for the model cheap" in critic.input and "scores higher" in critic.system
+
+
+def test_a_step_moves_to_a_cheap_model_that_needs_one_more_sentence(server, tmp_path, monkeypatch):
+    world = CheapModel(insight=1, churn=0)
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
+    (tmp_path / "app.py").write_text(PROGRAM)
+
+    result, _ = run(server, tmp_path, world, stop_once_matched(world), step=True)
+
+    assert result.verdict == "improved" and result.summary["saving"] > 0.4
+    assert result.patch == {"steps.decide.model": "cheap", "steps.decide.instructions": f"{PROMPT} Mind kind 0. "}
+    assert "written for the model cheap" in server.of_role("critic")[0].input
 
 
 def test_a_hopeless_model_costs_little_and_takes_no_trials_from_the_original(server, tmp_path):
