@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import os
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import evaltune
 from evaltune.errors import InputError
 from evaltune.models.calls import WorkerContext
 from evaltune.user_code import standalone
-from evaltune.user_code.interpreter import Interpreter
+from evaltune.user_code.interpreter import Installation, Interpreter
 from evaltune.user_code.service import PythonFunction
 from tests.support.own_code import project, write
 
@@ -176,8 +177,10 @@ def test_the_child_needs_only_the_standard_library_of_python_3_9():
                 assert not isinstance(node.args[1], ast.BinOp), f"{path.name}, line {node.lineno}"
 
 
-@pytest.mark.skipif(not shutil.which("python3.9"), reason="needs python3.9 on the PATH")
 def test_a_real_python_3_9():
+    # A version manager's shim is on the PATH even where it has nothing to run.
+    if not Installation.of(Interpreter("python3.9", True).locate(Path(), os.environ), os.environ).version:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs a python3.9 on the PATH that runs")
     app = """
 import sqlite3, sys, evaltune
 sqlite3.connect("state.db")
