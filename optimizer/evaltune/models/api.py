@@ -35,6 +35,10 @@ class ModelApi(Service):
     headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     # An `extra_body` that holds a secret, as JSON. Payloads carry it with the secret masked.
     secret_body: bytes = field(default=b"", repr=False)
+    # `api`, if it is written.
+    api: str | None = None
+    # Set by a written `endpoint`, which is spoken to with Chat Completions unless it asks for Responses.
+    chat_first: bool = False
 
     billed = True
     portable = True

@@ -31,12 +31,8 @@ _THINKING = re.compile(r"(?:\s*<(think|thinking|thought)>.*?(?:</\1>|\Z))+\s*", 
 
 @dataclass(frozen=True)
 class ChatApi(ModelApi):
-    # `api`, if it is written.
-    api: str | None = None
     # Set if `timeout` is only the default, which then grows with the call's `max_tokens`.
     patient: bool = False
-    # Set by a written `endpoint`, which is spoken to with Chat Completions unless it asks for Responses.
-    chat_first: bool = False
 
     @property
     def takes_batches(self) -> bool:  # type: ignore[override]

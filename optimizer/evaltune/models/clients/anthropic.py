@@ -7,14 +7,14 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 
+from evaltune.models.api import ModelApi
 from evaltune.models.calls import Connection, WorkerContext
-from evaltune.models.chat_api import ChatApi
 from evaltune.models.clients.anthropic_batches import AnthropicBatches
 from evaltune.models.clients.client import NO_GUESSES, SAMPLING_VERSION, Client, Request, cache_settings
 from evaltune.models.clients.exchange import http_client
 
 
-async def connect(api: ChatApi, context: WorkerContext) -> Connection:
+async def connect(api: ModelApi, context: WorkerContext) -> Connection:
     key = api.sole_key(context)
     sdk = anthropic.AsyncAnthropic(
         api_key=key,
@@ -30,7 +30,7 @@ async def connect(api: ChatApi, context: WorkerContext) -> Connection:
     return AnthropicBatches(AnthropicClient(api, sdk), sdk, anthropic)
 
 
-def sdk_options(api: ChatApi, context: WorkerContext) -> dict[str, Any]:
+def sdk_options(api: ModelApi, context: WorkerContext) -> dict[str, Any]:
     return {
         "base_url": api.base_url,
         "default_headers": api.request_headers(context),
@@ -45,7 +45,7 @@ class AnthropicClient(Client):
     flavor = "anthropic"
     closes_objects = True
 
-    def __init__(self, api: ChatApi, sdk: Any) -> None:
+    def __init__(self, api: ModelApi, sdk: Any) -> None:
         super().__init__(api)
         profile: Any = NO_GUESSES
         self._sdk = sdk

@@ -13,8 +13,8 @@ from pydantic_ai.models.bedrock import BedrockConverseModel
 from pydantic_ai.providers.bedrock import BedrockProvider
 
 from evaltune.errors import InputError
+from evaltune.models.api import ModelApi
 from evaltune.models.calls import CallError, Connection, Fault, WorkerContext
-from evaltune.models.chat_api import ChatApi
 from evaltune.models.clients.client import NO_GUESSES, Client, Request, cache_settings
 from evaltune.models.clients.connection import ChatConnection
 from evaltune.models.clients.exchange import CURRENT
@@ -26,7 +26,7 @@ _MOST_IN_FLIGHT = 1024
 _READ_SECONDS = 3600
 
 
-async def connect(api: ChatApi, context: WorkerContext) -> Connection:
+async def connect(api: ModelApi, context: WorkerContext) -> Connection:
     threads = anyio.to_thread.current_default_thread_limiter()
     threads.total_tokens = max(threads.total_tokens, _MOST_IN_FLIGHT)
     try:
@@ -35,7 +35,7 @@ async def connect(api: ChatApi, context: WorkerContext) -> Connection:
         raise InputError(f"The AWS settings for {api.name} cannot be used: {error}") from None
 
 
-def _sdk_client(api: ChatApi, context: WorkerContext) -> Any:
+def _sdk_client(api: ModelApi, context: WorkerContext) -> Any:
     # boto3 reads only the process's own variables, and not `.env`.
     variable, key, headers = context.environment.get, api.sole_key(context), api.request_headers(context)
     session = boto3.Session(
@@ -95,7 +95,7 @@ class BedrockClient(Client):
     flavor = "bedrock"
     closes_objects = True
 
-    def __init__(self, api: ChatApi, sdk: Any) -> None:
+    def __init__(self, api: ModelApi, sdk: Any) -> None:
         super().__init__(api)
         # A model that sent signed thinking wants it back, also behind a profile's ARN.
         profile: Any = NO_GUESSES | {"bedrock_send_back_thinking_parts": True}

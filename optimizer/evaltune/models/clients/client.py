@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_ai.models import Model
 
-from evaltune.models.chat_api import ChatApi
+from evaltune.models.api import ModelApi
 from evaltune.models.usage import Flavor
 
 # A payload as it is sent: without what the provider has refused, and with the keys of `Client.options`.
@@ -49,7 +49,7 @@ class Client:
     # Whether the API enforces only schemas whose objects list all their keys.
     closes_objects = False
 
-    def __init__(self, api: ChatApi) -> None:
+    def __init__(self, api: ModelApi) -> None:
         self.api = api
 
     def options(self, payload: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from pydantic_ai.providers.google import GoogleProvider
 from pydantic_ai.providers.google_cloud import GoogleCloudProvider
 
 from evaltune.errors import InputError
+from evaltune.models.api import ModelApi
 from evaltune.models.calls import Connection, WorkerContext
-from evaltune.models.chat_api import ChatApi
 from evaltune.models.clients.client import NO_GUESSES, Client, Request
 from evaltune.models.clients.connection import ChatConnection
 from evaltune.models.clients.exchange import http_client
@@ -23,7 +23,7 @@ from evaltune.models.clients.exchange import http_client
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 
 
-async def connect(api: ChatApi, context: WorkerContext) -> Connection:
+async def connect(api: ModelApi, context: WorkerContext) -> Connection:
     key, on_vertex = api.sole_key(context), api.provider == "vertex"
     if not (key or on_vertex):
         raise api.missing_key()
@@ -42,7 +42,7 @@ async def connect(api: ChatApi, context: WorkerContext) -> Connection:
     return ChatConnection(GoogleClient(api, genai.Client(vertexai=on_vertex, http_options=options, **account), http))
 
 
-async def _claude(api: ChatApi, context: WorkerContext, token: str | None) -> Client:
+async def _claude(api: ModelApi, context: WorkerContext, token: str | None) -> Client:
     from anthropic import AsyncAnthropicVertex
 
     from evaltune.models.clients.anthropic import AnthropicClient, sdk_options
@@ -58,7 +58,7 @@ async def _claude(api: ChatApi, context: WorkerContext, token: str | None) -> Cl
     return AnthropicClient(api, sdk)
 
 
-def _cloud_account(api: ChatApi, context: WorkerContext, token: str | None = None) -> dict[str, Any]:
+def _cloud_account(api: ModelApi, context: WorkerContext, token: str | None = None) -> dict[str, Any]:
     """Google's libraries read only the process's own variables, and not `.env`."""
     variables, credentials, project = context.environment, None, None
     try:
@@ -82,7 +82,7 @@ def _cloud_account(api: ChatApi, context: WorkerContext, token: str | None = Non
 class GoogleClient(Client):
     flavor = "gemini"
 
-    def __init__(self, api: ChatApi, sdk: genai.Client, http: Any) -> None:
+    def __init__(self, api: ModelApi, sdk: genai.Client, http: Any) -> None:
         super().__init__(api)
         provider = GoogleCloudProvider(client=sdk) if sdk.vertexai else GoogleProvider(client=sdk)
         profile: Any = NO_GUESSES | {"supports_thinking": True}

@@ -8,22 +8,22 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
+from evaltune.models.api import ModelApi
 from evaltune.models.calls import Connection, WorkerContext
-from evaltune.models.chat_api import ChatApi
 from evaltune.models.clients.client import NO_GUESSES, Client, Request, cache_settings
 from evaltune.models.clients.openai_batches import OpenAiBatches
 from evaltune.models.clients.openai_sdk import OWN_URLS, sdk_client
 from evaltune.spec.schema.model import is_openai_reasoning
 
 
-async def connect(api: ChatApi, context: WorkerContext) -> Connection:
+async def connect(api: ModelApi, context: WorkerContext) -> Connection:
     sdk = sdk_client(api, context)
     client = (OpenRouterClient if api.provider == "openrouter" else OpenAiClient)(api, sdk)
     return OpenAiBatches(client, sdk, openai)
 
 
 class OpenAiClient(Client):
-    def __init__(self, api: ChatApi, sdk: openai.AsyncOpenAI) -> None:
+    def __init__(self, api: ModelApi, sdk: openai.AsyncOpenAI) -> None:
         super().__init__(api)
         self._sdk = sdk
         self._models: dict[tuple[str, str, bool], Model] = {}
