@@ -3,8 +3,9 @@
 python -m benchmarks.pipeline RELEASED_CHECKOUT
 
 Today's evaltune tunes the unchanged program, 123408f has the prompts moved into `params`, and GEPA has an adapter.
-All calls go to one server on loopback, and the dollars are its bill. evaltune's gain counts only once it is proven,
-and its gate and test are on the bill. GEPA's gain counts whatever it would return.
+Both versions call a server on loopback, and the dollars are its bill. To save CPU, GEPA calls the same server's code
+without HTTP. evaltune's gain counts only once it is proven, and its gate and test are on the bill. GEPA's gain counts
+whatever it would return.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from benchmarks.simulated.pipeline_gepa import Settings
 from tests.support.server import ModelServer, Say
 
 GAINS = (0.15, 0.2, 0.25)
-CAPS = {"evaltune": (0.5, 0.9, 1.5), "123408f": (1.2, 2.5, 5)}
+CAPS = {"evaltune": (0.5, 0.8, 1.3), "123408f": (1, 1.7, 2.8)}
 GEPA_CAPS = tuple(np.geomspace(0.3, 5, 9))
 # The second and third are the best of `--tune-gepa`.
 GEPA = {
@@ -44,7 +45,8 @@ from unittest import mock
 package = importlib.import_module(sys.argv[1])
 with mock.patch(sys.argv[2] + ".write_reports"):
     for path in sys.stdin:
-        print(json.dumps(dict(package.optimize(path.strip(), workers=0, output_dir=path.strip() + ".out").patch)), flush=True)
+        result = package.optimize(path.strip(), workers=0, output_dir=path.strip() + ".out")
+        print(json.dumps(dict(result.patch)), flush=True)
 """
 
 
@@ -135,12 +137,14 @@ def report(results):
     table(["dollars, and evaltune's share of them", *(f"to gain {100 * gain:.0f} points" for gain in GAINS)], rows)
 
 
+def run_gepa(settings, seeds):
+    return np.array([pipeline_gepa.optimize(Pipeline(seed), settings, GEPA_CAPS) for seed in seeds])
+
+
 def tune_gepa(runs):
-    """Without HTTP."""
     rows = []
-    for settings in itertools.starmap(Settings, itertools.product((3, 6, 12, 24), (12, 25, 50), (False, True))):
-        pipelines = map(Pipeline, range(runs))
-        points = np.array([pipeline_gepa.optimize(each, settings, GEPA_CAPS, each.ask) for each in pipelines])
+    for settings in itertools.starmap(Settings, itertools.product((6, 12, 24), (12, 25, 50, 100), (False, True))):
+        points = run_gepa(settings, range(runs))
         rows.append([settings, *(f"${dollars(points, gain):.2f}" for gain in GAINS)])
     table(["settings", *GAINS], rows)
 
@@ -148,7 +152,7 @@ def tune_gepa(runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("released", type=Path, help="a checkout of 123408f, with its .venv")
-    parser.add_argument("--runs", type=int, default=12, help="seeds; a multiple of 3 makes each step as often faulty")
+    parser.add_argument("--runs", type=int, default=30, help="seeds; a multiple of 3 makes each step as often faulty")
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     parser.add_argument("--tune-gepa", action="store_true")
     arguments = parser.parse_args()
@@ -160,10 +164,7 @@ def main():
         for (name, caps), checkout in zip(CAPS.items(), (None, arguments.released.absolute()), strict=True):
             with version(server, checkout) as run:
                 results[name] = np.array([[run(seed, cap) for cap in caps] for seed in seeds])
-        for name, settings in GEPA.items():
-            runs = (pipeline_gepa.optimize(served(server, seed), settings, GEPA_CAPS) for seed in seeds)
-            results[name] = np.array(list(runs))
-    return report(results)
+    return report(results | {name: run_gepa(settings, seeds) for name, settings in GEPA.items()})
 
 
 if __name__ == "__main__":

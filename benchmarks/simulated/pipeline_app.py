@@ -2,30 +2,20 @@
 
 import json
 import os
-import threading
-from http.client import HTTPConnection
-from urllib.parse import urlsplit
+from urllib.request import Request, urlopen
 
 MODEL = "claude-haiku-4-5"
 _POLICY = " ".join(f"Follow section {number} of the handbook of the desk." for number in range(30))
 PROMPTS = {name: f"You do the {name} step, by draft 0. {_POLICY}" for name in ("extract", "decide", "write")}
 
-_local = threading.local()
-
 
 def ask(system, text, model=MODEL):
     """The reply, and its usage."""
-    url = urlsplit(os.environ["ANTHROPIC_BASE_URL"])
-    connections = vars(_local)
-    connection = connections.setdefault(url.netloc, HTTPConnection(url.netloc))
     body = {"model": model, "max_tokens": 200, "system": system, "messages": [{"role": "user", "content": text}]}
     headers = {"content-type": "application/json", "x-api-key": "none", "anthropic-version": "2023-06-01"}
-    try:
-        connection.request("POST", f"{url.path.rstrip('/')}/v1/messages", json.dumps(body).encode(), headers)
-        reply = json.load(connection.getresponse())
-    except OSError:
-        connection.close()
-        raise
+    request = Request(f"{os.environ['ANTHROPIC_BASE_URL']}/v1/messages", json.dumps(body).encode(), headers)
+    with urlopen(request) as response:
+        reply = json.load(response)
     return reply["content"][0]["text"], reply["usage"]
 
 

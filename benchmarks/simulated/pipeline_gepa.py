@@ -51,9 +51,9 @@ class _Adapter:
         ]
 
 
-def optimize(pipeline, settings, caps, ask=pipeline_app.ask):
+def optimize(pipeline, settings, caps):
     """For each cap: the true gain of its best candidate, and the bill, as they were when the bill passed the cap."""
-    rows, adapter, points = pipeline.rows(), _Adapter(ask), []
+    rows, adapter, points = pipeline.rows(), _Adapter(pipeline.ask), []
     random.Random(pipeline.seed).shuffle(rows)
 
     def stop(state):

@@ -1,5 +1,6 @@
 """Agents with several texts or steps: what the Critic is shown, and which text gets the trials."""
 
+import json
 import re
 from collections import Counter
 from pathlib import Path
@@ -7,9 +8,7 @@ from pathlib import Path
 import pytest
 
 import evaltune
-from benchmarks.pipeline import agent as pipeline_agent
 from benchmarks.simulated import pipeline_app
-from benchmarks.simulated.pipeline import Pipeline
 from evaltune.agents.answer import Answer, Step
 from evaltune.metrics.loss import Loss
 from evaltune.metrics.scored import Scored
@@ -17,7 +16,7 @@ from evaltune.search.proposers.feedback import describe_quality
 from evaltune.search.proposers.rewriter import flaw
 from evaltune.spec.cases import Case, Turn
 from tests.support.command import rows
-from tests.support.router import TOPICS, chance, text_of, tickets, topic_of
+from tests.support.router import TOPICS, agent, chance, text_of, topic_of, write_project
 from tests.support.server import Say
 
 PROMPTS = {
@@ -59,12 +58,12 @@ def run(server, tmp_path, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
     (tmp_path / "app.py").write_text(PROGRAM)
 
-    def run(handler, trials, paths=(READ, ROUTE, ANSWER), **search):
-        server.handler, file = handler, pipeline_agent(Pipeline(0), server.url, 5, released=False)
-        del file["test_cases_file"]
-        file |= {"steps": {name: {"instructions": text} for name, text in PROMPTS.items()}, "test_cases": tickets(36)}
+    def run(handler, trials, paths=(READ, ROUTE, ANSWER), cases=24, **search):
+        server.handler = handler
         search |= {"axes": {"textual": [{"path": path} for path in paths]}, "textual_phase": {"max_trials": trials}}
-        file["evaluations"]["optimizer"] |= {"max_cycles": 1} | search
+        steps = {name: {"instructions": text} for name, text in PROMPTS.items()}
+        top = {"target": {"python": "app.py:answer"}, "steps": steps}
+        file = write_project(tmp_path, agent(server.url, top=top, **{"max_cycles": 1} | search), cases)
         result = evaltune.optimize(file, workers=0)
         return result, rows(result.folder / "trials.jsonl")
 
@@ -118,6 +117,23 @@ def test_each_repeat_of_a_shared_step_is_a_sample_of_its_own(run, server):
 
     reads = Counter(request.input for request in server.requests if request.system == PROMPTS["read"])
     assert set(reads.values()) == {2}
+
+
+def test_under_max_usd_the_gate_and_the_test_are_priced_with_their_shared_steps(run, server):
+    """The first step is nearly the whole price, and only the second changes."""
+
+    def respond(request):
+        reply = models("")(request)
+        reply = reply if isinstance(reply, str) else json.dumps(reply)
+        return Say(reply, usage=(1000 if request.system == PROMPTS["read"] else 1, 0, 0, 1))
+
+    result, trials = run(respond, 6, [ROUTE], cases=120, budget={"max_usd": 0.12})
+
+    # Two full rollouts for each of their 19 cases would leave the search too little for a third trial.
+    assert len(trials) >= 3 and result.verdict == "improved"
+    assert (result.summary["validation"]["cases"], result.summary["test"]["cases"]) == (11, 8)
+    assert sum(each.usage[0] + 5 * each.usage[3] for each in server.answered) / 1e6 <= 0.12
+    assert trials[0]["usd"] < trials[0]["cases"] * 0.0001
 
 
 def test_long_tool_loops_are_shown_within_bounds_and_a_fixed_prompt_once():

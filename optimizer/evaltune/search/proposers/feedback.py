@@ -11,6 +11,7 @@ from evaltune.metrics.loss import Loss
 from evaltune.metrics.scored import NO_LABEL, Scored
 from evaltune.search.ceilings import mean_latency_ms, mean_usd
 from evaltune.search.proposers.traces import Traces, describe_step_costs, steps_of
+from evaltune.spec.clipping import clipped
 
 _MOST_CASES = 20
 # A case with its steps is several times as long. After this many, only the ends of each step's reply are shown.
@@ -65,12 +66,6 @@ def describe_texts(texts: Mapping[str, str], models: Mapping[str, str], chars: i
         model = f' model="{models[path]}"' if models.get(path) else ""
         blocks.append(f'<other path="{path}"{model}>\n{clipped(text, chars // len(texts))}\n</other>')
     return "\n".join(["The agent's other texts:", *blocks]) if blocks else ""
-
-
-def clipped(text: str, chars: int) -> str:
-    if len(text) <= chars:
-        return text
-    return f"{text[: chars * 2 // 3]} [… {len(text) - chars} characters left out …] {text[-(chars // 3) :]}"
 
 
 def _confusions(scores: Sequence[Scored]) -> str:

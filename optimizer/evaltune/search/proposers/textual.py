@@ -17,6 +17,7 @@ from evaltune.search.proposers import feedback
 from evaltune.search.proposers.blame import Blame, blamed
 from evaltune.search.proposers.rewriter import Complete, Rewriter, UnusableError, Variant, explain_variables, flaw
 from evaltune.search.proposers.traces import calls_with, step_of, steps_of
+from evaltune.spec.clipping import clipped
 from evaltune.spec.identity import digest
 
 _ATTEMPTS_RECALLED = 6
@@ -86,9 +87,9 @@ class TextualProposer(PhaseProposer):
         chains.blame.record(path, self._clear_gain(trial) if kept else 0.0, kept=kept)
         if is_unscored(trial.scores):
             self._broken[digest(dict(proposal.changes))] = trial.problem
-        summary = feedback.clipped(proposal.summary or "a rewrite", 300)
+        summary = clipped(proposal.summary or "a rewrite", 300)
         summary = f"{path}: {summary}" if len(self._max_chars) > 1 else summary
-        problem = feedback.clipped(" ".join((trial.problem or "").split()), 600)
+        problem = clipped(" ".join((trial.problem or "").split()), 600)
         if trial.gain is None:
             chains.attempts.append(f"- {summary}: not tried, because {problem}")
             return
