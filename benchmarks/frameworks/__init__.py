@@ -1,0 +1,1 @@
+"""Unchanged programs in six frameworks, tuned from `init --discover` to `apply`."""
