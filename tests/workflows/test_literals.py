@@ -38,6 +38,8 @@ PYTHON = {
     "dedented f-string": (FILLED, "", 'dedent(f"""\n    Sort the {topic} ticket.\n    Be brief.\n    """).strip()'),
     "sum": (FILLED, "", '"Sort the " + (topic or "x") + " ticket.\\n" + "Be brief."'),
     "joined": (FILLED, "", '"\\n".join([\n    f"Sort the {topic} ticket.",\n    "Be brief.",\n])'),
+    "attribute": (PLAIN, f"class Agent:\n    text = {PLAIN!r}", "Agent.__getattribute__(Agent(), 'text')"),
+    "looked up": (PLAIN, f"P = {PLAIN!r}", "globals()['P']"),
     "format": (FILLED, 'P = "Sort the {topic} ticket.\\nBe brief."', "P.format(topic=topic)"),
     "percent": (FILLED, 'P = "Sort the %(t)s ticket.\\nBe brief."', 'P % {"t": topic}'),
     "dollar": (FILLED, 'P = string.Template("Sort the $t ticket.\\nBe brief.")', "P.substitute(t=topic)"),
@@ -50,6 +52,9 @@ FILES = {
     "format": (FILLED, "p.txt", "Sort the {t} ticket.\r\nBe brief.", 'Path("p.txt").read_text().format(t=topic)'),
     "jinja": (FILLED, "p.j2", "Sort the {% if t %}{{ t }}{% endif %} ticket.\nBe brief.\n",
               '__import__("jinja2").Template(Path("p.j2").read_text()).render(t=topic)'),
+    "mark sent": ("\ufeff" + FILLED, "p.md", "\ufeffSort the {t} ticket.\r\nBe brief.",
+                  'Path("p.md").read_text("utf-8").format(t=topic)'),
+    "mark dropped": (PLAIN, "p.md", "\ufeff" + PLAIN, 'Path("p.md").read_text("utf-8-sig")'),
     "yaml": (PLAIN, "p.yaml", "# Ours.\np: |-\n  Sort the ticket.\n  Be brief.\nn: 1\n",
              'yaml.safe_load(Path("p.yaml").read_text())["p"]'),
     "json": (FILLED, "p.json", '{"a": [1, {"p": "Sort the {t} ticket.\\nBe brief."}]}',
@@ -112,7 +117,7 @@ def node_sends(sources):
 
 
 def around(old, first, second):
-    return f"A{first}{'{{topic}}' * (old == FILLED)}{second}z"
+    return f"A{first}{'{{topic}}' * old.endswith(FILLED)}{second}z"
 
 
 FORMS = [*PYTHON, *(f"{name} file" for name in FILES)]
@@ -161,12 +166,42 @@ def test_javascript_sends_any_text_as_it_is(name):
 
 @pytest.mark.parametrize(("head", "encoding"), [("# coding: latin-1", "latin-1"), ("\ufeff# é", "utf-8")])
 def test_a_file_keeps_its_encoding_its_line_ends_and_its_layout(head, encoding):
-    before = f'{head}\nP = dedent("""\n    Sort the ticket.\n    Be brief.\n""").strip()  # é\n{IMPORTS}'
+    before = f'{head}\nP = dedent("""\n    Sort the ticket.\n    Be brief.\n""").strip()  # é\nsend(P)\n{IMPORTS}'
     put({"app.py": before.replace("\n", "\r\n").encode(encoding)})
     rewrite(PLAIN, "Trié: 日\n\nBe brief.")
     day = "日" if encoding == "utf-8" else "\\u65e5"
     after = before.replace("Sort the ticket.", f"Trié: {day}\n")
     assert Path("app.py").read_bytes() == after.replace("\n", "\r\n").encode(encoding)
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "comment", "joiner"),
+    [
+        ("app.py", "send(\n    {}\n)", "#", ""),
+        ("app.py", 'send("".join([\n    {},\n]))', "#", ","),
+        ("app.ts", "send(\n    {}\n)", "//", " +"),
+        ("app.ts", 'send([\n    {},\n].join(""))', "//", ","),
+    ],
+)
+def test_comments_and_the_terms_that_do_not_change_stay_as_they_are(name, before, comment, joiner):
+    def source(middle):
+        return before.format(f"\"Sort it. \"{joiner}  {comment} Ours.\n    {middle}{joiner}\n    'Be brief.'")
+
+    put({name: source(f'"Be "{joiner}  {comment} Why.\n    "kind. "').replace("\n", "\r\n")})
+    rewrite("Sort it. Be kind. Be brief.", "Sort it. Think. Be brief.")
+    assert Path(name).read_bytes().decode() == source(f'{comment} Why.\n    "Think. "').replace("\n", "\r\n")
+
+
+def test_a_value_of_several_lines_keeps_dedent_from_removing_the_margin():
+    put({"app.py": IMPORTS + SEND.format('dedent(f"""\n    Sort into:\n    {chr(10).join(topic.split())}\n    """)')})
+    rewrite("\n    Sort into:\n    {{teams}}\n", "Sort into:\n{{teams}}\n  Be brief.\n")
+    assert python_sends() == filled("Sort into:\n{{teams}}\n  Be brief.\n", {"teams": "\n".join(TOPIC.split())})
+
+
+def test_javascript_that_joins_the_lines_of_its_text_is_not_changed():
+    put({"app.js": "send(`Sort it.`.replace(/\\s+/g, ' '))"})
+    with pytest.raises(NotWritableError):
+        rewrite("Sort it.", "Sort\nit.")
 
 
 def test_copies_in_what_is_not_the_projects_own_do_not_count():
@@ -187,6 +222,10 @@ LONG = "You work for the support desk of a shop."
     ("top", "sent", "old", "new", "reason"),
     [
         (f"P = Q = {PLAIN!r}\nR = {PLAIN!r}", "P", PLAIN, "New.", "more than one place: app.py:4, app.py:5"),
+        (f"OLD = {PLAIN!r}", "from_database()", PLAIN, "New.", "does not use it"),
+        ("P = 'Sort it.'", "' '.join(P.split())", "Sort it.", "Sort\nit.", "changes it on the way"),
+        ("P = 'Sort it.'", "P.replace('\\n', ' ')", "Sort it.", "Sort\nit.", "changes it on the way"),
+        ("P = 'Sort it.'", "re.sub(r'\\s+', ' ', P)", "Sort it.", "Sort\nit.", "changes it on the way"),
         ("", "''", PLAIN, "New.", "no string literal or file"),
         (f"P = {PLAIN!r}.strip()", "P", PLAIN, "New.\n", "may strip"),
         (f"P = {PLAIN!r}\nf = lambda t: t.format()", "f(P)", PLAIN, "Say {}.", "fill in"),

@@ -124,6 +124,15 @@ def answer(docs): return f"{{RULES}}\\n\\nThe passages: {{docs}}"
     }
 
 
+def test_a_step_is_not_named_after_its_result_nor_a_variable_after_a_keyword():
+    source = "stream = ask('Sort tickets into {% for t in teams %}{{ t }},{% endfor %} now.')\nr = ask('Write back.')"
+    steps = found(lambda n: ["Sort tickets into a,b, now.", "Write back."], source=source)
+    assert {step.name: step.instructions for step in steps} == {
+        "sort_tickets": "Sort tickets into {{teams}} now.",
+        "write_back": "Write back.",
+    }
+
+
 def test_two_steps_that_one_function_builds_stay_two():
     source = "def ask(task): return f'You work for the support desk of a shop. {task}'"
     prompts = [f"You work for the support desk of a shop. {task}" for task in ("Sort it.", "Answer it.")]

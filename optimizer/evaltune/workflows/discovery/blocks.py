@@ -26,6 +26,7 @@ _LEAST_USD, _ANSWERS = 5, 500
 _STEPS = """\
 # The model calls that your program was seen to make. A call belongs to the step whose text its prompt matches,
 # and {{name}} stands for a part that your program fills in. Each candidate's text is put in on the way.
+# `model` and `temperature` replace your program's own. Delete one if your program changes it, as in a fallback.
 steps:"""
 _PROPOSER = """\
     # The model that reads the failures and rewrites the texts. This one is your program's own, so its key and
@@ -118,3 +119,4 @@ def _notes(probe: Probe, steps: Sequence[FoundStep], calls: int) -> Iterator[str
         yield printable(f"  {step.name}: {'; '.join(filter(None, facts))}")
     if left := calls - sum(len(step.calls) for step in steps):
         yield f"{counted(left, 'other call')} had no fixed text to tune."
+    yield "A step that none of these cases reached is missing. To tune it too, add it under `steps` and `axes`."

@@ -23,7 +23,8 @@ from evaltune.workflows.source.readings import Template
 _FEWEST_WORDS = 2
 _VAGUE = re.compile(
     "sys(tem)?|prompts?|instructions?|template|tmpl|text|content|messages?|msg|agent|developer|user"
-    "|main|answer|run|build|make|get|the|self|str|json|dumps|join|strip"
+    "|main|answer|run|build|make|get|the|self|str|json|dumps|join|strip|init|call|chat|chain|llm|res(p|ponse|ult)?"
+    "|completion|stream|out(put)?"
 )
 _FILLER = re.compile("your?|are|an?|the|is|to|of|in|this|that|and|for|with|will|please|helpful|assistant")
 _LONGEST_NAME, _SAMPLES_OF_A_CASE = 30, 12
@@ -120,9 +121,10 @@ def _draft(samples: Sequence[Sample], finder: Finder, others: Sequence[str], dep
 
 def _named(place: Place) -> Template:
     def name(field: str) -> str:
-        found = re.findall(
-            r"[A-Za-z_]\w*", re.sub(r"![rsa]|:[^:]*$|^%[^(]*$|(?<=\))[a-z]$", "", place.expression(field))
-        )
+        if block := re.search(r"\{%[-+]?\s*(?:for\s.*?\sin|if(?:\s+not)?)\s+([A-Za-z_]\w*)", field):
+            return block[1].lower()
+        code = re.sub(r"![rsa]|:[^:]*$|^%[^(]*$|(?<=\))[a-z]$", "", place.expression(field))
+        found = re.findall(r"[A-Za-z_]\w*", code)
         found = [word for word in found if not _VAGUE.fullmatch(word) and not keyword.iskeyword(word)] or found
         return str(found[-1]).lower() if found else ""
 
@@ -197,7 +199,8 @@ def _step_names(draft: _Draft) -> Iterator[str]:
         names = [literal.variable, *reversed(literal.key.split(".")), *literal.context]
     for name in names:
         pieces = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)
-        if (telling := "_".join(word.lower() for word in pieces if not _VAGUE.fullmatch(word.lower())))[:1].isalpha():
+        telling = "_".join(word.lower() for word in pieces if not _VAGUE.fullmatch(word.lower()))
+        if len(telling) > 1 and telling[0].isalpha():
             yield telling[:_LONGEST_NAME]
     pieces = re.findall(r"\b[a-z]+\b", " ".join(draft.template.parts).lower())
     yield "_".join([word for word in pieces if not _FILLER.fullmatch(word)][:2])[:_LONGEST_NAME] or "step"

@@ -56,6 +56,9 @@ class SourceFile:
             content = path.read_bytes()
             known = (each for each in (*_MARKS, (codecs.BOM_UTF8, "utf-8")) if content.startswith(each[0]))
             mark, encoding = next(known, (b"", json.detect_encoding(content)))
+            if language == "text" and mark == codecs.BOM_UTF8:
+                # Most programs send it as the text's first character.
+                mark = b""
             if language == "python" and not mark:
                 encoding = tokenize.detect_encoding(io.BytesIO(content).readline)[0]
             file = cls(path, language, content.removeprefix(mark).decode(encoding), encoding, mark)
@@ -133,17 +136,20 @@ class Sources:
             if not all(pairs) or "\\u" in file.text or not wanted.isdisjoint(_WORD_PAIR.findall(file.text))
         ]
 
-    def likely(self, file: SourceFile, literal: Literal, readings: list[Reading]) -> list[Reading]:
-        """Those of `readings` that the code may give the literal. All of them, if it shows none."""
+    def likely(self, file: SourceFile, literal: Literal, readings: list[Reading], *, is_whole: bool) -> list[Reading]:
+        """Those of `readings` that the code may give the literal."""
         found = uses(literal.node, self._modules_with) if file.language == "python" else {None}
-        shown = self._signs | ({"newlines"} if file.language == "text" else set())
+        shown = self._signs | ({"bom", "newlines"} if file.language == "text" else set())
         shown |= {"jinja", "chomp"} if file.path.suffix in _JINJA else set()
         if "format" in shown and not self._may_format(file, literal):
             shown = shown - {"format"}
         kept = [each for each in readings if each.operations in found or (None in found and each.operations <= shown)]
+        # Any text is still a part of the prompt with its ends stripped, so that is no sign that they are.
+        if kept or None not in found or not is_whole:
+            return kept
         # A library may have stripped it, or filled it in.
-        syntaxes = {"plain", *(shown if None in found else ()), *(name for use in found for name in use or ())}
-        return kept or [each for each in readings if each.syntax in syntaxes] or readings
+        syntaxes = {"plain", *shown, *(name for use in found for name in use or ())}
+        return [each for each in readings if each.syntax in syntaxes] or readings
 
     def _may_format(self, file: SourceFile, literal: Literal) -> bool:
         """Not if each `format` in the code is seen to fill in another literal, file or key."""

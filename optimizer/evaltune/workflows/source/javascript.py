@@ -10,7 +10,7 @@ from typing import Any
 import tree_sitter_typescript
 from tree_sitter import Language, Node, Parser
 
-from evaltune.workflows.source.literal import Literal, Span, as_list, as_sum, gap_before, mark_for, with_code
+from evaltune.workflows.source.literal import Expression, Literal, Span, Term, mark_for, with_code
 
 _TEXTS = ("string", "template_string")
 # A string there is no value, or has other escapes.
@@ -20,6 +20,10 @@ _LETTERS = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f", "v": "\v", "0
 _WRITTEN = {"\n": "\\n", "\r": "\\r", "\t": "\\t", "\\": "\\\\"}
 # Tags that remove indentation, or nothing. They differ in how they read a backslash.
 _KNOWN_TAGS = ("dedent", "outdent", "stripIndent", "String.raw")
+
+_COMMENT = r"//[^\r\n]*|/\*(?s:.)*?\*/"
+# After a literal: a method that changes more than its ends and its marks.
+_CHANGED = re.compile(r"""\)?\s*(\.trim\(\)\s*)?\.(split|slice|to\w+Case|replace(All)?\(\s*[/"'`][\s(\[]*\\[snt])""")
 
 
 @cache
@@ -37,7 +41,7 @@ def literals(source: str, *, jsx: bool) -> Iterator[Literal]:
         node = waiting.pop()
         terms = _terms(node)
         if (separator := _separator(node)) is not None:
-            yield reader.text(node, node.named_children, separator)
+            yield reader.text(node, _items(node), separator)
         elif any(term.type in _TEXTS for term in terms):
             yield reader.text(node, terms)
             waiting += reversed([term for term in terms if term.type not in _TEXTS])
@@ -63,12 +67,16 @@ def _context(node: Node) -> Iterator[str]:
 
 def _separator(node: Node) -> str | None:
     """For the list of texts in `[...].join("\\n")`."""
-    if node.type == "array" and node.named_children and all(each.type in _TEXTS for each in node.named_children):
+    if node.type == "array" and _items(node) and all(each.type in _TEXTS for each in _items(node)):
         call = node.parent and node.parent.parent
         rest = (call.text or b"")[node.end_byte - call.start_byte :].decode() if call else ""
         if found := re.fullmatch(r"""\s*\.join\((["'])([^"']*)\1\)""", rest):
             return _unescaped(found[2])
     return None
+
+
+def _items(node: Node) -> list[Node]:
+    return [each for each in node.named_children if each.type != "comment"]
 
 
 def _terms(node: Node) -> list[Node]:
@@ -99,25 +107,21 @@ class _Reader:
     def span(self, node: Node) -> Span:
         return self._offsets[node.start_byte], self._offsets[node.end_byte]
 
-    def text(self, node: Node, terms: list[Node], separator: str | None = None) -> Literal:
+    def text(self, node: Node, nodes: list[Node], separator: str | None = None) -> Literal:
         code: dict[str, str] = {}
-        value, operands = "", {}
-        for number, term in enumerate(terms):
-            value += (separator or "") * bool(number)
-            if term.type not in _TEXTS:
-                operands[mark := mark_for(_text(term), code)] = _text(term)
-                value += mark
-                continue
-            pieces = term.children[1:-1]
-            value += _unescaped(
-                "".join(mark_for(_text(p), code) if p.type == "template_substitution" else _text(p) for p in pieces)
-            )
-        start, end = self.span(node)
-        is_tagged = node.parent and node.parent.type == "call_expression"
-        tag = _text(node.parent.children[0]) if node.parent and is_tagged else ""
-        quote = next(_text(term)[0] for term in terms if term.type in _TEXTS)
-        spellings = partial(self._spellings, start, end, quote, tag, code, operands, separator)
-        return Literal(value, start, end, spellings, code, **self.place(node))
+        terms, operands = [], {}
+        for each in nodes:
+            if each.type in _TEXTS:
+                pieces = ((_text(piece), piece.type == "template_substitution") for piece in each.children[1:-1])
+                value = _unescaped("".join(mark_for(text, code) if is_code else text for text, is_code in pieces))
+            else:
+                operands[value := mark_for(_text(each), code)] = _text(each)
+            terms.append(Term(*self.span(each), value))
+        whole = Expression(self._source, *self.span(node), terms, operands, separator)
+        tag = _text(node.parent.children[0]) if node.parent and node.parent.type == "call_expression" else ""
+        quote = next(_text(each)[0] for each in nodes if each.type in _TEXTS)
+        spellings = partial(_spellings, whole, quote, tag, code)
+        return Literal(whole.value, whole.start, whole.end, spellings, code, **self.place(node))
 
     def place(self, node: Node) -> dict[str, Any]:
         place: dict[str, Any] = {"scopes": [], "context": list(_context(node))}
@@ -136,24 +140,16 @@ class _Reader:
             node = parent
         return place
 
-    def _spellings(
-        self,
-        start: int,
-        end: int,
-        quote: str,
-        tag: str,
-        code: Mapping[str, str],
-        operands: Mapping[str, str],
-        separator: str | None,
-        value: str,
-    ) -> Iterator[str]:
-        gap = gap_before(self._source, start, end)
+
+def _spellings(whole: Expression, quote: str, tag: str, code: Mapping[str, str], value: str) -> Iterator[str]:
+    def write(value: str) -> str:
         quoted = partial(_quoted, quote=quote, code=code)
-        if separator is not None:
-            written = as_list(value, separator, quoted, gap)
-        else:
-            written = as_sum(value, quoted, operands, " " if quote == "`" else gap)
-        if not tag or (tag in _KNOWN_TAGS and "\\" not in written + self._source[start:end]):
+        if whole.separator is not None:
+            return whole.as_items(value, quoted)
+        return whole.as_sum(value, quoted, " " if quote == "`" else whole.gap)
+
+    for written in () if _CHANGED.match(whole.source, whole.end) else whole.spellings(value, write, _COMMENT):
+        if not tag or (tag in _KNOWN_TAGS and "\\" not in written + whole.source[whole.start : whole.end]):
             yield written
 
 

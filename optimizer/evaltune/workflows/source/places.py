@@ -100,7 +100,9 @@ def fixed_size(text: str) -> int:
 def rewritten(sources: Sources, place: Place, old: str, new: str) -> SourceFile:
     """The file with which the program sends `new` where it sent `old`. Both are marked."""
     template, order = _template_for(place, old, new)
-    readings = sources.likely(place.file, place.literal, place.readings)
+    readings = sources.likely(place.file, place.literal, place.readings, is_whole=place.is_whole)
+    if not readings:
+        raise NotWritableError(f"the text stands at {place}, but the code changes it on the way or does not use it")
     if not all(SYNTAXES[reading.syntax].allows(*order) for reading in readings):
         raise NotWritableError(f"the program fills in {place} in a fixed order or number, which the new text changes")
     for value in values_for(template, str(place.literal.value), readings):

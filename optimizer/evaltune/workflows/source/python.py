@@ -4,13 +4,17 @@ import ast
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from evaltune.workflows.source.literal import Literal, Span, as_list, as_sum, gap_before, lines_of, mark_for, with_code
+from evaltune.workflows.source.literal import Expression, Literal, Span, Term, lines_of, mark_for, with_code
 
 _OPENING = re.compile(r"""\(*\s*([A-Za-z]{0,2})('''|\"\"\"|'|")(\\\r?\n)?""")
+_COMMENT = r"#[^\r\n]*"
+_STRING = re.compile(rf"""{_COMMENT}|[A-Za-z]{{0,2}}('''|\"\"\"|'|")(?:\\(?s:.)|(?s:.))*?\1""")
 _ATOMS = ast.Name | ast.Attribute | ast.Call | ast.Subscript
 
 
@@ -87,23 +91,20 @@ class _Reader:
         # Columns count the bytes of UTF-8.
         return self._starts[line - 1] + len(self._lines[line - 1].encode()[:column].decode())
 
-    def text(self, node: ast.AST, terms: list[ast.AST], separator: str | None = None) -> Literal:
+    def text(self, node: ast.AST, nodes: list[ast.AST], separator: str | None = None) -> Literal:
         code: dict[str, str] = {}
-        value, operands = "", {}
-        for number, term in enumerate(terms):
-            value += (separator or "") * bool(number)
-            if not _is_text(term):
-                written = self._source[slice(*self.span(term))].replace("\r\n", "\n")
-                written = written if isinstance(term, _ATOMS) else f"({written})"
-                operands[mark := mark_for(written, code)] = written
-                value += mark
-                continue
-            for piece in term.values if isinstance(term, ast.JoinedStr) else [term]:
-                value += str(piece.value) if isinstance(piece, ast.Constant) else mark_for(_field(piece), code)
-        start, end = self.span(node)
-        return Literal(
-            value, start, end, partial(self._spellings, start, end, code, operands, separator), code, **self.place(node)
-        )
+        terms, operands = [], {}
+        for each in nodes:
+            start, end = self.span(each)
+            if _is_text(each):
+                value = _value(each, code)
+            else:
+                written = self._source[start:end].replace("\r\n", "\n")
+                written = written if isinstance(each, _ATOMS) else f"({written})"
+                operands[value := mark_for(written, code)] = written
+            terms.append(Term(start, end, value))
+        whole = Expression(self._source, *self.span(node), terms, operands, separator)
+        return Literal(whole.value, whole.start, whole.end, partial(_spellings, whole, code), code, **self.place(node))
 
     def place(self, node: ast.AST) -> dict[str, Any]:
         place: dict[str, Any] = {"node": node, "scopes": [], "context": list(_context(node))}
@@ -121,35 +122,46 @@ class _Reader:
             node = parent
         return place
 
-    def _spellings(
-        self,
-        start: int,
-        end: int,
-        code: Mapping[str, str],
-        operands: Mapping[str, str],
-        separator: str | None,
-        value: str,
-    ) -> Iterator[str]:
-        opening = _OPENING.match(self._source, start)
-        prefix, quote, continued = opening.groups() if opening else ("", '"', None)
-        gap = gap_before(self._source, start, end)
-        fields = "".join(source for mark, source in code.items() if mark in value and mark not in operands)
-        if len(quote) == 1 and "\n" in value and gap == " " and not operands and separator is None:
-            quote *= 3
-        # Before Python 3.12, an f-string's fields cannot hold its own quote.
-        for each in (each for each in dict.fromkeys([quote, '"', "'", '"""', "'''"]) if each not in fields):
-            quoted = partial(_quoted, quote=each, code=code, continued=bool(continued))
-            if separator is not None:
-                yield (written := as_list(value, separator, quoted, gap))
-            elif operands:
-                yield (written := as_sum(value, quoted, operands, gap if len(each) == 1 else " "))
-            elif len(each) == 1 and gap != " ":
-                yield (written := gap.join(map(quoted, lines_of(value))))
-            else:
-                if "r" in prefix.lower() and re.sub(r"[\n\t]", "", value).isprintable():
-                    yield quoted(value, raw=True)
-                yield (written := quoted(value))
-            yield f"({written})"
+
+def _value(node: Any, code: dict[str, str]) -> str:
+    pieces = node.values if isinstance(node, ast.JoinedStr) else [node]
+    return "".join(str(p.value) if isinstance(p, ast.Constant) else mark_for(_field(p), code) for p in pieces)
+
+
+def _adjacent(source: str, term: Term, code: Mapping[str, str]) -> list[Term]:
+    """The strings that stand side by side in a term. Python's parser shows them as one."""
+    with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+        found = (each for each in _STRING.finditer(source, term.start, term.end) if each[1])
+        terms = [Term(*each.span(), _value(ast.parse(each[0], mode="eval").body, dict(code))) for each in found]
+        if terms and "".join(each.value for each in terms) == term.value:
+            return terms
+    return [term]
+
+
+def _spellings(whole: Expression, code: Mapping[str, str], value: str) -> Iterator[str]:
+    if whole.separator is None:
+        whole = replace(whole, terms=[each for term in whole.terms for each in _adjacent(whole.source, term, code)])
+    openings = (_OPENING.match(whole.source, term.start) for term in whole.terms)
+    prefix, quote, continued = next((found.groups() for found in openings if found), ("", '"', None))
+    fields = "".join(source for mark, source in code.items() if mark in value and mark not in whole.operands)
+    if len(quote) == 1 and "\n" in value and whole.gap == " " and not whole.operands and whole.separator is None:
+        quote *= 3
+
+    def write(quote: str, value: str, *, raw: bool) -> str:
+        quoted = partial(_quoted, quote=quote, code=code, continued=bool(continued), raw=raw)
+        gap = whole.gap if len(quote) == 1 else " "
+        if whole.separator is not None:
+            return whole.as_items(value, quoted)
+        if whole.operands:
+            return whole.as_sum(value, quoted, gap)
+        return quoted(value) if gap == " " else gap.join(map(quoted, lines_of(value)))
+
+    may_be_raw = "r" in prefix.lower() and re.sub(r"[\n\t]", "", value).isprintable()
+    # Before Python 3.12, an f-string's fields cannot hold its own quote.
+    for each in (each for each in dict.fromkeys([quote, '"', "'", '"""', "'''"]) if each not in fields):
+        for raw in dict.fromkeys([may_be_raw, False]):
+            for written in whole.spellings(value, partial(write, each, raw=raw), _COMMENT):
+                yield from (written, f"({written})")
 
 
 def _context(node: ast.AST) -> Iterator[str]:
@@ -176,7 +188,7 @@ def _field(node: Any) -> str:
     return ast.unparse(ast.JoinedStr([node]))[1:].strip("'\"")
 
 
-def _quoted(value: str, quote: str, code: Mapping[str, str], *, continued: bool, raw: bool = False) -> str:
+def _quoted(value: str, quote: str, code: Mapping[str, str], *, continued: bool, raw: bool) -> str:
     has_fields, is_long = any(mark in value for mark in code), len(quote) > 1
     # In triple quotes, only a quote that another one follows, or the last character, could end the text.
     quotes = f"{quote[0]}(?={quote[0]}|$)" if is_long else quote

@@ -118,7 +118,15 @@ SYNTAXES = {
     ),
 }
 _NEWLINES: dict[str, Callable[[str], str]] = {"newlines": normalize_newlines}
-_MARGINS: dict[str, Callable[[str], str]] = {"dedent": textwrap.dedent, "cleandoc": inspect.cleandoc}
+_BOM: dict[str, Callable[[str], str]] = {"bom": lambda text: text.removeprefix("\ufeff")}
+_MARGINS: dict[str, Callable[[str], str]] = {
+    "dedent": textwrap.dedent,
+    # Once an f-string has put in a value of several lines, `dedent` finds no margin and only empties blank lines.
+    "dedent of none": lambda text: (
+        re.sub(r"(?m)^[ \t]+$", "", text) if re.search(MARK, text) else textwrap.dedent(text)
+    ),
+    "cleandoc": inspect.cleandoc,
+}
 _ENDS: dict[str, Callable[[str], str]] = {
     "strip": str.strip,
     "lstrip": str.lstrip,
@@ -126,7 +134,7 @@ _ENDS: dict[str, Callable[[str], str]] = {
     # Jinja drops a template's last line end.
     "chomp": lambda text: text.removesuffix("\n"),
 }
-_LAYOUTS = _NEWLINES | _MARGINS | _ENDS
+_LAYOUTS = _BOM | _NEWLINES | _MARGINS | _ENDS
 
 # How code shows that it may do each of these.
 SIGNS = {
@@ -152,12 +160,12 @@ class Reading(NamedTuple):
 
     @property
     def operations(self) -> frozenset[str]:
-        return frozenset({*self.layout, self.syntax} - {"plain"})
+        return frozenset({*(name.split()[0] for name in self.layout), self.syntax} - {"plain"})
 
 
 READINGS = [
     Reading(tuple(filter(None, layout)), syntax)
-    for *layout, syntax in itertools.product(["", *_NEWLINES], ["", *_MARGINS], ["", *_ENDS], SYNTAXES)
+    for *layout, syntax in itertools.product(*(["", *each] for each in (_BOM, _NEWLINES, _MARGINS, _ENDS)), SYNTAXES)
 ]
 
 
@@ -183,12 +191,14 @@ def values_for(new: Template, value: str, readings: Collection[Reading]) -> Iter
         pairs = zip(new.fields, new.parts[1:], strict=True)
         fields = (re.sub(r"\$(\w+)$", r"${\1}", field) if re.match(r"\w", part) else field for field, part in pairs)
         new = Template(new.parts, tuple(fields))
+    bom, value = "\ufeff" * value.startswith("\ufeff"), value.removeprefix("\ufeff")
     first, last = value[: len(value) - len(value.lstrip())], value[len(value.rstrip()) :]
     margin = min(re.findall(r"\n([ \t]*)\S", value), key=len, default="")
     for syntax in dict.fromkeys(reading.syntax for reading in readings):
         text = SYNTAXES[syntax].write(new)
         indented = re.sub(r"\n(?=[^\n])", "\n" + margin, text)
         for form in (first + indented.strip() + last, margin + indented, first + text + last, text, text + "\n"):
-            for each in [re.sub(r"\r?\n", "\r\n", form), form] if "\r\n" in value else [form]:
+            line_ends = [re.sub(r"\r?\n", "\r\n", form), form] if "\r\n" in value else [form]
+            for each in map("".join, itertools.product([bom, ""], line_ends)):
                 if list(read(each, readings)) == [new]:
                     yield each

@@ -1,6 +1,7 @@
 """Follows a Python literal through variables and functions, to see what is done to it before it is sent."""
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
@@ -13,6 +14,8 @@ Use = frozenset[str] | None
 _METHODS = {"format": "format", "format_map": "format", "replace": "marks"} | {
     name: name for name in ("strip", "lstrip", "rstrip")
 }
+# After one of these, no way to write a text is sure to give that text.
+_CHANGING = re.compile("r?split|splitlines|lower|upper|title|capitalize|expandtabs|translate")
 _FUNCTIONS = {"dedent": "dedent", "cleandoc": "cleandoc"}
 # LangChain's, which take the text for a format string.
 _PROMPT_TEMPLATES = ("from_messages", "from_template", "PromptTemplate", "ChatPromptTemplate")
@@ -24,12 +27,13 @@ _AGENTS = ("Agent", "create_agent")
 _KEYWORDS = ("instructions", "system_prompt", "system_instruction", "system")
 _IGNORED = ("print", "len", "debug", "info", "warning")
 _PASSING = ast.IfExp | ast.BoolOp | ast.FormattedValue | ast.JoinedStr | ast.List | ast.Tuple | ast.Dict | ast.keyword
+_LOOKUPS = ("getattr(", "globals(", "locals(", "vars(", "__dict__", "getmembers(")
 _MOST_HOPS = 40
 
 
 def uses(node: ast.AST, modules_with: Callable[[str], Iterator[ast.Module]]) -> set[Use]:
-    """`modules_with` gives the project's modules that mention a name."""
-    return set(_Follower(modules_with).follow(node, frozenset())) or {None}
+    """`modules_with` gives the project's modules that mention a name. Empty for a text that is never sent."""
+    return set(_Follower(modules_with).follow(node, frozenset()))
 
 
 def formatted(tree: ast.Module) -> Iterator[set[str] | None]:
@@ -57,6 +61,8 @@ class _Follower:
         parent = parent_of(node)
         if isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Mod) and parent.left is node:
             yield from self._filled(parent, done | {"percent"})
+        elif _changes(parent):
+            return
         elif isinstance(parent, _PASSING | ast.BinOp):
             yield from self.follow(parent, done)
         elif isinstance(parent, ast.Attribute) and parent.attr in _METHODS:
@@ -65,7 +71,11 @@ class _Follower:
         elif isinstance(parent, ast.Assign | ast.AnnAssign):
             target = parent.targets[0] if isinstance(parent, ast.Assign) else parent.target
             scope = _function_around(parent) if isinstance(target, ast.Name) else None
-            yield from self._named(name_of(target), scope, done)
+            found = list(self._named(name_of(target), scope, done))
+            # A library may read a class's or an object's attribute, and code may look a constant up by its name.
+            is_constant = isinstance(target, ast.Name) and not isinstance(parent_of(parent), ast.ClassDef)
+            is_plain = is_constant and not any(any(self._modules_with(lookup)) for lookup in _LOOKUPS)
+            yield from found or ([] if is_plain else [None])
         elif isinstance(parent, ast.Subscript) and parent.value is node and not isinstance(parent.slice, ast.Slice):
             yield from self.follow(parent, done)
         elif isinstance(parent, ast.Call):
@@ -114,6 +124,14 @@ class _Follower:
         return [
             node for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == name
         ]
+
+
+def _changes(parent: ast.AST) -> bool:
+    match parent_of(parent) if isinstance(parent, ast.Attribute) else parent:
+        case ast.Call(func=ast.Attribute(attr="replace" | "sub"), args=[ast.Constant(value=str(old)), *_]):
+            is_subject = isinstance(parent, ast.Attribute) or name_of(getattr(parent, "func", parent)) == "sub"
+            return is_subject and bool(re.match(r"[(\[]*(\s|\\[snt])", old))
+    return isinstance(parent, ast.Attribute) and bool(_CHANGING.fullmatch(parent.attr))
 
 
 def _parameter(argument: ast.AST, call: ast.Call, function: ast.FunctionDef | ast.AsyncFunctionDef) -> str:
