@@ -80,7 +80,14 @@ class BuiltInAgent:
             messages.append(completion.message)
             conversation.cut_off = completion.cut_off
             if completion.failure or not completion.tool_requests:
-                return self._finish(completion)
+                text, failure = self._finish(completion)
+                unheld = offers and self._model.api.schema_disables_tools and not completion.cut_off
+                if not (unheld and failure and failure.kind == "unparseable" and calls < self._max_turns):
+                    return text, failure
+                # It is done with its tools. Without them, it can be held to the schema.
+                messages.pop()
+                offers = ()
+                continue
             if calls < self._max_turns:
                 # A tool can have state, so its result belongs to the whole conversation that led to it.
                 history = digest(self._model.api.encode(self._model.spec, prompt))

@@ -18,7 +18,7 @@ from evaltune.gateway.events import CallAttempted
 from evaltune.gateway.fleet import Fleet
 from evaltune.gateway.pending import CallResult, PendingCall
 from evaltune.gateway.proxy.nested_calls import NestedCalls
-from evaltune.models.calls import FREE, Call, CallError, Fault
+from evaltune.models.calls import FREE, SLOTS, Call, CallError, Fault
 from evaltune_cluster.jobs import STOP_WAIT, stop_wait_seconds
 
 # Calls do not wait longer than this for the first of their kind, which may hang.
@@ -146,6 +146,8 @@ class Sender:
                 outcome = _checked(pending, await self._send(pending))
             finally:
                 bill = accounts.settle(reservation, service, outcome)
+            if slots := outcome.value.get(SLOTS):
+                self._fleet.limiter.narrow(service.name, slots)
             attempt = CallAttempt.of(outcome, bill, nested_bill(service, outcome.value))
             if pending.interruption:
                 self.announce(pending, attempt)

@@ -47,6 +47,8 @@ FREE = Bill()
 BATCH_PRICE = 0.5
 # Keys in a model's reply: it came from a batch, and its usage is a worst case because the server gave none.
 BATCHED, UNMETERED = "batched", "unmetered"
+# In a reply or an error: how many calls at once its server can work on.
+SLOTS = "server_slots"
 # Added to the payload of a service that has nested calls: who on the driver serves them.
 NESTED_CALLS = "nested_calls"
 # In place of an entry's key, for the result of a batch that failed as a whole.

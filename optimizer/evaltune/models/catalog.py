@@ -138,7 +138,7 @@ class Catalog:
     def tariff(self, spec: ModelSpec) -> Tariff:
         budget = self.file.spec.evaluations.optimizer.budget
         tariff = Tariff(spec.provider, spec.name, budget.prices.get(spec.name))
-        if not tariff.known:
+        if tariff.is_free or not tariff.known:
             tariff = tariff.as_listed(base_url(spec, self.file.environment))
         premiums = [key for key in _PREMIUMS & spec.extra_body.keys() if spec.extra_body[key] not in _NO_PREMIUM]
         unlisted = sorted(key for key in premiums if not tariff.charges_for(key, str(spec.extra_body[key])))

@@ -34,6 +34,9 @@ class ChatApi(ModelApi):
     # Set if `timeout` is only the default, which then grows with the call's `max_tokens`.
     patient: bool = False
 
+    # If so, a call with tools is only shown the schema, and is not held to it.
+    schema_disables_tools = False
+
     @property
     def takes_batches(self) -> bool:  # type: ignore[override]
         return PROVIDERS[self.provider].batches

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from types import ModuleType
 
-from evaltune.models.calls import CallError, Fault
+from evaltune.models.calls import SLOTS, CallError, Fault, Usage
 
 # A spend limit comes as 400 or 429, and no wait will lift it.
 _SPEND_LIMIT = re.compile(
@@ -41,6 +41,10 @@ def status_error(
         return CallError(Fault.FATAL, f"a spend limit was reached. Raise it with the provider. {message}")
     if metered and (special := _provider_error(status, body, sent)):
         return CallError(special[0], f"{special[1]}{message}")
+    if metered and status == 500 and "Context size has been exceeded" in body:
+        # The slots of llama.cpp share one context. A call that does not fit by itself gets a 400.
+        advice = "the calls in flight did not fit the server together. Raise `--ctx-size`, or lower `in_flight`."
+        return CallError(Fault.UNAVAILABLE, f"{advice} {message}", value={SLOTS: 1, "usage": list(Usage())})
     if status in (401, 403):
         return CallError(Fault.FATAL, f"the key was refused. Check `api_key`. {message}")
     if status in (404, 405) or status < 400:

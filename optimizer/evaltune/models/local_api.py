@@ -8,21 +8,14 @@ from typing import Any
 from evaltune.models import local
 from evaltune.models.calls import Connection, WorkerContext
 from evaltune.models.chat import Prompt
-from evaltune.models.chat_api import ChatApi
+from evaltune.models.ollama_api import SlowApi
 from evaltune.models.schemas import labels_of
 from evaltune.spec.identity import digest
 from evaltune.spec.schema.model import ModelSpec
 
-# More would only queue in the server, where waiting counts against the time-out.
-_CALLS_AT_ONCE = 2
-
 
 @dataclass(frozen=True)
-class LocalApi(ChatApi):
-    @property
-    def max_in_flight(self) -> int:
-        return _CALLS_AT_ONCE
-
+class LocalApi(SlowApi):
     def encode(self, model: ModelSpec, prompt: Prompt, tuned: Collection[str] = ()) -> dict[str, Any]:
         if not (labels := labels_of(prompt.schema)):
             return super().encode(model, prompt, tuned)

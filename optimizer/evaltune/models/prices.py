@@ -13,6 +13,8 @@ from evaltune.spec.schema.search import Price
 _PROVIDER_IDS = {"azure_openai": "azure", "bedrock": "aws", "": None}
 _PROVIDER_IDS |= dict.fromkeys(("gemini", "vertex", "vertex_ai"), "google")
 _SELF_HOSTED = ("local", "ollama", "ollama_chat")
+_OLLAMA_CLOUD = re.compile(r":(.+-)?cloud$", re.IGNORECASE)
+_OLLAMA_HOST = re.compile(r"https?://([\w-]+\.)*ollama\.com(?![\w.-])", re.IGNORECASE)
 _SNAPSHOT = re.compile(r"([-@]\d{4}-?\d\d-?\d\d|[-:]latest)$")
 
 # The counts that have a price of their own, such as audio tokens, and the service tier. Both by genai-prices' names.
@@ -31,8 +33,16 @@ class Tariff:
     def known(self) -> bool:
         return self._usd(Usage(input=1)) is not None
 
+    @property
+    def is_free(self) -> bool:
+        """Whether the user's own machine runs it, with no price given."""
+        return self.provider in _SELF_HOSTED and not (self.own or self.listed or _OLLAMA_CLOUD.search(self.model))
+
     def as_listed(self, url: str | None) -> "Tariff":
         """For a model behind another's API: priced as that of the provider at `url`, or else as its maker's."""
+        if self.provider in _SELF_HOSTED:
+            # Ollama's cloud does not charge what a model's maker does.
+            return replace(self, listed=(self.provider, self.model)) if _OLLAMA_HOST.match(url or "") else self
         from genai_prices.data_snapshot import get_snapshot
 
         hosts = (provider.id for provider in get_snapshot().providers if re.match(provider.api_pattern, url or ""))
@@ -79,8 +89,9 @@ class Tariff:
             read = price.input if price.cache_read is None else price.cache_read
             rates = (price.input, write, read, price.output)
             return sum(tokens * rate for tokens, rate in zip(usage, rates, strict=True)) / 1e6
-        provider, model = self.listed or (self.provider, self.model)
-        return 0.0 if self.provider in _SELF_HOSTED else _listed_usd(provider, model, usage, details)
+        if self.provider in _SELF_HOSTED:
+            return 0.0 if self.is_free else None
+        return _listed_usd(*self.listed or (self.provider, self.model), usage, details)
 
 
 def tariff_named(name: str, own: Mapping[str, Tariff]) -> Tariff | None:

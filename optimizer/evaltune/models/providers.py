@@ -48,7 +48,7 @@ PROVIDERS = {
         marks_cache=True,
         account_variables=("AWS_ACCESS_KEY_ID", "AWS_PROFILE", "AWS_REGION", "AWS_DEFAULT_REGION"),
     ),
-    "ollama": ProviderInfo("openai", ("OLLAMA_API_KEY",)),
+    "ollama": ProviderInfo("ollama", ("OLLAMA_API_KEY",)),
     "local": ProviderInfo("openai"),
 }
 

@@ -4,9 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import orjson
+
 # Providers constrain only objects, so any other schema travels inside one under this key.
 WRAPPER_KEY = "answer"
 
+_IN_PROMPT = "Your final answer must be one JSON object that matches this JSON Schema, and nothing else:"
 _ROOT_KEYS = ("$defs", "definitions", "$schema", "$id")
 _UNIONS = ("anyOf", "allOf", "oneOf")
 _NOT_CLOSABLE = frozenset({"patternProperties", "propertyNames", "prefixItems", "if", "dependentSchemas"})
@@ -33,6 +36,10 @@ def as_object(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     # References start at the root, so definitions stay there, and the others follow the schema inside.
     inner = _moved_inside(schema)
     return record(**{WRAPPER_KEY: inner}) | {key: inner.pop(key) for key in _ROOT_KEYS if key in inner}
+
+
+def with_schema_shown(system: str, schema: Mapping[str, Any]) -> str:
+    return f"{system}\n\n{_IN_PROMPT}\n{orjson.dumps(schema).decode()}".lstrip()
 
 
 def is_closable(schema: Mapping[str, Any]) -> bool:

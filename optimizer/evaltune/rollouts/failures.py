@@ -30,7 +30,8 @@ _WRONG_MODEL = re.compile(
 CONTEXT_ADVICE = (
     "The model's context is too short for the prompt and max_tokens together. Shorten the instructions, demos or "
     "retrieved text, lower max_tokens, or use a model with a longer context. On a server of your own, raise "
-    "`--ctx-size` (llama.cpp) or `--max-model-len` (vLLM)."
+    "`--ctx-size` (llama.cpp), `--max-model-len` (vLLM) or OLLAMA_CONTEXT_LENGTH. `provider: ollama` raises it by "
+    "itself, up to the model's limit or a written `num_ctx`."
 )
 
 

@@ -111,6 +111,11 @@ class Limiter:
         self._lane(lane).set_share(share, self._clock.now())
         self._admit()
 
+    def narrow(self, lane: str, in_flight: int) -> None:
+        """To what its server was seen to work on at once. A stated limit stands."""
+        if not self._limits.get(lane, Limits()).in_flight:
+            self._lane(lane).most_in_flight = min(in_flight, self._lane(lane).most_in_flight)
+
     def token_use(self, lane: str) -> float:
         """The share of the lane's stated tokens that the last 60 seconds have used."""
         stated = self._limits.get(lane, Limits()).tokens_per_minute

@@ -1,7 +1,7 @@
 """One model at one address, as the user's program calls it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from evaltune.gateway.proxy.upstream import Upstream
 from evaltune.models.calls import FREE, UNMETERED, Bill, CallError, Connection, Fault, Service, Usage, WorkerContext
 from evaltune.models.http_faults import status_error
+from evaltune.models.own_servers import server_notes
 from evaltune.models.prices import Tariff
 from evaltune.models.wire import FORMATS
 from evaltune.models.wire.wire_format import Body, WireFormat, as_json
@@ -76,6 +77,9 @@ class RecordedApi(Service):
         unmetered = UNMETERED in value
         return f"{self.name} reports no token usage, so its calls count at their worst case." if unmetered else None
 
+    def warnings(self, payload: Mapping[str, Any], value: Mapping[str, Any]) -> Mapping[str, str]:
+        return dict(value.get("warnings", {}))
+
     async def open(self, context: WorkerContext) -> Connection:
         return _Forwarder(self.address, FORMATS[self.address.wire], Upstream.of(context))
 
@@ -108,10 +112,13 @@ class _Forwarder:
         except (ValueError, *_UNEXPECTED_SHAPE):
             raise CallError(Fault.CUT, f"the reply is not a whole answer: {text[-200:]!r}") from None
         value = {"body": text, "type": reply.headers.get("content-type", "application/json")}
-        return value | self._read(whole, payload, lowered=lowered)
+        return value | self._read(whole, payload, lowered=lowered) | server_notes(whole, self._texts(request))
 
     async def aclose(self) -> None:
         """The worker closes the session that all forwarders share."""
+
+    def _texts(self, request: str) -> Iterator[str]:
+        yield from (text.text for text in self.wire.texts(json.loads(request)) if text.at)
 
     def _read(self, reply: Body, payload: Mapping[str, Any], *, lowered: bool) -> dict[str, Any]:
         # Counted as nothing, a reply without usage would slip under every cap.

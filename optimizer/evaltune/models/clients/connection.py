@@ -1,12 +1,13 @@
 """Sends a payload through pydantic-ai's direct model API, and reads what came back."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import orjson
 from pydantic_ai.direct import model_request
 from pydantic_ai.messages import ModelResponse
 
+from evaltune.models import own_servers
 from evaltune.models.api import InvalidReplies, unmetered
 from evaltune.models.calls import CallError, Fault
 from evaltune.models.clients import odd_replies
@@ -30,7 +31,10 @@ class ChatConnection:
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
         request, exchange, response = await self.exchange(payload, self.lessons)
         value = await self.read(request, exchange.reply or b"", response)
-        notes = request["warnings"] | self.client.warnings(request)
+        reply = orjson.loads(exchange.reply or b"{}")
+        own_servers.check_tools(reply, request)
+        value |= own_servers.server_notes(reply, _texts(request))
+        notes = request["warnings"] | self.client.warnings(request) | value.get("warnings", {})
         return ({} if "usage" in value else unmetered(payload)) | value | ({"warnings": notes} if notes else {})
 
     async def aclose(self) -> None:
@@ -99,6 +103,12 @@ class ChatConnection:
             return error
         finally:
             CURRENT.reset(token)
+
+
+def _texts(request: Request) -> Iterator[str]:
+    yield request.get("system", "")
+    for message in request["messages"]:
+        yield from (holder["content"] for holder in message.get("results", [message]) if "content" in holder)
 
 
 def _unsent_error(error: Any, request: Request) -> CallError:

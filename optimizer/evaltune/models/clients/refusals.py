@@ -8,11 +8,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import orjson
-
 from evaltune.models.calls import CallError, Fault
 from evaltune.models.clients.client import Client, Request
-from evaltune.models.schemas import is_closable
+from evaltune.models.schemas import is_closable, with_schema_shown
 from evaltune.spec.identity import digest
 
 Lessons = Mapping[str, Any]
@@ -28,7 +26,6 @@ _ENCRYPTED = re.compile(r"encrypted.content|'include'", re.I)
 _RESPONSES = re.compile("v1/responses|Responses API", re.I)
 _FEWEST_TOKENS = 256
 _OPTIONS = ("flavor", "limit", "encrypted")
-_SCHEMA_IN_PROMPT = "Your final answer must be one JSON object that matches this JSON Schema, and nothing else:"
 
 
 def adapted(payload: Mapping[str, Any], client: Client, lessons: Lessons) -> dict[str, Any]:
@@ -46,8 +43,7 @@ def adapted(payload: Mapping[str, Any], client: Client, lessons: Lessons) -> dic
     if "schema" in payload and (
         (client.closes_objects and not is_closable(payload["schema"])) or (lessons and _schema_name(payload) in lessons)
     ):
-        shown = f"{_SCHEMA_IN_PROMPT}\n{orjson.dumps(request.pop('schema')).decode()}"
-        request["system"] = f"{payload.get('system', '')}\n\n{shown}".lstrip()
+        request["system"] = with_schema_shown(payload.get("system", ""), request.pop("schema"))
         request["warnings"]["schema"] = (
             f"{name} cannot enforce a response schema of this run. It gets the schema in its instructions, "
             "and its answers are checked against it."
