@@ -50,8 +50,8 @@ class ResponseFormat:
                 choices = error.validator_value if error.validator == "enum" else [error.validator_value]
                 alike = [c for c in choices if isinstance(c, str) and c.casefold() == error.instance.casefold()]
                 if len(alike) == 1:
-                    *parents, last = 0, *error.absolute_path
-                    reduce(getitem, parents, holder)[last] = alike[0]
+                    path = [0, *error.absolute_path]
+                    reduce(getitem, path[:-1], holder)[path[-1]] = alike[0]
         return not first_error(self._validator, holder[0])
 
     def _value(self, text: str) -> Any:

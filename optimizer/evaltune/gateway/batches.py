@@ -21,7 +21,7 @@ from evaltune.gateway.fleet import Fleet
 from evaltune.gateway.ledger import amounts_of, bill_of
 from evaltune.gateway.pending import PendingCall
 from evaltune.gateway.sender import Sender
-from evaltune.models.calls import BATCH_PRICE, EVERY_ENTRY, Call, Fault, Reply, Service
+from evaltune.models.calls import BATCH_PRICE, EVERY_ENTRY, UNMETERED, Call, Fault, Reply, Service
 from evaltune.spec.identity import digest
 
 # In the ledger, before each batch's own name: those not collected yet, and those that are.
@@ -172,6 +172,8 @@ class Batches:
             self._events.notice(f"Batch {batch.id} was not run, so its calls are sent again: {failed[2]}", warning=True)
         for key in list(batch.reservations):
             value, fault, message = results.get(key) or failed or ({}, Fault.CUT, "its batch has no result for it")
+            if value and "usage" not in value:
+                value |= {"usage": list(batch.reservations[key].stated.usage), UNMETERED: True}
             outcome = Outcome(value, fault and Fault(fault), message, started=self._clock.timestamp(), worker="batch")
             bill = self._accounts.settle(batch.reservations.pop(key), batch.service, outcome)
             attempt = batch.attempts[key] = CallAttempt.of(outcome, bill)

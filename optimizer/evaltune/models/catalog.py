@@ -51,7 +51,8 @@ class Model:
         """For a judge or a proposer. A `max_tokens` that the user wrote stays."""
         if "max_tokens" in self.spec.model_fields_set:
             return self
-        return replace(self, spec=self.spec.overruled(max_tokens=max_tokens), leaner=leaner, grows=True)
+        limit, *lower = (tokens + self.spec.thinking_budget for tokens in (max_tokens, *leaner))
+        return replace(self, spec=self.spec.overruled(max_tokens=limit), leaner=tuple(lower), grows=True)
 
     async def complete(self, caller: Caller, prompt: Prompt, role: str, variant: Any = None) -> Completion:
         payload = self.api.encode(self.spec, prompt, self.tuned)

@@ -160,6 +160,9 @@ def _sampling(model: ModelSpec, tuned: Collection[str]) -> dict[str, Any]:
             del values["top_p"]
         else:
             unsent = {"temperature": "takes temperature or top_p, so only top_p is sent. Remove one."}
+    if model.likely_thinks and (model.is_at_openai or model.is_claude) and model.effort != "none":
+        # It would probably refuse the default, and a batch would take hours to say so.
+        values = {name: value for name, value in values.items() if name in written}
     sent = {name: value for name, value in values.items() if name not in unsent}
     droppable = {name: False for name in (*sent, "max_tokens") if name not in written}
     if model.likely_thinks:

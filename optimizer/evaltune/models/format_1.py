@@ -97,7 +97,7 @@ def _chat(api: ChatApi, payload: Mapping[str, Any]) -> dict[str, Any]:
         described = {"name": "response", "schema": schema, "strict": _is_strict(schema)}
         body["response_format"] = {"type": "json_schema", "json_schema": described}
     # Of all that can be there, format 1 sent only the local model's grammar.
-    return body | payload.get("extra_body", {})
+    return {**body, **payload.get("extra_body", {})}
 
 
 def _anthropic_part(block: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

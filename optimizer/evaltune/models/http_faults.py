@@ -28,8 +28,8 @@ _DAILY_LIMIT = re.compile(r"per[ -]?day|limit: 0\b", re.IGNORECASE)
 # Gemini words a passing limit like a used-up quota. What tells them apart is that it names a wait.
 _WAIT = re.compile(r'"retryDelay":\s*"(\d+(?:\.\d+)?)s"|retry in (\d+(?:\.\d+)?)s')
 _CREDENTIALS = re.compile(r"Credential|RefreshError|Token(Retrieval|Load)|SSO")
-_CONNECT_ERRORS = ("ConnectError", "ConnectTimeout", "ClientConnectorError", "ConnectionTimeoutError")
-_CONNECT_ERRORS += ("EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError")
+_CONNECT_ERRORS = {"ConnectError", "ConnectTimeout", "ClientConnectorError", "ConnectionTimeoutError"}
+_CONNECT_ERRORS |= {"EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError"}
 
 
 def status_error(

@@ -47,7 +47,7 @@ def metering(reply: Mapping[str, Any], flavor: Flavor) -> dict[str, Any]:
     counts = _counts(reply, flavor)
     if not counts:
         return {}
-    others = []
+    others: list[dict[str, Any]] = []
     if flavor == "anthropic":
         counts, others = _by_iteration(counts, reported)
     elif flavor in ("chat", "responses"):

@@ -76,11 +76,15 @@ class ProviderServer(ModelServer):
         return web.json_response({"access_token": self.key or KEY, "expires_in": 3600, "token_type": "Bearer"})
 
     async def _handle(self, http):
-        provider = next((name for name, paths in _PROVIDERS.items() if re.fullmatch(paths, http.path)), None)
-        routed = [(name, found) for name, (paths, _) in _APIS.items() if (found := re.search(paths, http.path))]
+        return await self.serve(http, http.path, await http.json())
+
+    async def serve(self, http, path, body):
+        """One call, which came on its own or in a batch."""
+        provider = next((name for name, paths in _PROVIDERS.items() if re.fullmatch(paths, path)), None)
+        routed = [(name, found) for name, (paths, _) in _APIS.items() if (found := re.search(paths, path))]
         if not provider or not routed:
-            return web.json_response({"error": {"message": f"Invalid URL (POST {http.path})"}}, status=404)
-        (name, found), body = routed[0], await http.json()
+            return web.json_response({"error": {"message": f"Invalid URL (POST {path})"}}, status=404)
+        name, found = routed[0]
         request = Request(provider, name, http.path, http.headers.copy(), body)
         request.model = found.groupdict().get("model") or body.get("model", "")
         request.stream = bool(body.get("stream")) or (found.groupdict().get("stream") or "").startswith("stream")

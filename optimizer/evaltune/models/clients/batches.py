@@ -43,7 +43,7 @@ class BatchingConnection(ChatConnection):
             return await super().send(payload, attempt)
         with sdk_faults(self._module):
             if "submit" in payload:
-                entries = [await self._entry(*each, payload["refusals"]) for each in payload["submit"].items()]
+                entries = await self._entries(payload["submit"], payload["refusals"])
                 return {"id": await self._submit(entries, payload["name"])}
             if "find" in payload:
                 return {"id": await self._find(**payload["find"])}
@@ -60,9 +60,14 @@ class BatchingConnection(ChatConnection):
             "refusal": refusals[0] if refusals and len(refusals) == len(results) else None,
         }
 
-    async def _entry(self, key: str, payload: Mapping[str, Any], refusals: list[str]) -> Entry:
+    async def _entries(self, payloads: Mapping[str, Request], refusals: list[str]) -> list[Entry]:
+        # A batch has one API. If some of its calls need Responses, all use it.
+        mixed = len({self.client.options(payload)["flavor"] for payload in payloads.values()}) > 1
+        lessons = ({"flavor": "responses"} if mixed else {}) | dict(self.lessons)
+        return [await self._entry(key, payload, dict(lessons), refusals) for key, payload in payloads.items()]
+
+    async def _entry(self, key: str, payload: Request, lessons: dict[str, Any], refusals: list[str]) -> Entry:
         await asyncio.sleep(0)
-        lessons = dict(self.lessons)
         for message in refusals:
             request = adapted(payload, self.client, lessons)
             lessons |= lesson_from(CallError(Fault.REJECTED, message), request, self.client)

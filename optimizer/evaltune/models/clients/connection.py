@@ -85,6 +85,8 @@ class ChatConnection:
         if not (used or value["parts"] or value["stop"] in ("length", "refusal") or reply.get("choices")):
             raise self._invalid.error(body)
         self._invalid.answered = True
+        if used and used["usage"][3] > odd_replies.visible_tokens(reply):
+            value["thought"] = True
         return value | used
 
     async def _call_library(self, request: Request, exchange: Exchange) -> ModelResponse | Exception:

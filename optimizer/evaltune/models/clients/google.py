@@ -48,12 +48,14 @@ async def _claude(api: ModelApi, context: WorkerContext, token: str | None) -> C
     from evaltune.models.clients.anthropic import AnthropicClient, sdk_options
 
     account = await asyncio.to_thread(_cloud_account, api, context, token)
+    options = sdk_options(api, context)
+    options["base_url"] = api.base_url and f"{api.base_url}/v1"
     sdk = AsyncAnthropicVertex(
         project_id=account["project"],
         region=account["location"],
         credentials=account["credentials"],
         access_token=token,
-        **sdk_options(api, context) | {"base_url": api.base_url and f"{api.base_url}/v1"},
+        **options,
     )
     return AnthropicClient(api, sdk)
 

@@ -76,8 +76,9 @@ def value_of(response: ModelResponse, turn: int) -> dict[str, Any]:
         return {"parts": [], "stop": "unparseable", "detail": "arguments_nested_too_deeply"}
     details = response.provider_details or {}
     own = details.get("finish_reason")
-    value = {"parts": parts, "stop": _OWN_STOPS.get(own or "") or _STOPS.get(response.finish_reason or "", "end")}
-    if value["stop"] not in ("end", "length"):
+    stop = _OWN_STOPS.get(own or "") or _STOPS.get(response.finish_reason or "", "end")
+    value: dict[str, Any] = {"parts": parts, "stop": stop}
+    if stop not in ("end", "length"):
         value["detail"] = str(details.get("refusal") or details.get("block_reason") or own or response.finish_reason)
     counts = response.usage.details
     if counts.get("reasoning_tokens") or counts.get("thoughts_tokens") or any(p["kind"] == "thinking" for p in parts):

@@ -1,5 +1,6 @@
 """Replies that say success and are no ordinary answer: a failure inside, or a shape that the library refuses."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,6 +36,11 @@ def unbilled_error(failure: Any) -> CallError:
     code = (failure.get("code") or failure.get("type")) if isinstance(failure, Mapping) else None
     status = code if isinstance(code, int) and code >= 400 else _ERROR_STATUSES.get(str(code))
     return status_error(status, text, {}) if status else CallError(Fault.ERROR_REPLY, f"HTTP 200: {text}")
+
+
+def visible_tokens(reply: Mapping[str, Any]) -> float:
+    """What a server that imitates OpenAI calls the output. Gemini leaves its thinking out of that."""
+    return next((count for count in _at(reply, ("usage", "completion_tokens")) if isinstance(count, int)), math.inf)
 
 
 def repaired_chat(reply: Mapping[str, Any]) -> bytes | None:

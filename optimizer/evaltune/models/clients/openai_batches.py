@@ -19,7 +19,6 @@ _FILE_SECONDS = 3 * 24 * 3600
 
 class OpenAiBatches(BatchingConnection):
     async def _submit(self, entries: list[Entry], name: str) -> str:
-        # A batch has one path. An entry for the other gets an error, and then goes on its own.
         path = _PATHS[entries[0].request["flavor"]]
         lines = (
             orjson.dumps({"custom_id": entry.key, "method": "POST", "url": path, "body": orjson.Fragment(entry.body)})

@@ -24,6 +24,8 @@ _TOO_MANY_TOKENS = re.compile(r"max(imum)?[_ ]?(completion|output|new)?[_ ]?toke
 _TOO_HIGH = re.compile(r"too large|exceed|at most|range|less than|greater than|must be <|> \d", re.I)
 _ENCRYPTED = re.compile(r"encrypted.content|'include'", re.I)
 _RESPONSES = re.compile("v1/responses|Responses API", re.I)
+# Chat Completions has fields that Responses lacks, such as `seed`, and takes a lower limit.
+_CHAT_ONLY = re.compile(r"not supported with the Responses API|Unknown parameter|integer_below_min_value", re.I)
 _FEWEST_TOKENS = 256
 _OPTIONS = ("flavor", "limit", "encrypted")
 
@@ -76,7 +78,7 @@ def lesson_from(error: CallError, request: Request, client: Client) -> Lessons:
 
 def may_teach(message: str) -> bool:
     """For a refusal whose request is not at hand."""
-    patterns = (*_SAMPLING.values(), _SCHEMA, _NO_SYSTEM, _TOO_MANY_TOKENS, _ENCRYPTED, _RESPONSES)
+    patterns = (*_SAMPLING.values(), _SCHEMA, _NO_SYSTEM, _TOO_MANY_TOKENS, _ENCRYPTED, _RESPONSES, _CHAT_ONLY)
     return any(pattern.search(message) for pattern in patterns)
 
 
@@ -100,7 +102,7 @@ def _named_sampling(message: str, request: Request) -> list[str]:
 def _other_api(error: CallError, request: Request) -> str | None:
     missing = re.search(r"HTTP 40[45]:", error.message)
     if request["flavor"] == "responses":
-        return "chat" if missing or re.search("not supported with the Responses API", error.message, re.I) else None
+        return "chat" if missing or _CHAT_ONLY.search(error.message) else None
     points_there = _RESPONSES.search(error.message)
     return "responses" if points_there and (missing or error.fault == Fault.REJECTED) else None
 

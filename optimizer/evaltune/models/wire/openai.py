@@ -144,4 +144,4 @@ def _text(content: Any) -> str:
 
 def _tool_calls(message: Body) -> list[str]:
     functions = (call.get("function") or call.get("custom") or {} for call in message.get("tool_calls") or ())
-    return [tool_call(function.get("name"), function.get("arguments", function.get("input"))) for function in functions]
+    return [tool_call(each.get("name"), each.get("arguments") or each.get("input") or {}) for each in functions]

@@ -12,9 +12,13 @@ Provider = Literal[
     "anthropic", "openai", "azure_openai", "gemini", "vertex", "bedrock", "openrouter", "ollama", "local"
 ]
 
-_CLAUDE_WITHOUT_SAMPLING = re.compile(r"claude-(opus|sonnet|haiku|fable|mythos)-(4[-.][7-9]|[5-9])(?!\d)")
+# Models whose makers say that they take no `temperature` and `top_p`. Any other is asked.
+_CLAUDE_WITHOUT_SAMPLING = re.compile(r"claude-(opus|sonnet|haiku|fable|mythos)-(4[-.][78]|5)(?!\d)")
+_OPENAI_WITHOUT_SAMPLING = re.compile(r"(o[134]|gpt-5)(-mini|-nano|-pro)?(-\d{4}-\d\d-\d\d)?")
+_CLAUDE_THINKING = re.compile(r"claude-[a-z]+-(4[-.][7-9]|[5-9])(?!\d)")
 _OPENAI_REASONING = re.compile(r"o\d|gpt-([5-9]|\d\d(?!-turbo))")
 _GEMINI_THINKING = re.compile(r"gemini-(2\.5|[3-9])")
+_THINKING_BUDGET = re.compile(r"'(?:budget_tokens|thinking_?budget)': (\d+)", re.IGNORECASE)
 _APIS = dict.fromkeys(("openai", "azure_openai", "openrouter"), ("chat", "responses")) | {"vertex": ("messages",)}
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 # What `extra_body` cannot hold, without case and underscores, and why.
@@ -52,17 +56,29 @@ class ModelSpec(Block):
     api_version: str | None = None
     auth_provider: Literal["api_key", "oauth_token", "custom", "bedrock", "vertex", "foundry"] | None = None
 
+    def __hash__(self) -> int:
+        """Pydantic's own would fail on `headers` and `extra_body`."""
+        return hash((self.provider, self.name))
+
     @property
     def is_claude(self) -> bool:
         return self.provider == "anthropic" or (self.provider in ("bedrock", "vertex") and "claude" in self.name)
+
+    @property
+    def is_at_openai(self) -> bool:
+        return self.provider == "openai" and not self.endpoint
+
+    @property
+    def thinking_budget(self) -> int:
+        """The tokens that `extra_body` sets aside for thinking, which count against `max_tokens`."""
+        return max(map(int, _THINKING_BUDGET.findall(str(self.extra_body))), default=0)
 
     @property
     def refuses_sampling(self) -> bool:
         """Whether it is known to take no `temperature` and `top_p`. Only a maker's own names say so."""
         if self.is_claude:
             return bool(_CLAUDE_WITHOUT_SAMPLING.search(self.name))
-        at_openai = self.provider == "openai" and not self.endpoint
-        return at_openai and self.effort != "none" and is_openai_reasoning(self.name)
+        return self.is_at_openai and bool(_OPENAI_WITHOUT_SAMPLING.fullmatch(self.name))
 
     @property
     def likely_thinks(self) -> bool:
@@ -72,7 +88,7 @@ class ModelSpec(Block):
         if self.provider in ("openai", "azure_openai"):
             return is_openai_reasoning(self.name)
         name = self.name.rpartition("/")[2]
-        return bool(_CLAUDE_WITHOUT_SAMPLING.search(name) or is_openai_reasoning(name) or _GEMINI_THINKING.match(name))
+        return bool(_CLAUDE_THINKING.search(name) or is_openai_reasoning(name) or _GEMINI_THINKING.match(name))
 
     def with_defaults(self, **values: Any) -> Self:
         """With these values for the keys that the user did not write. They still count as not written."""
