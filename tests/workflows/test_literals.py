@@ -192,6 +192,12 @@ def test_comments_and_the_terms_that_do_not_change_stay_as_they_are(name, before
     assert Path(name).read_bytes().decode() == source(f'{comment} Why.\n    "Think. "').replace("\n", "\r\n")
 
 
+def test_a_text_over_several_lines_of_code_gets_no_long_line():
+    python_project("adjacent")
+    rewrite(PLAIN, new := PLAIN + " Think first." * 30)
+    assert python_sends() == new and max(map(len, Path("app.py").read_text().splitlines())) < 100
+
+
 def test_a_value_of_several_lines_keeps_dedent_from_removing_the_margin():
     put({"app.py": IMPORTS + SEND.format('dedent(f"""\n    Sort into:\n    {chr(10).join(topic.split())}\n    """)')})
     rewrite("\n    Sort into:\n    {{teams}}\n", "Sort into:\n{{teams}}\n  Be brief.\n")

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -214,6 +215,24 @@ def test_a_copy_that_the_program_never_read_is_not_taken_for_its_prompt(server, 
     change = evaltune.apply(tuned(SMALL.replace('"Route the ticket."', 'os.environ["SECOND"]')))
     assert "notes.txt:1, but the program was not seen to read" in str(change)
     assert Path("notes.txt").read_text() == "Route the ticket."
+
+
+def test_a_prompt_in_the_message_is_tuned_where_the_system_prompt_says_nothing(server):
+    code = SMALL.replace("ask(SECOND, summary", 'ask("You are a helpful assistant.", f"{summary}\\nRoute it to its team, in one word."')  # fmt: skip  # noqa: E501
+    server.handler = lambda r: shop(r if r.role != "agent" or "Repeat" in r.system else replace(r, system=r.input))
+    agent = discover(code.replace("FIRST, ticket", 'FIRST, f"The ticket is this one, in full: {ticket}"')).agent
+    texts = ["Repeat what the ticket is about.", "{{summary}}\nRoute it to its team, in one word."]
+    assert [step["instructions"] for step in steps().values()] == texts
+    evaltune.apply(evaltune.optimize(agent, workers=0, max_cycles=1).folder)
+    assert sent_by_itself(server)[-1][0] == "You are a helpful assistant."
+    assert server.requests[-1].input.endswith(f"login.\nRoute it to its team, in one word.\n{RULE}")
+
+
+def test_the_run_does_not_pay_again_for_what_discovery_asked(server):
+    agent = discover().agent
+    asked, count = {request.key for request in server.requests}, len(server.requests)
+    evaltune.optimize(agent, workers=0, max_cycles=1)
+    assert count == 16 and asked.isdisjoint(request.key for request in server.requests[count:])
 
 
 def test_settings_that_vary_and_a_key_in_a_prompt_stay_out_of_the_file(server):

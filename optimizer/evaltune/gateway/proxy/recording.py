@@ -151,7 +151,7 @@ class Recording:
             url, temperature = urlsplit(destination.url), value_at(body, wire.temperature_at(body))
             call["request"] = {
                 "prompts": [self._kept(text.text) for text in wire.prompts(body)],
-                "role": prompt and prompt.role,
+                "roles": [text.role for text in wire.prompts(body)],
                 "temperature": temperature,
                 "url": f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}",
                 "api": wire.name,

@@ -46,16 +46,16 @@ def with_settings(wire: WireFormat, path: str, body: Body, steps: Steps) -> Step
 
 
 def nearest_step(prompts: Sequence[Text], steps: Steps) -> tuple[str, float] | None:
-    """For a request that matches none: the step whose fixed text it holds the most of, and that share."""
-    own = frozenset[str]().union(*(_shingles(prompt.text) for prompt in prompts))
-    shares = {}
+    """For a request that matches none: the step of whose fixed text a prompt holds the most, and that share."""
+    shares = []
     for name, step in steps.items():
         parts = fixed_parts(step["matches"][0])
         fixed = frozenset[str]().union(*map(_shingles, parts))
-        # A short prompt with no varying part is not like a long one that happens to hold its words.
-        size = len(fixed) if len(parts) > 1 else max(len(fixed), len(own) // 2)
-        shares[name] = len(fixed & own) / max(1, size)
-    return max(shares.items(), key=lambda item: item[1], default=None)
+        for own in (_shingles(prompt.text) for prompt in prompts):
+            # A short prompt with no varying part is not like a long one that happens to hold its words.
+            size = len(fixed) if len(parts) > 1 else max(len(fixed), len(own) // 2)
+            shares.append((name, len(fixed & own) / max(1, size)))
+    return max(shares, key=lambda item: item[1], default=None)
 
 
 @lru_cache(maxsize=64)

@@ -10,7 +10,7 @@ from evaltune.spec.paths import Location, value_at
 
 Body = Mapping[str, Any]
 
-_SYSTEM_ROLES = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 _BLANK_LINE = re.compile(r"\r?\n\r?\n")
 _DATA = re.compile(r"^data: ?([^\r\n]*)", re.MULTILINE)
 _MEDIA = re.compile(r"image|audio|file|document|inline", re.IGNORECASE)
@@ -51,9 +51,10 @@ class WireFormat:
         raise NotImplementedError
 
     def prompts(self, body: Body) -> list[Text]:
-        """The texts that can define a step: the system prompt's, or else those of the first message."""
+        """The texts that can define a step: those of the system prompt, and then the first of the messages."""
         texts = [text for text in self.texts(body) if text.at and text.text.strip()] if self.generates else []
-        return [text for text in texts if text.role in _SYSTEM_ROLES] or texts[:1]
+        system = [text for text in texts if text.role in SYSTEM_ROLES]
+        return system + [text for text in texts if text.role not in SYSTEM_ROLES][:1]
 
     def temperature_at(self, body: Body) -> Location:
         return ("temperature",)

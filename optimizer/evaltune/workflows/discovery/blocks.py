@@ -6,6 +6,7 @@ from typing import Any
 
 from evaltune.errors import InputError, counted
 from evaltune.metrics.scored import Scored
+from evaltune.models.wire.wire_format import SYSTEM_ROLES
 from evaltune.report.steps import steps_of
 from evaltune.report.wording import dollars, printable
 from evaltune.spec.redactor import Redactor
@@ -70,7 +71,8 @@ def _calls(scored: Scored, number: int, redact: Redactor) -> Iterator[SeenCall]:
     for step in steps_of(scored):
         if step.request and step.request["prompts"]:
             prompts = [Sample(redact(text), number, tuple(own)) for text in step.request["prompts"]]
-            yield SeenCall(prompts, step.model, step.request["temperature"])
+            message = prompts.pop() if len(prompts) > 1 and step.request["roles"][-1] not in SYSTEM_ROLES else None
+            yield SeenCall(prompts, step.model, step.request["temperature"], message)
         own.append(step.reply)
 
 

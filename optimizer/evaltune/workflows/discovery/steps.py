@@ -26,7 +26,9 @@ _VAGUE = re.compile(
     "|main|answer|run|build|make|get|the|self|str|json|dumps|join|strip|init|call|chat|chain|llm|res(p|ponse|ult)?"
     "|completion|stream|out(put)?"
 )
-_FILLER = re.compile("your?|are|an?|the|is|to|of|in|this|that|and|for|with|will|please|helpful|assistant")
+_FILLER = re.compile("your?|are|an?|the|is|to|of|in|this|that|and|for|with|will|please|helpful|assistant|ai")
+# A message with less fixed text is only a frame for its input.
+_LONG_CHARS = 100
 _LONGEST_NAME, _SAMPLES_OF_A_CASE = 30, 12
 # What stands under a key of these names is read in a way of its own.
 _RESERVED = MEANINGFUL_KEYS | FREE_FORM_KEYS | TEXT_KEYS | {"endpoint", "url"}
@@ -37,6 +39,8 @@ class SeenCall(NamedTuple):
     prompts: Sequence[Sample]
     model: str
     temperature: float | None
+    # The first message, beside a system prompt.
+    message: Sample | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class _Draft(NamedTuple):
 
 def find_steps(calls: Sequence[SeenCall], sources: Sources) -> list[FoundStep]:
     """In the order of their first calls. A call whose prompt has no fixed text belongs to none."""
+    calls = _with_message_templates(calls, sources)
     prompts = dict.fromkeys(sample for call in calls for sample in call.prompts)
     left = [sample for sample in prompts if sample.text.strip() not in ("", *map(str.strip, sample.own))]
     finder, samples, texts = Finder(sources, {sample.text for sample in left}), list[Sample](), dict[str, _Draft]()
@@ -78,6 +83,29 @@ def find_steps(calls: Sequence[SeenCall], sources: Sources) -> list[FoundStep]:
         name = _free(f"{name}_step" if name in _RESERVED else name, [step.name for step in steps])
         steps.append(FoundStep(name, text, its_calls, str(place) if place else None))
     return steps
+
+
+def _with_message_templates(calls: Sequence[SeenCall], sources: Sources) -> list[SeenCall]:
+    """Many programs have a line such as "You are a helpful assistant.", and their real prompt in the message."""
+    messages = {call.message.text for call in calls if call.message}
+    finder = Finder(sources, messages)
+    origins = {text: place for text in messages if (place := _origin(finder, [text]))}
+
+    def origin(call: SeenCall) -> Place | None:
+        return origins.get(call.message.text) if call.message else None
+
+    def outweighs(place: Place, call: SeenCall) -> bool:
+        system = " ".join(prompt.text for prompt in call.prompts).lower()
+        says_nothing = all(map(_FILLER.fullmatch, re.findall(r"\w+", system)))
+        return len("".join(place.template.parts)) > (len(system) if says_nothing else max(_LONG_CHARS, 2 * len(system)))
+
+    minor = {place.literal for call in calls if (place := origin(call)) and not outweighs(place, call)}
+    return [
+        call._replace(prompts=[call.message])
+        if call.message and (place := origin(call)) and place.literal not in minor
+        else call
+        for call in calls
+    ]
 
 
 def _templates(samples: Sequence[Sample], finder: Finder) -> dict[str, _Draft]:

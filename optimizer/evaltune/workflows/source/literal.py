@@ -129,4 +129,5 @@ class Expression:
 
 
 def lines_of(text: str) -> list[str]:
-    return re.findall(r"[^\n]*\n+|[^\n]+", text) or [""]
+    """Pieces that each fit on a line of code. A long line is broken after a space."""
+    return re.findall(r".{0,80}\n+|.{1,80}\Z|.{0,80} |[^ \n]+\n*", text) or [""]
