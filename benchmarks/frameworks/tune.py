@@ -13,7 +13,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from benchmarks.frameworks.desk import MISSING, Desk, step_of
@@ -23,8 +22,7 @@ from tests.support.command import EVALTUNE, run_folders
 from tests.support.providers import KEY, ProviderServer
 
 HERE = Path(__file__).parent
-# The step that lacks a sentence. Where the prompt of `decide` is joined from several literals, no one literal holds it,
-# and `apply` rightly prints the text. `--faulty decide` shows that.
+# The step that lacks a sentence, by program. `--faulty` takes the other.
 FAULTY = {
     "langgraph": "decide",
     "pydantic-ai": "triage",
@@ -72,7 +70,7 @@ def variables(server):
 
 
 def tune(name, folder, arguments):
-    desk, started = Desk(arguments.faulty or FAULTY[name], arguments.cases), time.monotonic()
+    desk = Desk(arguments.faulty or FAULTY[name], arguments.cases)
     copy_program(name, folder, arguments.environment, desk)
     program = ["node", "app.js"] if name == "node" else [".venv/bin/python", "app.py"]
     target = "node app.js {{input}}" if name == "node" else "app.py:answer"
@@ -89,7 +87,7 @@ def tune(name, folder, arguments):
 
         hard = desk.cases[0]
         assert run(*program, hard["input"])[0] != hard["ground_truth"], "the program has no fault to mend"
-        run(EVALTUNE, "init", "--cases", "cases.jsonl", "--target", target, "--discover")
+        _, discovery = run(EVALTUNE, "init", "--cases", "cases.jsonl", "--target", target, "--discover")
         _, tuning = run(EVALTUNE, "run", "--workers", str(arguments.workers), "--max-cycles", "1")
         [result] = run_folders(folder / "results/optimizer")
         summary = json.loads((result / "summary.json").read_text())
@@ -97,7 +95,10 @@ def tune(name, folder, arguments):
         run(EVALTUNE, "apply", str(result), "--yes")
         answer, sent = run(*program, hard["input"])
 
-    assert not server.refused, server.refused[0]
+    # The proposer learns from a refusal, which is free, what a server at an unknown address does not take.
+    refused = [request.refusal for request in server.requests if request.refusal and request.role == "agent"]
+    assert not refused, refused[0]
+    assert {r.key for r in discovery if step_of(r.system) == "triage"}.isdisjoint(r.key for r in tuning), "paid twice"
     [proved] = [text for path, text in summary["patch"].items() if path.endswith(".instructions")]
     prompts = {request.system for request in sent if step_of(request.system) == desk.faulty}
     assert MISSING[desk.faulty] in proved
@@ -112,10 +113,9 @@ def tune(name, folder, arguments):
         "APIs": ", ".join(sorted({request.api for request in sent})),
         "faulty step": desk.faulty,
         "test gain": f"{100 * summary['test']['gain']:+.1f}",
-        "requests": len(tuning),
+        "model calls": sum(not request.refusal for request in tuning),
         "reported": f"${summary['usd']:.6f}",
         "billed": f"${billed:.6f}",
-        "seconds": round(time.monotonic() - started),
     }
 
 

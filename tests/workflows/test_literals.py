@@ -39,6 +39,8 @@ PYTHON = {
     "sum": (FILLED, "", '"Sort the " + (topic or "x") + " ticket.\\n" + "Be brief."'),
     "joined": (FILLED, "", '"\\n".join([\n    f"Sort the {topic} ticket.",\n    "Be brief.",\n])'),
     "attribute": (PLAIN, f"class Agent:\n    text = {PLAIN!r}", "Agent.__getattribute__(Agent(), 'text')"),
+    "dict": (PLAIN, f"P = {{'a': '{{}}', 'b': {PLAIN!r}}}\nA = P['a'].format(1)", "P['b']"),
+    "reply changed": (PLAIN, f"P = {PLAIN!r}\nf = lambda: ask(P).lower().split()", "P"),
     "looked up": (PLAIN, f"P = {PLAIN!r}", "globals()['P']"),
     "format": (FILLED, 'P = "Sort the {topic} ticket.\\nBe brief."', "P.format(topic=topic)"),
     "percent": (FILLED, 'P = "Sort the %(t)s ticket.\\nBe brief."', 'P % {"t": topic}'),
@@ -57,6 +59,8 @@ FILES = {
     "mark dropped": (PLAIN, "p.md", "\ufeff" + PLAIN, 'Path("p.md").read_text("utf-8-sig")'),
     "yaml": (PLAIN, "p.yaml", "# Ours.\np: |-\n  Sort the ticket.\n  Be brief.\nn: 1\n",
              'yaml.safe_load(Path("p.yaml").read_text())["p"]'),
+    "toml": (PLAIN, "p.toml", '# "\n[a]\nd = 2020-01-02\np = """\nSort the ticket.\nBe brief."""  # It.\nn = 0.5\n',
+             '__import__("tomllib").loads(Path("p.toml").read_text())["a"]["p"]'),
     "json": (FILLED, "p.json", '{"a": [1, {"p": "Sort the {t} ticket.\\nBe brief."}]}',
              'json.loads(Path("p.json").read_text())["a"][1]["p"].format(t=topic)'),
 }  # fmt: skip
@@ -204,9 +208,20 @@ def test_a_value_of_several_lines_keeps_dedent_from_removing_the_margin():
     assert python_sends() == filled("Sort into:\n{{teams}}\n  Be brief.\n", {"teams": "\n".join(TOPIC.split())})
 
 
-def test_javascript_that_joins_the_lines_of_its_text_is_not_changed():
-    put({"app.js": "send(`Sort it.`.replace(/\\s+/g, ' '))"})
-    with pytest.raises(NotWritableError):
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"app.js": "send(`Sort it.`.replace(/\\s+/g, ' '))"},
+        {"app.js": "const p = 'Sort it.'; send(p.trim().split('\\n')[0])"},
+        {"p.txt": "Sort it.\n", "app.js": "send(readFileSync('p.txt', 'utf8').trim().replaceAll('\\n', ' '))"},
+        {"p.txt": "Sort it.\n", "app.py": "send(' '.join((HERE / 'p.txt').read_text().split()))"},
+        {"p.txt": "Sort it.\n", "app.py": "send(open('p.txt').readline().strip())"},
+        {"p.yaml": "sort: Sort it.", "app.py": "send(config['sort'].lower())"},
+    ],
+)
+def test_a_text_that_the_code_changes_on_the_way_is_not_written(files):
+    put(files)
+    with pytest.raises(NotWritableError, match="changes it on the way"):
         rewrite("Sort it.", "Sort\nit.")
 
 

@@ -95,6 +95,7 @@ def server(monkeypatch):
     with ProviderServer(shop) as running:
         monkeypatch.setenv("ANTHROPIC_BASE_URL", running.endpoint("anthropic"))
         monkeypatch.setenv("OPENAI_BASE_URL", running.endpoint("openai"))
+        monkeypatch.setenv("A_GATEWAY", running.endpoint("openai"))
         monkeypatch.setenv("SHOP_KEY", KEY)
         monkeypatch.setenv("OPENAI_API_KEY", "sk-for-another-server-0123456789")
         yield running
@@ -152,7 +153,7 @@ def test_a_program_is_discovered_tuned_and_changed_with_no_edit(server, name, co
     train = {case.input for case in Suite.of(file).split(file.spec.evaluations.optimizer).train}
     assert len(asked := {request.input for request in server.requests}) == 8
     assert asked <= train
-    assert "${SHOP_KEY}" in Path("agent.yaml").read_text()
+    assert 'endpoint: "${OPENAI_BASE_URL}", api_key: "${SHOP_KEY}"' in Path("agent.yaml").read_text()
 
     done = cli("run", "--workers", 0, "--max-cycles", 1)
     assert "Improved" in done.stdout, done.stderr

@@ -124,7 +124,8 @@ def case_steps(rows: Sequence[Row], patch: Mapping[str, Any]) -> list[CaseSteps]
 
 
 def _side_by_side(before: Sequence[Row], after: Sequence[Row], tuned: Collection[str]) -> Iterator[CallPair]:
-    matcher = SequenceMatcher(None, *([step["name"] for step in side] for side in (before, after)), autojunk=False)
+    old_names, new_names = ([step["name"] for step in side] for side in (before, after))
+    matcher = SequenceMatcher(None, old_names, new_names, autojunk=False)
     same_so_far = True
     for tag, a, b, c, d in matcher.get_opcodes():
         sides = before[a:b], after[c:d]

@@ -91,7 +91,7 @@ def step_rows(finding: SearchResult, loss: Loss) -> list[dict[str, Any]]:
     rows = []
     for kind, found in kinds.items():
         for rank, (_, split, before, after) in enumerate(sorted(found, key=itemgetter(0))[:_MOST_WITH_STEPS]):
-            row = _row(split, before, after, loss) | {"kind": kind, "of": len(found)}
+            row: dict[str, Any] = _row(split, before, after, loss) | {"kind": kind, "of": len(found)}
             for who, scored in (("original", before), ("lead", after)):
                 if scored:
                     row[who]["steps"] = list(map(asdict, steps_of(scored)))

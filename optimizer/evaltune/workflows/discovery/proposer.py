@@ -38,11 +38,11 @@ def model_block(calls: Sequence[Step], environment: Mapping[str, str]) -> ModelB
     base, parts = (request["url"][: path[0].start()], path[0].groupdict()) if path else (request["url"], {})
     if parts.get("project"):
         # It finds the project and the credentials as Google's SDK does.
-        own = {} if base.endswith(".googleapis.com") else {"endpoint": _written(base, environment)}
+        own = {} if base.endswith(".googleapis.com") else {"endpoint": _written(base, "vertex", environment)}
         return ModelBlock({"provider": "vertex", "name": call.model, **own}, None)
     provider, usual = _HOSTED.get(base, (_PROVIDERS[request["api"]], _OWN_VARIABLE))
     block = {"provider": provider, "name": parts.get("deployment") or call.model}
-    endpoint = _written(base, environment)
+    endpoint = _written(base, provider, environment)
     if parts.get("deployment"):
         block |= {"provider": "azure_openai", "endpoint": endpoint}
     elif provider == "gemini" and not (find_spec("google") and find_spec("google.genai")):
@@ -59,7 +59,9 @@ def model_block(calls: Sequence[Step], environment: Mapping[str, str]) -> ModelB
     return ModelBlock(block | {"api_key": f"${{{name}}}"}, None if name in environment else name)
 
 
-def _written(url: str, environment: Mapping[str, str]) -> str:
+def _written(url: str, provider: str, environment: Mapping[str, str]) -> str:
     """As the variable that holds it, if one does, so that the proposer moves with the program."""
-    names = sorted(name for name, value in environment.items() if value.rstrip("/") == url and name.isidentifier())
-    return f"${{{names[0]}}}" if names else escape(url)
+    names = [name for name, value in environment.items() if value.rstrip("/") == url and name.isidentifier()]
+    # One gateway may serve several providers, each under a variable of its own.
+    name = min(names, key=lambda name: (provider not in name.lower(), name), default=None)
+    return f"${{{name}}}" if name else escape(url)

@@ -24,7 +24,7 @@ _FEWEST_WORDS = 2
 _VAGUE = re.compile(
     "sys(tem)?|prompts?|instructions?|template|tmpl|text|content|messages?|msg|agent|developer|user"
     "|main|answer|run|build|make|get|the|self|str|json|dumps|join|strip|init|call|chat|chain|llm|res(p|ponse|ult)?"
-    "|completion|stream|out(put)?"
+    "|completion|stream|chunks|out(put)?"
 )
 _FILLER = re.compile("your?|are|an?|the|is|to|of|in|this|that|and|for|with|will|please|helpful|assistant|ai")
 # A message with less fixed text is only a frame for its input.
@@ -152,7 +152,7 @@ def _named(place: Place) -> Template:
         if block := re.search(r"\{%[-+]?\s*(?:for\s.*?\sin|if(?:\s+not)?)\s+([A-Za-z_]\w*)", field):
             return block[1].lower()
         code = re.sub(r"![rsa]|:[^:]*$|^%[^(]*$|(?<=\))[a-z]$", "", place.expression(field))
-        found = re.findall(r"[A-Za-z_]\w*", code)
+        found = re.findall(r"[A-Za-z_]\w*", re.sub(r"\.\w+\(", "(", code))
         found = [word for word in found if not _VAGUE.fullmatch(word) and not keyword.iskeyword(word)] or found
         return str(found[-1]).lower() if found else ""
 

@@ -1,10 +1,12 @@
-"""The values of YAML and JSON files."""
+"""The values of YAML, JSON and TOML files."""
 
 import json
 import re
+import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from evaltune.errors import EvaltuneError
@@ -15,6 +17,11 @@ from evaltune.workflows.source.literal import Literal, Span
 
 _NUMBER = re.compile(r"\d+(\.\d+)?")
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"(\s*:)?|-?\d[\d.eE+-]*|[{}\[\]]')
+_TOML_TOKEN = re.compile(
+    r"""#.*|^(?P<table>\[.*)|(?P<key>[\w-]+)\s*=|(?P<value>\"\"\"(?:\\(?s:.)|[^\\])*?\"{3,5}|'''(?s:.)*?'{3,5}"""
+    r"""|"(?:[^"\\]|\\.)*+"|'[^']*'|(?<![\w.:+-])(?:0|[1-9]\d*)(?:\.\d+)?(?![\w.:-]))""",
+    re.MULTILINE,
+)
 
 
 def json_literals(source: str) -> list[Literal]:
@@ -42,6 +49,30 @@ def json_literals(source: str) -> list[Literal]:
         else:
             parent = opened[-1][1] if opened else ""
             found.append(Literal(json.loads(token[0]), *token.span(), spellings, key=f"{parent}.{key}".lstrip(".")))
+    return found
+
+
+def toml_literals(source: str) -> list[Literal]:
+    def spellings(old: str, value: Any) -> Iterator[str]:
+        if isinstance(value, str) and ("\n" in value or old.startswith(('"""', "'''"))):
+            quotes = "'''" if old.startswith("'") else '"""'
+            yield f"{quotes}\n{value}{quotes}"
+            yield '"""\n{}"""'.format(re.sub(r'\\|"(?="|\Z)', r"\\\g<0>", value))
+        yield from (json.dumps(value, ensure_ascii=False), json.dumps(value))
+
+    found, table, key = [], "", ""
+    try:
+        tomllib.loads(source)
+        tokens = list(_TOML_TOKEN.finditer(source))
+        starts = [0, *(token.start() for token in tokens if token["table"]), len(source)]
+        for token in tokens:
+            table, key = (token["table"] or table).strip("[] \r"), token["key"] or key
+            if written := token["value"]:
+                scope = next(span for span in pairwise(starts) if token.start() < span[1])
+                value, name = tomllib.loads(f"a = {written}")["a"], f"{table}.{key}".lstrip(".")
+                found.append(Literal(value, *token.span(), partial(spellings, written), key=name, scopes=[scope]))
+    except (ValueError, RecursionError):
+        return []
     return found
 
 

@@ -21,7 +21,7 @@ from evaltune.spec.files import MB
 from evaltune.spec.project_files import project_files
 from evaltune.workflows.source import data, javascript, python
 from evaltune.workflows.source.literal import Literal, has_reserved
-from evaltune.workflows.source.readings import SIGNS, Reading
+from evaltune.workflows.source.readings import CHANGE, SIGNS, Reading
 from evaltune.workflows.source.uses import formatted, uses
 
 _LANGUAGES = {
@@ -30,9 +30,16 @@ _LANGUAGES = {
     "typescript": ".ts .mts .cts",
     "yaml": ".yaml .yml",
     "json": ".json",
-    "text": ".txt .md .markdown .mdx .prompt .j2 .jinja .jinja2 .tmpl .tpl .template .mustache .hbs .xml .rst",
+    "toml": ".toml",
+    "text": ".txt .text .md .markdown .mdx .prompt .j2 .jinja .jinja2 .njk .liquid .tmpl .tpl .template .mustache .hbs "
+    ".xml .rst",
 }
 _LANGUAGE_OF = {suffix: language for language, suffixes in _LANGUAGES.items() for suffix in suffixes.split()}
+_DATA: dict[str, Callable[[str], Iterable[Literal]]] = {
+    "yaml": data.yaml_literals,
+    "json": data.json_literals,
+    "toml": data.toml_literals,
+}
 _JINJA = (".j2", ".jinja", ".jinja2")
 _CODE = ("python", "jsx", "typescript")
 _MARKS = (codecs.BOM_UTF32_LE, "utf-32-le"), (codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be")
@@ -83,7 +90,7 @@ class SourceFile:
             return [
                 Literal(self.text, 0, len(self.text), lambda value: [value], context=[self.path.name.partition(".")[0]])
             ]
-        return list(data.yaml_literals(self.text)) if self.language == "yaml" else data.json_literals(self.text)
+        return list(_DATA[self.language](self.text))
 
     def place(self, position: int) -> str:
         line = self.text.count("\n", 0, position) + 1
@@ -139,6 +146,8 @@ class Sources:
     def likely(self, file: SourceFile, literal: Literal, readings: list[Reading], *, is_whole: bool) -> list[Reading]:
         """Those of `readings` that the code may give the literal."""
         found = uses(literal.node, self._modules_with) if file.language == "python" else {None}
+        if None in found and self._is_changed(file, literal):
+            return []
         shown = self._signs | ({"bom", "newlines"} if file.language == "text" else set())
         shown |= {"jinja", "chomp"} if file.path.suffix in _JINJA else set()
         if "format" in shown and not self._may_format(file, literal):
@@ -150,6 +159,19 @@ class Sources:
         # A library may have stripped it, or filled it in.
         syntaxes = {"plain", *shown, *(name for use in found for name in use or ())}
         return [each for each in readings if each.syntax in syntaxes] or readings
+
+    def _is_changed(self, file: SourceFile, literal: Literal) -> bool:
+        """For a text that cannot be followed: whether a change comes right after it, its variable, key or file."""
+        change = rf"(\.\w+\([^()]*\))*?({CHANGE})"
+        names = [rf"\b{re.escape(literal.variable)}"] if literal.variable else []
+        if file.language in _CODE and re.compile(change).match(file.text, literal.end):
+            return True
+        if file.language in _DATA and literal.key:
+            names.append(rf"""\b{re.escape(literal.key.rpartition(".")[2])}(["']\])?""")
+        if file.language == "text":
+            names.append(rf"""{re.escape(file.path.name)}["'`]([^()\n]*utf-?8[^()\n]*)?\)+""")
+        code = [each.text for each in self.files.values() if each.language in _CODE]
+        return any(re.search(name + change, text) for name in names for text in code)
 
     def _may_format(self, file: SourceFile, literal: Literal) -> bool:
         """Not if each `format` in the code is seen to fill in another literal, file or key."""

@@ -22,8 +22,6 @@ _WRITTEN = {"\n": "\\n", "\r": "\\r", "\t": "\\t", "\\": "\\\\"}
 _KNOWN_TAGS = ("dedent", "outdent", "stripIndent", "String.raw")
 
 _COMMENT = r"//[^\r\n]*|/\*(?s:.)*?\*/"
-# After a literal: a method that changes more than its ends and its marks.
-_CHANGED = re.compile(r"""\)?\s*(\.trim\(\)\s*)?\.(split|slice|to\w+Case|replace(All)?\(\s*[/"'`][\s(\[]*\\[snt])""")
 
 
 @cache
@@ -148,7 +146,7 @@ def _spellings(whole: Expression, quote: str, tag: str, code: Mapping[str, str],
             return whole.as_items(value, quoted)
         return whole.as_sum(value, quoted, " " if quote == "`" else whole.gap)
 
-    for written in () if _CHANGED.match(whole.source, whole.end) else whole.spellings(value, write, _COMMENT):
+    for written in whole.spellings(value, write, _COMMENT):
         if not tag or (tag in _KNOWN_TAGS and "\\" not in written + whole.source[whole.start : whole.end]):
             yield written
 

@@ -115,7 +115,7 @@ class _Reader:
             is_lookup = isinstance(parent, ast.Call) and name_of(parent.func) in ("get", "getenv")
             if is_direct and (is_lookup or isinstance(parent, ast.BoolOp | ast.IfExp | ast.arguments)):
                 place["is_default"] = True
-            if is_direct and (key := _key(node, parent)) is not None:
+            if is_direct and (key := key_of(node, parent)) is not None:
                 place["key"], is_direct = key, False
             if is_direct and isinstance(parent, ast.Assign | ast.AnnAssign):
                 place["variable"] = name_of(parent.targets[0] if isinstance(parent, ast.Assign) else parent.target)
@@ -175,7 +175,7 @@ def _context(node: ast.AST) -> Iterator[str]:
     yield from targets
 
 
-def _key(node: ast.AST, parent: ast.AST) -> str | None:
+def key_of(node: ast.AST, parent: ast.AST) -> str | None:
     if isinstance(parent, ast.keyword):
         return parent.arg or ""
     if isinstance(parent, ast.Dict):

@@ -152,6 +152,11 @@ SIGNS = {
     "lstrip": r"\.(lstrip|trimStart)\(",
     "rstrip": r"\.(rstrip|trimEnd)\(",
 }
+# A method after which no way to write a text is sure to give that text, such as one that joins its lines.
+CHANGE = (
+    r"\.(r?split|splitlines|readlines?|lower|upper|title|capitalize|expandtabs|translate|to\w+Case)\("
+    r"""|\.replace(All)?\(\s*[/"'`][\s(\[]*\\[snt]"""
+)
 
 
 class Reading(NamedTuple):

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
 
-from evaltune.workflows.source.python import name_of, parent_of
+from evaltune.workflows.source.python import key_of, name_of, parent_of
+from evaltune.workflows.source.readings import CHANGE
 
 # What is done on one way from the literal to a model, as `readings` names it. None if the way cannot be followed.
 Use = frozenset[str] | None
@@ -14,8 +15,6 @@ Use = frozenset[str] | None
 _METHODS = {"format": "format", "format_map": "format", "replace": "marks"} | {
     name: name for name in ("strip", "lstrip", "rstrip")
 }
-# After one of these, no way to write a text is sure to give that text.
-_CHANGING = re.compile("r?split|splitlines|lower|upper|title|capitalize|expandtabs|translate")
 _FUNCTIONS = {"dedent": "dedent", "cleandoc": "cleandoc"}
 # LangChain's, which take the text for a format string.
 _PROMPT_TEMPLATES = ("from_messages", "from_template", "PromptTemplate", "ChatPromptTemplate")
@@ -56,14 +55,17 @@ def formatted(tree: ast.Module) -> Iterator[set[str] | None]:
 class _Follower:
     def __init__(self, modules_with: Callable[[str], Iterator[ast.Module]]) -> None:
         self._modules_with, self._hops = modules_with, 0
+        # Those under which the text has been put into a dict.
+        self._keys: set[str | None] = set()
 
     def follow(self, node: ast.AST, done: frozenset[str]) -> Iterator[Use]:
         parent = parent_of(node)
         if isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Mod) and parent.left is node:
             yield from self._filled(parent, done | {"percent"})
-        elif _changes(parent):
+        elif _is_changed(parent):
             return
         elif isinstance(parent, _PASSING | ast.BinOp):
+            self._keys.add(key_of(node, parent))
             yield from self.follow(parent, done)
         elif isinstance(parent, ast.Attribute) and parent.attr in _METHODS:
             after = self._filled if _METHODS[parent.attr] == "format" else self.follow
@@ -77,7 +79,9 @@ class _Follower:
             is_plain = is_constant and not any(any(self._modules_with(lookup)) for lookup in _LOOKUPS)
             yield from found or ([] if is_plain else [None])
         elif isinstance(parent, ast.Subscript) and parent.value is node and not isinstance(parent.slice, ast.Slice):
-            yield from self.follow(parent, done)
+            key = parent.slice.value if isinstance(parent.slice, ast.Constant) else None
+            if not isinstance(key, str) or key in self._keys:
+                yield from self.follow(parent, done)
         elif isinstance(parent, ast.Call):
             yield from self._argument(node, parent, done)
         else:
@@ -126,12 +130,13 @@ class _Follower:
         ]
 
 
-def _changes(parent: ast.AST) -> bool:
-    match parent_of(parent) if isinstance(parent, ast.Attribute) else parent:
-        case ast.Call(func=ast.Attribute(attr="replace" | "sub"), args=[ast.Constant(value=str(old)), *_]):
-            is_subject = isinstance(parent, ast.Attribute) or name_of(getattr(parent, "func", parent)) == "sub"
-            return is_subject and bool(re.match(r"[(\[]*(\s|\\[snt])", old))
-    return isinstance(parent, ast.Attribute) and bool(_CHANGING.fullmatch(parent.attr))
+def _is_changed(parent: ast.AST) -> bool:
+    match parent:
+        case ast.Attribute(attr=method) if isinstance(call := parent_of(parent), ast.Call):
+            return bool(re.match(CHANGE, f".{method}({', '.join(map(ast.unparse, call.args))}"))
+        case ast.Call(func=ast.Attribute(attr="sub"), args=[ast.Constant(value=str(pattern)), *_]):
+            return bool(re.match(CHANGE, f".replace(/{pattern}"))
+    return False
 
 
 def _parameter(argument: ast.AST, call: ast.Call, function: ast.FunctionDef | ast.AsyncFunctionDef) -> str:
