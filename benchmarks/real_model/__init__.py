@@ -1,0 +1,1 @@
+"""Text-only searches on a real model, beside the gepa package."""
