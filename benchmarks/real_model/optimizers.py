@@ -1,4 +1,4 @@
-"""Both optimizers on one task. Each gives the instructions that it would hand over, by the calls that it was allowed."""
+"""Both optimizers on one task. Each gives the instructions that it would hand over."""
 
 import json
 import tempfile

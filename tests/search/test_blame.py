@@ -10,9 +10,8 @@ import pytest
 import evaltune
 from benchmarks.simulated import pipeline_app
 from evaltune.agents.answer import Answer, Step
-from evaltune.metrics.loss import Loss
 from evaltune.metrics.scored import Scored
-from evaltune.search.proposers.feedback import describe_quality
+from evaltune.search.proposers.feedback import describe_failures
 from evaltune.search.proposers.rewriter import flaw
 from evaltune.spec.cases import Case, Turn
 from tests.support.command import rows
@@ -145,7 +144,7 @@ def test_long_tool_loops_are_shown_within_bounds_and_a_fixed_prompt_once():
     cases = [Case(str(n), str(n), (Turn(f"Order {n}"),), str(n)) for n in range(40)]
     scores = [Scored(case, (Answer("no", steps=steps),), {"right": 0.0}) for case in cases]
 
-    shown = describe_quality(scores, Loss({"right": 1}), 24_000, {})
+    shown = describe_failures(scores[:20], 24_000, {})
 
     assert len(shown) < 25_000 and shown.count("<case>") >= 2
     assert shown.count(fixed.strip()) == 1 and "lookup(0)" in shown and "lookup(49)" in shown

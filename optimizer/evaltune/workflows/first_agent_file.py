@@ -76,7 +76,7 @@ _SEARCH = """\
     # What the search may change. Everything else stays as you wrote it.
     axes:
       textual:
-        - {path: instructions.inline, max_chars: 4000}"""
+        - {path: instructions.inline}"""
 _BUILT_IN_SEARCH = """\
       demos: {max: 4} # few-shot examples, chosen from the train cases
 

@@ -14,6 +14,9 @@ from evaltune.search.proposers.traces import Traces, describe_step_costs, steps_
 from evaltune.spec.clipping import clipped
 
 _MOST_CASES = 20
+# Each rewrite of a wave is shown at least this many failures, though others are shown some of them too.
+_FEWEST_CASES = 10
+_MOST_PASSED, _PASSED_CHARS = 6, 200
 # A case with its steps is several times as long. After this many, only the ends of each step's reply are shown.
 _FULL_TRACES, _BRIEF_REPLY_CHARS = 5, 90
 _SHORTEST_CASE_CHARS = 1200
@@ -27,8 +30,17 @@ def failing(scores: Sequence[Scored], loss: Loss) -> list[Scored]:
     return [scored for quality, scored in sorted(rated, key=lambda item: item[0]) if quality < 1 - 1e-9]
 
 
-def describe_quality(scores: Sequence[Scored], loss: Loss, chars: int, texts: Mapping[str, str]) -> str:
-    """`texts` are the agent's, which the Critic has been shown already."""
+def samples(failed: Sequence[Scored], count: int) -> list[list[Scored]]:
+    """The failures to show for each of `count` rewrites. With several, each starts from another kind of mistake."""
+    if count == 1:
+        return [_labels_in_turn(failed[: 3 * _MOST_CASES])[:_MOST_CASES]]
+    worst = list(chain(*_by_label(failed[: count * _MOST_CASES])))
+    size = min(len(worst), max(_FEWEST_CASES, len(worst) // count))
+    starts = (number * len(worst) // count for number in range(count))
+    return [(worst * 2)[start : start + size] for start in starts]
+
+
+def describe_scores(scores: Sequence[Scored], loss: Loss) -> str:
     metrics = loss.metrics(scores)
     deciding = {
         key: value for key, value in metrics.items() if key.split(".")[0] in loss.weights or key in loss.weights
@@ -37,9 +49,25 @@ def describe_quality(scores: Sequence[Scored], loss: Loss, chars: int, texts: Ma
     lines += [f"- {key}: {value:.2f}" for key, value in deciding.items()]
     if deciding:
         lines.append(f"The weakest is {min(deciding, key=deciding.__getitem__)}.")
-    failed = failing(scores, loss)
-    sections = ["\n".join(lines), _confusions(scores), _cases(failed, chars, Traces(texts))]
-    return "\n\n".join(filter(None, sections))
+    return "\n\n".join(filter(None, ["\n".join(lines), _confusions(scores)]))
+
+
+def describe_passed(scores: Sequence[Scored], shown: Sequence[Scored], loss: Loss, chars: int) -> str:
+    """Cases with full marks. Those come first whose answer was wrongly given to one of the failures `shown`."""
+    given = {scored.answers[-1].text.strip() for scored in shown}
+    passed = [scored for scored in reversed(scores) if (loss.quality(scored) or 0) >= 1 - 1e-9]
+    ordered = _labels_in_turn(sorted(passed, key=lambda scored: scored.case.label not in given))
+    lines = [f"- {in_one_line(scored, _PASSED_CHARS)}" for scored in ordered[:_MOST_PASSED]]
+    while sum(map(len, lines)) > chars:
+        lines.pop()
+    return "\n".join(["Cases that it got right, and must not lose:", "<passed>", *lines, "</passed>"]) if lines else ""
+
+
+def in_one_line(scored: Scored, chars: int) -> str:
+    last = scored.answers[-1]
+    asked, answer = (clipped(" ".join(text.split()), chars) for text in (scored.case.turns[-1].input, last.text))
+    tools = ", ".join(use.name for use in last.tools)
+    return f"{asked!r}, answered {answer!r}" + f" after calling {tools}" * bool(tools)
 
 
 def describe_expense(scores: Sequence[Scored]) -> str:
@@ -81,27 +109,34 @@ def _confusions(scores: Sequence[Scored]) -> str:
     return "\n".join(["Confusion counts:", *lines]) if lines else ""
 
 
-def _cases(failed: Sequence[Scored], chars: int, traces: Traces) -> str:
-    if not failed:
-        return ""
-    by_label: dict[str | None, list[Scored]] = defaultdict(list)
-    for scored in failed[: 3 * _MOST_CASES]:
-        by_label[scored.case.label].append(scored)
-    # Labels take turns, so that one kind of mistake cannot fill the sample.
-    varied = [scored for scored in chain(*zip_longest(*by_label.values())) if scored]
+def _by_label(scores: Sequence[Scored]) -> list[list[Scored]]:
+    groups: dict[str | None, list[Scored]] = defaultdict(list)
+    for scored in scores:
+        groups[scored.case.label].append(scored)
+    return list(groups.values())
+
+
+def _labels_in_turn(scores: Sequence[Scored]) -> list[Scored]:
+    """So that one kind of case cannot fill a sample."""
+    return [scored for scored in chain(*zip_longest(*_by_label(scores))) if scored]
+
+
+def describe_failures(sample: Sequence[Scored], chars: int, texts: Mapping[str, str]) -> str:
+    """`texts` are those of the agent's that the reader has been shown already."""
+    traces = Traces(texts)
     shown: list[str] = []
-    for scored in varied[:_MOST_CASES]:
+    for scored in sample:
         in_full = bool(steps_of(scored)) and len(shown) < _FULL_TRACES
         fields = list(_fields(scored, traces if in_full else None))
         # The full traces share two thirds of the room.
-        room = chars * 2 // 3 // _FULL_TRACES if in_full else chars // min(len(varied), _MOST_CASES)
+        room = chars * 2 // 3 // _FULL_TRACES if in_full else chars // len(sample)
         each = max(_SHORTEST_CASE_CHARS, room) // max(2, len(fields) // 2)
         text = clipped("\n".join(f"{name}: {clipped(value, each)}" for name, value in fields), chars // 2)
         if sum(map(len, shown)) + len(text) > chars:
             break
         shown.append(text)
     cases = [f"<case>\n{text}\n</case>" for text in shown]
-    return "\n".join([f"{len(shown)} of the {len(failed)} cases that lost points:", *cases])
+    return "\n".join(["Cases that lost points:", *cases]) if cases else ""
 
 
 def _brief(steps: Sequence[Step]) -> Iterator[tuple[str, str]]:
@@ -117,6 +152,8 @@ def _fields(scored: Scored, traces: Traces | None) -> Iterator[tuple[str, str]]:
         yield from traces.fields(answer.steps, turn.input) if traces else _brief(answer.steps)
         for use in answer.tools:
             yield f"called {use.name}", f"{orjson.dumps(use.args).decode()} -> {use.error or use.result}"
+        if answer.retrieved and not answer.tools:
+            yield "retrieved", "\n".join(answer.retrieved)
         yield "answer", answer.text
         if turn.ground_truth is not None:
             yield "expected", turn.ground_truth

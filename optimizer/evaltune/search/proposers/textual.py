@@ -1,7 +1,7 @@
 """The textual phase: each axis has a chain of rewrites, and each trial goes to the text that is most to blame."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,14 +14,18 @@ from evaltune.search.context import Context
 from evaltune.search.planner import FIRST_BATCH
 from evaltune.search.proposal import Lead, PhaseProposer, Proposal, Trial
 from evaltune.search.proposers import feedback
+from evaltune.search.proposers.attempts import describe_attempt
 from evaltune.search.proposers.blame import Blame, blamed
 from evaltune.search.proposers.rewriter import Complete, Rewriter, UnusableError, Variant, explain_variables, flaw
 from evaltune.search.proposers.traces import calls_with, step_of, steps_of
-from evaltune.spec.clipping import clipped
+from evaltune.spec.candidate import ORIGINAL
 from evaltune.spec.identity import digest
+from evaltune.tasks import together
 
 _ATTEMPTS_RECALLED = 6
 FEEDBACK_CHARS = 24_000
+# The Applier needs only enough of the Critic's cases to see what the advice means.
+_APPLIER_CASES = 5
 # Of a text that no failing case was seen to use, beside 1 for one that all of them use.
 _LEAST_WEIGHT = 0.05
 
@@ -32,8 +36,22 @@ class _Chains:
 
     blame: Blame
     attempts: deque[str] = field(default_factory=lambda: deque(maxlen=_ATTEMPTS_RECALLED))
-    # Under `chain: momentum`, by path: the last attempt's text and results, if it lost.
-    last_lost: dict[str, tuple[str, Sequence[Scored]]] = field(default_factory=dict)
+    # Under `chain: momentum`, by path: the lead's text, and the text and results of the last attempt, if it lost to it.
+    last_lost: dict[str, tuple[str, str, Sequence[Scored]]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Question:
+    """What the Critic is asked for one rewrite of a wave."""
+
+    # Tells its calls from identical ones.
+    number: int
+    path: str
+    text: str
+    # The texts that the Critic may blame instead.
+    others: Sequence[str]
+    feedback: str
+    failures: Sequence[Scored]
 
 
 class TextualProposer(PhaseProposer):
@@ -53,11 +71,11 @@ class TextualProposer(PhaseProposer):
         """
         self._keys, self._settings = {} if keys is None else keys, settings or {}
         self._context, self._complete, self._feedback_chars = context, complete, feedback_chars
-        self._max_chars = {axis.path: axis.max_chars for axis in context.spec.axes.textual}
+        self._max_chars = {axis.path: axis.limit(context.original[axis.path]) for axis in context.spec.axes.textual}
         self._by_settings: dict[str, _Chains] = defaultdict(self._new_chains)
         self._phase_trials = 0
-        # Of the agent that the last rewrite was for.
-        self._standing = 0.0
+        # Of the agent that the last wave was for.
+        self._lead = Lead(ORIGINAL, context.original, (), 1.0)
         self._chains = self._by_settings[digest({})]
         self._asked: set[str] = set()
         self._tries: Counter[str] = Counter()
@@ -73,32 +91,35 @@ class TextualProposer(PhaseProposer):
     async def ask(self, lead: Lead, most: int) -> list[Proposal]:
         goal = "quality" if lead.shortfall else self._context.spec.goal
         chains = self._chains = self._by_settings[digest(dict(lead.shortfall.settings) if lead.shortfall else {})]
+        self._lead = lead
         telling = feedback.failing(lead.scores, self._context.loss) if goal == "quality" else lead.scores
         weights = self._weights(lead, telling, goal)
         while telling and (suspects := chains.blame.suspects(weights)):
-            if proposal := await self._step(lead, goal, *suspects):
-                return [proposal]
-            chains.blame.finish(suspects[0])
+            wave = [suspects[number % len(suspects)] for number in range(min(most, len(telling)))]
+            # All questions are fixed before any is sent, so that the order of the replies changes nothing.
+            questions = [
+                each for path, count in Counter(wave).items() for each in self._ask_about(path, count, suspects, goal)
+            ]
+            answered = await self._rewrite_all(questions, goal) if questions else []
+            for path in set(wave) - {path for path, _ in answered}:
+                chains.blame.finish(path)
+            if answered:
+                return self._screened([proposal for _, proposal in answered])
         return []
 
     async def tell(self, trial: Trial) -> None:
-        proposal, chains = trial.proposal, self._chains
+        proposal, chains, lead = trial.proposal, self._chains, self._lead
         path, kept = proposal.axis or "", trial.outcome in ("lead", "closer")
         chains.blame.record(path, self._clear_gain(trial) if kept else 0.0, kept=kept)
         if is_unscored(trial.scores):
             self._broken[digest(dict(proposal.changes))] = trial.problem
-        summary = clipped(proposal.summary or "a rewrite", 300)
-        summary = f"{path}: {summary}" if len(self._max_chars) > 1 else summary
-        problem = clipped(" ".join((trial.problem or "").split()), 600)
+        name = f"{path}: " * (len(self._max_chars) > 1)
+        chains.attempts.append(describe_attempt(trial, name, lead.values[path], lead.scores, self._context.loss))
         if trial.gain is None:
-            chains.attempts.append(f"- {summary}: not tried, because {problem}")
             return
-        verdict = "kept" if kept else "too dear or too slow" if trial.outcome == "over_ceiling" else "lost"
-        result = f"{verdict}, loss {-trial.gain:+.3f} on {len(trial.scores)} cases"
-        chains.attempts.append(f"- {summary}: {result}" + f". Error: {problem}" * bool(problem))
         chains.last_lost.pop(path, None)
         if self._context.spec.textual_phase.chain == "momentum" and not kept and not is_unscored(trial.scores):
-            chains.last_lost[path] = proposal.changes[path], trial.scores
+            chains.last_lost[path] = lead.values[path], proposal.changes[path], trial.scores
 
     def _new_chains(self) -> _Chains:
         blame = Blame(self._max_chars)
@@ -108,41 +129,72 @@ class TextualProposer(PhaseProposer):
     def _clear_gain(self, trial: Trial) -> float:
         """The race is lenient, so taking the lead does not show that the right text was changed."""
         if trial.outcome == "lead" and self._context.spec.goal != "quality":
-            return max(0.0, (trial.standing or 0.0) - self._standing)
+            return max(0.0, (trial.standing or 0.0) - self._lead.standing)
         return max(0.0, (trial.gain or 0.0) - (trial.error or 0.0))
 
-    async def _step(self, lead: Lead, goal: str, path: str, *others: str) -> Proposal | None:
-        """Asks the Critic about the text at `path`. None if there is nothing to try for it."""
-        context, last_lost, self._standing = self._context, self._chains.last_lost, lead.standing
-        text, scores = last_lost.get(path) or (lead.values[path], lead.scores)
-        shown = self._feedback(replace(lead, values={**lead.values, path: text}, scores=scores), path, goal)
-        # The Critic has answered this very prompt before, so the chain would repeat itself.
-        if (question := digest(path, text, shown)) in self._asked:
-            return None
-        self._asked.add(question)
-        rewriter, gradient, summary = Rewriter(self._complete, len(self._asked)), None, None
+    def _ask_about(self, path: str, count: int, suspects: Sequence[str], goal: str) -> Iterator[_Question]:
+        """Up to `count` questions, each with its own failures."""
+        lead, loss = self._lead, self._context.loss
+        rival, text, scores = self._chains.last_lost.get(path) or (None, "", ())
+        if rival == lead.values[path]:
+            lead = replace(lead, values={**lead.values, path: text}, scores=scores)
+        text, scores = lead.values[path], lead.scores
+        if lead.shortfall:
+            # What the original gets right is known to be within reach. The last cases are shown first.
+            reference = {scored.case.id: loss.quality(scored) or 0 for scored in lead.shortfall.original_scores}
+            scores = sorted(scores, key=lambda scored: reference.get(scored.case.id, 0.5))
+        for failures in feedback.samples(feedback.failing(scores, loss), count):
+            shown = self._feedback(lead, path, goal, failures)
+            # If the Critic has answered this very prompt before, the chain would repeat itself.
+            if (question := digest(path, text, shown)) not in self._asked:
+                self._asked.add(question)
+                others = [other for other in suspects if other != path]
+                yield _Question(len(self._asked), path, text, others, shown, failures)
+
+    async def _rewrite_all(self, questions: Sequence[_Question], goal: str) -> list[tuple[str, Proposal]]:
+        """Each proposal, with the path that the Critic was asked about."""
+        first_batch = min(len(self._lead.scores), FIRST_BATCH)
         # A rewrite that there is no money to race is not worth asking for.
-        with context.planner.step(min(len(lead.scores), FIRST_BATCH), Spend(calls=2)):
-            try:
-                gradient, done = await rewriter.criticize(path, text, shown, goal, others)
-                if other := blamed(gradient, others):
-                    path, text = other, lead.values[other]
-                elif done:
-                    return None
-                max_chars, is_step = self._max_chars[path], bool(step_of(path))
-                new_text, summary = await rewriter.apply(text, gradient, max_chars, is_step=is_step)
-                changes, skipped = {path: new_text}, flaw(new_text, text, max_chars, is_step=is_step)
-            except UnusableError as error:
-                changes, skipped = {}, str(error)
-        if problem := self._broken.get(digest(changes)):
-            skipped = f"this text has failed before: {problem}"
-        agent = digest({**lead.values, **changes})
-        self._tries[agent] += not skipped
-        if not skipped and self._tries[agent] > 2:
-            skipped = "this text has lost twice"
+        with self._context.planner.step(first_batch * len(questions), Spend(calls=2 * len(questions))):
+            proposals = await together([self._rewrite(question, goal) for question in questions])
+        return [(question.path, each) for question, each in zip(questions, proposals, strict=True) if each]
+
+    async def _rewrite(self, question: _Question, goal: str) -> Proposal | None:
+        """None if the Critic sees nothing to gain from the text."""
+        path, text = question.path, question.text
+        rewriter, gradient, summary = Rewriter(self._complete, question.number), None, None
+        try:
+            gradient, done = await rewriter.criticize(path, text, question.feedback, goal, question.others)
+            if other := blamed(gradient, question.others):
+                path, text = other, self._lead.values[other]
+            elif done:
+                return None
+            max_chars, is_step = self._max_chars[path], bool(step_of(path))
+            cases = feedback.describe_failures(
+                question.failures[:_APPLIER_CASES], self._feedback_chars // 4, {path: text}
+            )
+            new_text, summary = await rewriter.apply(text, gradient, cases, max_chars, is_step=is_step)
+            changes, skipped = {path: new_text}, flaw(new_text, text, max_chars, is_step=is_step)
+        except UnusableError as error:
+            changes, skipped = {}, str(error)
         replies = tuple(self._keys[variant] for variant in rewriter.suspect if variant in self._keys)
-        is_rerun = self._tries[agent] > 1
-        return Proposal(changes, summary, path, gradient, skipped, is_rerun, rewriter.bill, replies=replies)
+        return Proposal(changes, summary, path, gradient, skipped, bill=rewriter.bill, replies=replies)
+
+    def _screened(self, wave: Sequence[Proposal]) -> list[Proposal]:
+        """Marks the texts that have been proposed before."""
+        screened, in_wave = [], set()
+        for proposal in wave:
+            agent, skipped = digest({**self._lead.values, **proposal.changes}), proposal.skipped
+            if problem := self._broken.get(digest(dict(proposal.changes))):
+                skipped = f"this text has failed before: {problem}"
+            if not skipped and agent in in_wave:
+                skipped = "another trial of its wave has the same text"
+            in_wave.add(agent)
+            self._tries[agent] += not skipped
+            if not skipped and self._tries[agent] > 2:
+                skipped = "this text has lost twice"
+            screened.append(replace(proposal, skipped=skipped, is_rerun=self._tries[agent] > 1))
+        return screened
 
     def _weights(self, lead: Lead, scores: Sequence[Scored], goal: str) -> dict[str, float]:
         """How much each text can matter: by the failing cases that ran its step, or by that step's expense."""
@@ -161,7 +213,7 @@ class TextualProposer(PhaseProposer):
             weights[path] = max(_LEAST_WEIGHT, share)
         return weights
 
-    def _feedback(self, lead: Lead, path: str, goal: str) -> str:
+    def _feedback(self, lead: Lead, path: str, goal: str, failures: Sequence[Scored]) -> str:
         values, scores, loss = {**self._settings, **lead.values}, lead.scores, self._context.loss
         texts = {key: text for key, text in values.items() if key in self._max_chars or step_of(key)}
         others, chars = {key: text for key, text in texts.items() if key != path}, self._feedback_chars
@@ -178,12 +230,11 @@ class TextualProposer(PhaseProposer):
                 f"That stays. Before, it scored {1 - loss.of(shortfall.original_scores):.2f}. "
                 "Make up the difference in as few words as will do."
             )
-            # What the original gets right is known to be within reach. The last cases are shown first.
-            reference = {scored.case.id: loss.quality(scored) or 0 for scored in shortfall.original_scores}
-            scores = sorted(scores, key=lambda scored: reference.get(scored.case.id, 0.5))
         if goal != "quality":
             sections.append(feedback.describe_expense(scores))
-        sections.append(feedback.describe_quality(scores, loss, chars, texts))
+        sections.append(feedback.describe_scores(scores, loss))
+        passed = feedback.describe_passed(scores, failures, loss, chars // 8)
+        sections += [feedback.describe_failures(failures, chars - len(passed), texts), passed]
         if attempts := self._chains.attempts:
             sections.append("\n".join(["Earlier attempts, oldest first (a lower loss is better):", *attempts]))
         return "\n\n".join(filter(None, sections))

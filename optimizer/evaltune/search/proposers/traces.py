@@ -16,6 +16,11 @@ _SHORTEST_REPEAT = 24
 _FIRST_STEPS, _LAST_STEPS = 3, 5
 
 
+def sentences(text: str) -> list[str]:
+    """Each with the space that follows it. A line break ends one too."""
+    return list(filter(None, _SENTENCE.findall(text)))
+
+
 def step_of(path: str) -> str | None:
     """The name of the step whose prompt this is, if it is one."""
     return found[1] if (found := _STEP_TEXT.fullmatch(path)) else None
@@ -55,7 +60,7 @@ class Traces:
     def __init__(self, texts: Mapping[str, str]) -> None:
         """`texts` are those that the prompt shows above the cases, by path."""
         self._texts = texts
-        self._shown = {sentence.strip() for text in texts.values() for sentence in _SENTENCE.findall(text)}
+        self._shown = {sentence.strip() for text in texts.values() for sentence in sentences(text)}
 
     def fields(self, steps: Sequence[Step], case_input: str) -> Iterator[tuple[str, str]]:
         earlier = {case_input: "[the case's input]"}
@@ -86,7 +91,7 @@ class Traces:
     def _new_sentences(self, prompt: str) -> str:
         prompt = _with_references(prompt, {text: f"[the text `{path}`]" for path, text in self._texts.items()})
         parts: list[str] = []
-        for sentence in filter(None, _SENTENCE.findall(prompt)):
+        for sentence in sentences(prompt):
             follows_repeat = parts[-1:] == ["[as above] "]
             if sentence.strip() not in self._shown or (len(sentence) < _SHORTEST_REPEAT and not follows_repeat):
                 parts.append(sentence)

@@ -37,6 +37,10 @@ class TextualAxis(Block):
     path: str
     max_chars: PositiveInt = 8000
 
+    def limit(self, original: str) -> int:
+        """Unless `max_chars` is written, even a long text has room to grow."""
+        return self.max_chars if "max_chars" in self.model_fields_set else max(self.max_chars, len(original) * 3 // 2)
+
 
 class DemosAxis(Block):
     max: PositiveInt = 8
