@@ -71,7 +71,8 @@ class Pipeline:
     def _propose(self, system, request):
         if '"new_text"' in system:
             text = re.search(r"<text>\n(.*)", request)[1]
-            return json.dumps({"new_text": self._rewrite(text, re.findall(r"<(\d+)>", request)), "summary": "A rule."})
+            cases = re.findall(r"<(\d+)>", request.partition("<feedback>")[2])
+            return json.dumps({"new_text": self._rewrite(text, cases), "summary": "A rule."})
         if '"gradient"' in system:
             cases = re.findall(r"<case>(.*?)</case>", request, re.DOTALL)
             asked, blamed = _draft(request)[0], self._blame(cases)

@@ -179,3 +179,68 @@ def test_a_text_that_is_proposed_again_runs_the_whole_minimum_sample_once(tmp_pa
 
     assert [trial["cases"] for trial in trials] == [20, 60, 0] and "lost twice" in trials[2]["error"]
     assert not [r for r in server.of_role("agent") if sum(other.key == r.key for other in server.requests) > 1]
+
+
+LONG = "".join(f"Policy {number}: tickets of class {number} wait\n  for {number} hours.\n" for number in range(400))
+
+
+def long_text(**axis):
+    axes = {"textual": [{"path": "instructions.inline", **axis}]}
+    return {"top": {"instructions": {"inline": f"{LONG}{FIRST_DRAFT}\n"}}, "axes": axes, **ONE_STEP}
+
+
+def edits(*pairs):
+    return {"edits": [{"old_text": old, "new_text": new} for old, new in pairs], "summary": "edited"}
+
+
+def test_a_long_text_is_changed_by_edits_and_the_rest_of_it_stays(tmp_path, server):
+    reply = edits(
+        ("", "Rule for refund."),
+        ("class 7 wait for 7 hours.", "class 7 never wait."),
+        ("Policy 20: [...] for 22 hours.", "Rule for sales."),
+    )
+    server.handler = replying("applier", reply)
+
+    _, [trial] = run(tmp_path, server, **long_text())
+
+    expected = LONG.replace("class 7 wait\n  for 7 hours.", "class 7 never wait.")
+    expected = expected[: expected.index("Policy 20:")] + "Rule for sales.\n" + expected[expected.index("Policy 23:") :]
+    assert len(LONG) > 20_000 and trial["outcome"] == "lead"
+    assert trial["patch"] == {"instructions.inline": f"{expected}{FIRST_DRAFT}\nRule for refund.\n"}
+    [critic], [applier] = server.of_role("critic"), server.of_role("applier")
+    assert LONG in critic.input and LONG in applier.input and applier.schema["required"] == ["edits", "summary"]
+
+
+def test_a_whole_new_text_is_taken_where_edits_were_asked_for(tmp_path, server):
+    server.handler = router
+    assert run(tmp_path, server, **long_text())[1][0]["outcome"] == "lead"
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason"),
+    [
+        (edits(("", "Rule for refund."), ("Policy 900", "")), "0 times"),
+        (edits(("hours", "days")), "400 times"),
+        (edits(("Policy 7: tickets", "A"), ("tickets of class 7 ", "B")), "overlaps"),
+        ({"edits": ["Rule for refund."], "summary": ""}, "lacks old_text"),
+    ],
+)
+def test_edits_that_do_not_fit_are_asked_for_again_and_never_half_applied(tmp_path, server, reply, reason):
+    server.handler = replying("applier", reply)
+
+    [trial] = run_without_a_verdict(tmp_path, server, **long_text())
+
+    _, again = server.of_role("applier")
+    assert reason in trial["error"] and reason in again.input
+
+
+def test_both_roles_see_cases_and_the_critic_learns_what_an_edit_broke(tmp_path, server):
+    server.handler = replying("applier", edit("Route the ticket. Rule for billing. Be brief."))
+
+    run(tmp_path, server, textual_phase={"max_trials": 2}, max_cycles=1)
+
+    (first, second), applier = server.of_role("critic"), server.of_role("applier")[0]
+    assert re.search(r"<passed>\n- 'Ticket <\d+> is about (\w+)\.', answered '\1'", first.input)
+    assert applier.input.count("<case>") == 5
+    assert re.search(r"It fixed 0 and broke [1-9], such as 'Ticket <\d+> is about login\.'", second.input)
+    assert "It added: Be brief.\n  It removed: Rule for login." in second.input

@@ -56,7 +56,7 @@ def phase_limits(spec: SearchSpec, phase: str, answers: float, moved_lead: bool 
             trials if written.max_trials is None else written.max_trials, written.patience or patience, 1
         )
     trials = _default_trials(spec, phase, answers, moved_lead) if written.max_trials is None else written.max_trials
-    wave = max(1, min(_WAVE, int(answers * _PHASE_SHARE / _ANSWERS_PER_TRIAL)))
+    wave = 1 if phase == "textual" else max(1, min(_WAVE, int(answers * _PHASE_SHARE / _ANSWERS_PER_TRIAL)))
     is_written = written.max_trials is not None or written.patience is not None
     return TrialLimits(trials, written.patience or trials, wave, written.patience or _MOST_UNSCORED, is_written)
 
