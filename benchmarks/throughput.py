@@ -1,6 +1,6 @@
 """`evaltune eval` against a loopback server: beside a bare SDK loop and Inspect AI, at scale, and throttled.
 
-    python -m benchmarks.throughput [rate] [scale] [throttled] [--inspect PYTHON]
+    python -m benchmarks.throughput [rate] [scale] [throttled] [--inspect PYTHON] [--cases N]
 
 PYTHON is the interpreter of an environment that has inspect-ai and anthropic.
 """
@@ -133,13 +133,14 @@ def bench(delay, per_second=0):
             server.kill()
 
 
-def rate(inspect_python):
+def rate(inspect_python, cases):
     clients = {
-        "bare SDK loop": lambda _: [sys.executable, "-c", BARE_LOOP, "20000"],
-        "evaltune, on Ray": lambda b: b.eval_command(20_000),
+        "bare SDK loop": lambda _: [sys.executable, "-c", BARE_LOOP, str(cases)],
+        "evaltune, on Ray": lambda b: b.eval_command(cases),
+        "evaltune, --workers 0": lambda b: b.eval_command(cases, "--workers", "0"),
     }
     if inspect_python:
-        clients["Inspect AI"] = lambda _: [inspect_python, "-c", INSPECT, "20000"]
+        clients["Inspect AI"] = lambda _: [inspect_python, "-c", INSPECT, str(cases)]
     rows = []
     for name, command in clients.items():
         with bench(0.25) as b:
@@ -184,9 +185,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["rate", "scale", "throttled"])
     parser.add_argument("--inspect", metavar="PYTHON")
+    parser.add_argument("--cases", type=int, default=20_000, help="for `rate`")
     arguments = parser.parse_args()
     for part in arguments.parts:
-        {"rate": lambda: rate(arguments.inspect), "scale": scale, "throttled": throttled}[part]()
+        {"rate": lambda: rate(arguments.inspect, arguments.cases), "scale": scale, "throttled": throttled}[part]()
 
 
 if __name__ == "__main__":
