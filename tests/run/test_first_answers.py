@@ -1,13 +1,14 @@
 """The usual mistakes of a first run end it after a few answers, with the fix."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
 import evaltune
 from evaltune.errors import EvaltuneError, InputError
-from tests.support import router
+from tests.support import own_code, router
 from tests.support.server import Fail, Say
 
 TOO_LONG = "This model's maximum context length is 4096 tokens. However, you requested 5000 tokens."
@@ -87,3 +88,46 @@ def test_a_mistake_that_harms_only_some_cases_is_a_warning(server, reply, fix):
     result, warnings = warnings_of(evaltune.evaluate, project(server, cases=24))
     assert result.cases == 24 and "20 of the first 24 answers" in warnings
     assert re.search(fix, warnings)
+
+
+ASK = """
+import json, os, sys, urllib.request
+def ask(question):
+    body = {"model": "gpt-4o-mini", "max_tokens": 50, "messages": [{"role": "user", "content": question}]}
+    url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+    return json.load(urllib.request.urlopen(url, json.dumps(body).encode()))["choices"][0]["message"]["content"]
+def answer(input):
+    return ask(input)
+def hides_errors(input):
+    try:
+        return ask(input)
+    except OSError:
+        return "Sorry."
+if __name__ == "__main__":
+    print(ask(sys.stdin.read()))
+"""
+TARGETS = {
+    "function": {"python": "app.py:answer"},
+    "function that hides errors": {"python": "app.py:hides_errors"},
+    "command": {"command": [sys.executable, "-S", "app.py"]},
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("reply", "fix"), [MISTAKES["context"], (Say("Let me", "length"), "Raise the limit that your program gives")]
+)
+def test_a_mistake_in_the_calls_of_the_users_program_is_found(server, monkeypatch, target, reply, fix):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+    server.handler = lambda request: reply
+    with pytest.raises(InputError, match=fix):
+        evaltune.evaluate(own_code.project(ASK, target=TARGETS[target], cases=4), workers=0)
+    assert len(server.requests) == 4
+
+
+def test_errors_that_the_program_hides_on_some_cases_are_a_warning(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+    server.handler = lambda request: "yes" if int(request.input) else Fail(400, TOO_LONG)
+    path = own_code.project(ASK, target=TARGETS["function that hides errors"], cases=4)
+    result, warnings = warnings_of(evaltune.evaluate, path)
+    assert result.loss == 0.25 and re.search("In 1 of the first 4 answers, .*context is too short", warnings)

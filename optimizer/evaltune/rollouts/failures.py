@@ -71,10 +71,10 @@ def require_scores(scores: Sequence[Scored], ledger: Ledger, who: str = "the age
     if failure.kind == "grader":
         raise InputError(f"No answer of {who} could be graded. Fix the grader. Most often, {failure.message}")
     what = "was rejected" if failure.kind == Fault.REJECTED else "failed"
-    raise InputError(f"Every request of {who} {what}. {_advice(failure)} {failure.message}")
+    raise InputError(f"Every request of {who} {what}. {advice_for(failure)} {failure.message}")
 
 
-def _advice(failure: Failure) -> str:
+def advice_for(failure: Failure) -> str:
     if is_too_long(failure):
         return CONTEXT_ADVICE
     if _WRONG_KEY.search(failure.message):

@@ -6,14 +6,21 @@ from evaltune.agents.answer import Answer
 from evaltune.errors import InputError, counted
 from evaltune.gateway.gateway import Gateway
 from evaltune.metrics.scored import Scored
-from evaltune.models.calls import Fault
+from evaltune.models.calls import Failure, Fault
 from evaltune.report.wording import clipped
-from evaltune.rollouts.failures import CONTEXT_ADVICE, is_too_long, may_be_mended, require_scores, total_failure
+from evaltune.rollouts.failures import (
+    CONTEXT_ADVICE,
+    advice_for,
+    is_too_long,
+    may_be_mended,
+    require_scores,
+    total_failure,
+)
 from evaltune.run.project import Project
 from evaltune.spec.cases import Case
 from evaltune.spec.paths import Location
 
-_SHOWN_CHARS = 80
+_SHOWN_CHARS, _ERROR_CHARS = 80, 400
 _SAMPLING = ("temperature", "top_p")
 
 
@@ -50,11 +57,20 @@ class FirstAnswers:
             self._warn(f"{len(harmed)} {first} were cut off at {self._limit_and_fix(harmed)}")
         if too_long := sum(bool(scored.failure and is_too_long(scored.failure)) for scored in scores):
             self._warn(f"{too_long} {first} failed, and score 0. {CONTEXT_ADVICE}")
+        if hidden := [error for scored in scores if not scored.failure and (error := _unanswered(scored))]:
+            self._warn(f"In {len(hidden)} {first}, no model call of your program got an answer. {_why(hidden[0])}")
 
     def _require_room(self, scores: Sequence[Scored]) -> None:
         if all(scored.failure and is_too_long(scored.failure) for scored in scores):
             require_scores(scores, self._gateway.ledger, self._who)
-        if self._may_get_room or any(not s.failure and self._project.scorecard.loss.quality(s) != 0 for s in scores):
+        if any(not s.failure and self._project.scorecard.loss.quality(s) != 0 for s in scores):
+            return
+        if all(errors := [not scored.failure and _unanswered(scored) for scored in scores]):
+            raise InputError(
+                f"All of the first {counted(len(scores), 'answer')} of {self._who} scored nothing, and no model call "
+                f"of your program got an answer. {_why(str(errors[0]))} If the fix is on the server, pass --fresh."
+            )
+        if self._may_get_room:
             return
         # A stray failure of another kind does not clear the rest.
         cut_off = [scored for scored in scores if self._is_harmed(scored)]
@@ -95,6 +111,16 @@ class FirstAnswers:
 
 def _is_cut_off(scored: Scored) -> bool:
     return any(answer.cut_off for answer in scored.answers)
+
+
+def _unanswered(scored: Scored) -> str | None:
+    """The last error, if the user's program called models and all its calls failed. It may have hidden that."""
+    errors = [step.error for answer in scored.answers for step in answer.steps]
+    return errors[-1] if errors and all(errors) else None
+
+
+def _why(error: str) -> str:
+    return f"{advice_for(Failure(Fault.REJECTED, error))} {clipped(error, _ERROR_CHARS)}"
 
 
 def _changes_room(setting: Location) -> bool:

@@ -1,7 +1,7 @@
 """Runs a target on a worker with its model calls recorded."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,11 +9,12 @@ from evaltune.gateway.proxy.base_urls import base_urls, no_proxy
 from evaltune.gateway.proxy.recording import Recording
 from evaltune.gateway.proxy.route import ROUTE, Route
 from evaltune.gateway.proxy.server import Proxy
-from evaltune.models.calls import NESTED_CALLS, CallError, Connection, WorkerContext
+from evaltune.models.calls import NESTED_CALLS, CallError, Connection, Fault, WorkerContext
 from evaltune.spec.clipping import clipped
 
 _LONGEST_HEAD_START = 10.0
 _CHARS_KEPT = 4000
+_REFUSAL_CHARS = 400
 
 
 class RecordedConnection:
@@ -64,6 +65,7 @@ class RecordedConnection:
             except CallError as error:
                 # The steps show the Critic what led to a crash.
                 error.value = _seen(recording, route) if recording.calls else {}
+                _blame_refusal(error, recording.calls)
                 raise
         return value | _seen(recording, route)
 
@@ -75,6 +77,14 @@ class RecordedConnection:
 
     async def aclose(self) -> None:
         await self._inner.aclose()
+
+
+def _blame_refusal(error: CallError, calls: Sequence[Mapping[str, Any]]) -> None:
+    """A program that dies of a model's 400 may only show a traceback, and would die the same way again."""
+    refusal = (calls[-1]["error"] or "") if calls else ""
+    if error.fault in (Fault.CRASH, Fault.REJECTED) and refusal.startswith("HTTP 400:"):
+        error.fault = Fault.REJECTED
+        error.message = f"its call to {calls[-1]['model']} got {clipped(refusal, _REFUSAL_CHARS)} Then: {error.message}"
 
 
 def _seen(recording: Recording, route: Route) -> dict[str, Any]:
