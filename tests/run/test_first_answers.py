@@ -51,6 +51,14 @@ def test_a_mistake_ends_the_command_early_and_the_fix_works(server, name, mistak
     assert len(server.answered) >= before + 40
 
 
+def test_a_refused_key_is_named_by_its_variable(server, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "made-up-0123456789")
+    server.handler, agent = lambda request: Fail(401, "no"), router.agent(server.url)
+    del agent["model"]["api_key"]
+    with pytest.raises(EvaltuneError, match="check ANTHROPIC_API_KEY, in the environment"):
+        evaltune.evaluate(router.write_project(Path(), agent, 4), workers=0)
+
+
 def test_the_mistake_is_found_again_for_free_and_no_proposer_is_called(server):
     server.handler = lambda request: Say("The ticket", "length")
     for _ in range(2):

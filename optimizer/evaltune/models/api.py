@@ -94,6 +94,15 @@ class ModelApi(Service):
         variable = PROVIDERS[self.provider].key_variables[0]
         return InputError(f"No key for {self.name}. Export {variable}, add it to .env, or set `api_key`.")
 
+    def with_key_source(self, error: CallError) -> CallError:
+        """Advice to check `api_key` is of no use where none is written."""
+        if self.api_key or error.fault != Fault.FATAL:
+            return error
+        info = PROVIDERS[self.provider]
+        sources = [*info.key_variables, *["the cloud's credentials"] * bool(info.account_variables)]
+        advice = f"No `api_key` is written, so check {' or '.join(sources)}, in the environment and in .env."
+        return CallError(error.fault, error.message.replace("Check `api_key`.", advice, 1))
+
     def request_headers(self, context: WorkerContext) -> dict[str, str]:
         headers = {}
         for name, written in self.headers:

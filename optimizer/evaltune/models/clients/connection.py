@@ -50,7 +50,7 @@ class ChatConnection:
             request = adapted(payload, self.client, {**known, **guessed})
             for earlier, first_error in refused:
                 if earlier == request:
-                    raise with_advice(first_error, request)
+                    raise self.client.api.with_key_source(with_advice(first_error, request))
             exchange = Exchange(self.client.api.extra_body(payload), dry)
             response = await self._call_library(request, exchange)
             if not (error := exchange.error if exchange.request else _unsent_error(response, request)):

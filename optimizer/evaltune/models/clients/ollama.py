@@ -149,7 +149,7 @@ class OllamaConnection:
             return CallError(Fault.REJECTED, f"{advice} {message}")
         if error.fault == Fault.UNAVAILABLE and "HTTP " not in message:
             return CallError(error.fault, f"{message}. Is `ollama serve` running there?")
-        return error
+        return self._api.with_key_source(error)
 
 
 def _body(request: Mapping[str, Any]) -> dict[str, Any]:
