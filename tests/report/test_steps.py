@@ -116,6 +116,13 @@ def test_a_run_with_no_lead_shows_the_originals_steps_and_the_page_stays_small(s
     assert (result.folder / "report.html").stat().st_size < 500_000
 
 
+def test_a_run_that_finds_nothing_names_the_calls_that_it_could_not_tune(server):
+    search = {"candidates": [{"steps.route.temperature": 0}], "max_cycles": 1}
+    result = evaltune.optimize(program(steps={"route": STEPS["route"]}, cases=16, search=search), workers=0)
+    others = sum(request.system != ROUTE for request in server.requests)
+    assert f"{others} model calls matched no step" in str(result)
+
+
 def test_a_step_with_no_price_is_unknown_in_the_reports_and_in_compare(server):
     search = {"candidates": [MENDED["candidates"][0] | {"steps.polish.model": "own"}], "max_cycles": 1}
     path = program(steps=STEPS, cases=48, search=search)

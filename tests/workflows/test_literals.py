@@ -54,6 +54,7 @@ FILES = {
     "format": (FILLED, "p.txt", "Sort the {t} ticket.\r\nBe brief.", 'Path("p.txt").read_text().format(t=topic)'),
     "jinja": (FILLED, "p.j2", "Sort the {% if t %}{{ t }}{% endif %} ticket.\nBe brief.\n",
               '__import__("jinja2").Template(Path("p.j2").read_text()).render(t=topic)'),
+    "text beside a chain": (PLAIN, "p.md", PLAIN, 'open("p.md").read() if client else PromptTemplate.from_template(a)'),
     "mark sent": ("\ufeff" + FILLED, "p.md", "\ufeffSort the {t} ticket.\r\nBe brief.",
                   'Path("p.md").read_text("utf-8").format(t=topic)'),
     "mark dropped": (PLAIN, "p.md", "\ufeff" + PLAIN, 'Path("p.md").read_text("utf-8-sig")'),

@@ -5,7 +5,7 @@ from typing import Any
 from evaltune.gateway.accounts import billing_warnings
 from evaltune.gateway.ledger import Ledger
 from evaltune.models.calls import Bill
-from evaltune.report.steps import OTHER_STEPS
+from evaltune.report.wording import OTHER_STEPS
 
 
 def spending(ledger: Ledger) -> dict[str, Any]:

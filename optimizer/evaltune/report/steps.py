@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 from evaltune.agents.answer import Step
 from evaltune.errors import counted
 from evaltune.metrics.scored import Scored
-from evaltune.report.wording import dollars, step_of
+from evaltune.report.wording import OTHER_STEPS, dollars, step_of
 
 Row = dict[str, Any]
 
-# The calls of a program whose prompt matches none of its steps.
-OTHER_STEPS = "(other)"
 # Of a program that loops, the page shows the first calls and the last.
 _MOST_CALLS = 24
 # The characters of all steps on a page, and the most that one text takes of them.

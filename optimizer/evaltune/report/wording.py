@@ -8,6 +8,8 @@ from typing import Any
 
 from evaltune.errors import counted
 
+# The calls of a program whose prompt matches none of its steps.
+OTHER_STEPS = "(other)"
 OUTCOMES = {
     "lead": "new lead",
     "closer": "closer",
@@ -285,6 +287,14 @@ def _cautions(summary: Mapping[str, Any]) -> list[str]:
         found.append(
             f"{counted(seen, 'earlier run has', 'earlier runs have')} seen some of these held-out cases. "
             "Each such run is one more chance of luck."
+        )
+    by_step = summary["cost_by"].get("step", {})
+    others = by_step.get(OTHER_STEPS) if len(by_step) > 1 else None
+    # Embeddings have no prompt to tune, and no output.
+    if summary["verdict"] != "improved" and others and others["tokens"]["output"]:
+        found.append(
+            f"{counted(others['calls'], 'model call')} matched no step, and could not be tuned. "
+            "To tune such a prompt, add it under `steps` and `axes`."
         )
     if lost := all_calls(summary["unconfirmed"]):
         found.append(f"The worst-case price counts for {counted(lost, 'call')} that crashed or got no reply.")

@@ -44,8 +44,8 @@ class StepCheck:
             f"{self._file.source}: steps.{name}: the program's prompt no longer matches this step.\n"
             f"  The agent file has: {expected!r}\n"
             f"  The program sends:  {sent!r}\n"
-            "If the prompt was edited, run `evaltune init --discover` again, or copy it into the step. If this part "
-            "varies, write {{a_name}} in its place. If it is another step, add it under `steps`."
+            "If the prompt was edited, copy it into the step, or run `evaltune init --discover` for a new folder. If "
+            "this part varies, write {{a_name}} in its place. If it is another step, add it under `steps`."
         )
 
 

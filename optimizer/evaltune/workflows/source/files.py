@@ -22,7 +22,7 @@ from evaltune.spec.project_files import project_files
 from evaltune.workflows.source import data, javascript, python
 from evaltune.workflows.source.literal import Literal, has_reserved
 from evaltune.workflows.source.readings import CHANGE, SIGNS, Reading
-from evaltune.workflows.source.uses import formatted, uses
+from evaltune.workflows.source.uses import Use, file_uses, formatted, uses
 
 _LANGUAGES = {
     "python": ".py",
@@ -145,7 +145,7 @@ class Sources:
 
     def likely(self, file: SourceFile, literal: Literal, readings: list[Reading], *, is_whole: bool) -> list[Reading]:
         """Those of `readings` that the code may give the literal."""
-        found = uses(literal.node, self._modules_with) if file.language == "python" else {None}
+        found = self._uses(file, literal)
         if None in found and self._is_changed(file, literal):
             return []
         shown = self._signs | ({"bom", "newlines"} if file.language == "text" else set())
@@ -159,6 +159,16 @@ class Sources:
         # A library may have stripped it, or filled it in.
         syntaxes = {"plain", *shown, *(name for use in found for name in use or ())}
         return [each for each in readings if each.syntax in syntaxes] or readings
+
+    def _uses(self, file: SourceFile, literal: Literal) -> set[Use]:
+        if file.language == "python":
+            return uses(literal.node, self._modules_with)
+        if file.language != "text" or sum(path.name == file.path.name for path in self.files) > 1:
+            return {None}
+        # How the file is opened decides whether its line ends and its byte-order mark are sent.
+        openings = (), ("bom",), ("newlines",), ("bom", "newlines")
+        found = file_uses(file.path.name, self._modules_with)
+        return {None if use is None else use.union(opening) for use in found for opening in openings}
 
     def _is_changed(self, file: SourceFile, literal: Literal) -> bool:
         """For a text that cannot be followed: whether a change comes right after it, its variable, key or file."""

@@ -19,11 +19,15 @@ _FUNCTIONS = {"dedent": "dedent", "cleandoc": "cleandoc"}
 # LangChain's, which take the text for a format string.
 _PROMPT_TEMPLATES = ("from_messages", "from_template", "PromptTemplate", "ChatPromptTemplate")
 # These send or hold a text as it is.
-_SENDERS = ("create", "stream", "parse", "generate_content", "generate_content_stream", "GenerateContentConfig")
+_SENDERS = (
+    *("create", "stream", "parse", "invoke", "ainvoke", "astream"),
+    *("generate_content", "generate_content_stream", "GenerateContentConfig"),
+)
 _MESSAGES = ("SystemMessage", "HumanMessage")
 # Under these keywords, they take a text as it is, or strip it.
 _AGENTS = ("Agent", "create_agent")
 _KEYWORDS = ("instructions", "system_prompt", "system_instruction", "system")
+_OPENERS = ("open", "Path", "join")
 _IGNORED = ("print", "len", "debug", "info", "warning")
 _PASSING = ast.IfExp | ast.BoolOp | ast.FormattedValue | ast.JoinedStr | ast.List | ast.Tuple | ast.Dict | ast.keyword
 _LOOKUPS = ("getattr(", "globals(", "locals(", "vars(", "__dict__", "getmembers(")
@@ -33,6 +37,20 @@ _MOST_HOPS = 40
 def uses(node: ast.AST, modules_with: Callable[[str], Iterator[ast.Module]]) -> set[Use]:
     """`modules_with` gives the project's modules that mention a name. Empty for a text that is never sent."""
     return set(_Follower(modules_with).follow(node, frozenset()))
+
+
+def file_uses(name: str, modules_with: Callable[[str], Iterator[ast.Module]]) -> set[Use]:
+    """Of a file's text, from each place that names the file, as in `(HERE / "a.md").read_text()`."""
+    found: set[Use] = set()
+    for node in (node for tree in modules_with(name) for node in ast.walk(tree)):
+        if isinstance(node, ast.Constant) and PurePosixPath(str(node.value)).name == name:
+            path: ast.AST = node
+            while (
+                isinstance(parent := parent_of(path), ast.BinOp) or name_of(getattr(parent, "func", node)) in _OPENERS
+            ):
+                path = parent
+            found |= uses(parent_of(parent), modules_with) if name_of(parent) in ("read", "read_text") else {None}
+    return found or {None}
 
 
 def formatted(tree: ast.Module) -> Iterator[set[str] | None]:
