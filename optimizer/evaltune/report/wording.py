@@ -288,7 +288,7 @@ def _cautions(summary: Mapping[str, Any]) -> list[str]:
             f"{counted(seen, 'earlier run has', 'earlier runs have')} seen some of these held-out cases. "
             "Each such run is one more chance of luck."
         )
-    by_step = summary["cost_by"].get("step", {})
+    by_step = summary.get("cost_by", {}).get("step", {})
     others = by_step.get(OTHER_STEPS) if len(by_step) > 1 else None
     # Embeddings have no prompt to tune, and no output.
     if summary["verdict"] != "improved" and others and others["tokens"]["output"]:
