@@ -8,8 +8,8 @@ from typing import Any
 from evaltune.models import local
 from evaltune.models.calls import Connection, WorkerContext
 from evaltune.models.chat import Prompt
-from evaltune.models.ollama_api import SlowApi
 from evaltune.models.schemas import labels_of
+from evaltune.models.slow_api import SlowApi
 from evaltune.spec.identity import digest
 from evaltune.spec.schema.model import ModelSpec
 

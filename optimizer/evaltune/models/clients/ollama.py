@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 import openai
@@ -60,7 +59,8 @@ class OllamaConnection:
             except CallError as error:
                 if _NO_MODEL.search(error.message) or not _NO_ROUTE.search(error.message) or self._invalid.answered:
                     raise self._with_advice(error) from None
-            chat: Any = import_module("evaltune.models.clients.openai")
+            from evaltune.models.clients import openai as chat
+
             self._compatible = self._compatible or await chat.connect(self._api, self._context)
         return await self._compatible.send(request, attempt)
 
@@ -79,10 +79,9 @@ class OllamaConnection:
         if (likely := _likely_tokens(body)) > (size or OLLAMA_CONTEXTS[0]):
             size = _round_up(likely)
         while True:
+            sized = merged(body, {"options": {"num_ctx": size}}) if size else body
             try:
-                value = self._read(
-                    request, await self._post(merged(body, {"options": {"num_ctx": size} if size else {}}))
-                )
+                value = self._read(request, await self._post(sized))
                 break
             except CallError as error:
                 # A refusal comes before any work. Ollama itself holds the size to the model's limit.
@@ -93,9 +92,7 @@ class OllamaConnection:
         used = sum(value["usage"])
         if value["stop"] == "length" and value["usage"][-1] < request["max_tokens"] and used >= size:
             self._needed = _round_up(used + request["max_tokens"])
-            raise CallError(
-                Fault.CUT, "its context filled up during the answer. The next try gets a larger one", value=value
-            )
+            raise CallError(Fault.CUT, "its context filled up. The next try gets a larger one", value=value)
         return value
 
     async def _post(self, body: Mapping[str, Any]) -> bytes:
