@@ -14,6 +14,7 @@ from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.step_templates import filled
 from evaltune.workflows.source.files import Sources
 from evaltune.workflows.source.places import NotWritableError
+from evaltune.workflows.source.settings import Setting, write_setting
 from evaltune.workflows.source.texts import StepTexts
 
 PLAIN, FILLED = "Sort the ticket.\nBe brief.", "Sort the {{topic}} ticket.\nBe brief."
@@ -280,3 +281,22 @@ def test_a_preamble_is_not_changed_for_one_of_its_steps():
     put({"app.py": f"p = {LONG!r}" + SEND.format("p + extra")})
     with pytest.raises(NotWritableError, match="also part of the step other"):
         rewrite(f"{LONG} Be kind.", "Work. Be kind.", other=f"{LONG} Be quick.")
+
+
+@pytest.mark.parametrize(
+    ("line", "is_written"),
+    [
+        ("llm = ChatOpenAI(model='dear')", True),
+        ("llm = init_chat_model('openai:dear')", True),
+        ("MODEL = 'dear'\nllm = Client(model=MODEL)", True),
+        ("OLD_MODEL = 'dear'", False),
+        ("encoder = tiktoken.encoding_for_model('dear')", False),
+        ("print(price('dear'))", False),
+    ],
+)
+def test_a_models_name_is_changed_only_where_a_call_gets_it(line, is_written):
+    put({"app.py": line})
+    sources = Sources(AgentFile.of({"name": "a", "target": {"python": "app.py:answer"}}))
+    with contextlib.nullcontext() if is_written else pytest.raises(NotWritableError, match="that a model call gets it"):
+        edited, _ = write_setting(sources, "model", "own", {"own": Setting("dear", "cheap", ())})
+        assert edited.text == line.replace("dear", "cheap")

@@ -145,7 +145,7 @@ class Sources:
 
     def likely(self, file: SourceFile, literal: Literal, readings: list[Reading], *, is_whole: bool) -> list[Reading]:
         """Those of `readings` that the code may give the literal."""
-        found = self._uses(file, literal)
+        found = self.uses(file, literal)
         if None in found and self._is_changed(file, literal):
             return []
         shown = self._signs | ({"bom", "newlines"} if file.language == "text" else set())
@@ -160,7 +160,7 @@ class Sources:
         syntaxes = {"plain", *shown, *(name for use in found for name in use or ())}
         return [each for each in readings if each.syntax in syntaxes] or readings
 
-    def _uses(self, file: SourceFile, literal: Literal) -> set[Use]:
+    def uses(self, file: SourceFile, literal: Literal) -> set[Use]:
         if file.language == "python":
             return uses(literal.node, self._modules_with)
         if file.language != "text" or sum(path.name == file.path.name for path in self.files) > 1:

@@ -10,6 +10,10 @@ from evaltune.workflows.source.places import NotWritableError, Place
 
 _NAMES = {"model": re.compile("model|llm|deployment", re.I), "temperature": re.compile(r"temp(erature|\b|_)", re.I)}
 
+# What takes a model's name to call it, and what takes one for another reason.
+_CLIENT = re.compile("model|llm|chat|agent|openai|anthropic|google|gemini", re.I)
+_NO_CLIENT = re.compile(r"encod|token|pric|cost|print|\blog", re.I)
+
 
 class Setting(NamedTuple):
     """Of one step. A value is None where it is not known."""
@@ -57,12 +61,23 @@ def write_setting(sources: Sources, key: str, step: str, steps: Mapping[str, Set
         raise NotWritableError(f"the value at {place} may also serve {', '.join(others)}. Give this step its own")
     if place.literal.is_default:
         raise NotWritableError(f"the value at {place} is a default or one of several, so another may be in effect")
+    if not (place.steps or _is_for_a_call(sources, place)):
+        raise NotWritableError(f"the value stands at {place}, but the code does not show that a model call gets it")
     if not sources.was_read(place.file.path):
         raise NotWritableError(f"the value stands at {place}, but the program was not seen to read that file")
     value = str(place.literal.value).removesuffix(old) + new if key == "model" else new
     if not (edited := place.file.with_value(place.literal, value)):
         raise NotWritableError(f"the new value cannot be written at {place}")
     return edited, users
+
+
+def _is_for_a_call(sources: Sources, place: _Found) -> bool:
+    file, literal, _ = place
+    start, end = literal.scopes[0] if literal.scopes else (0, 0)
+    if not file.text.endswith(")", start, end):
+        return bool(sources.uses(file, literal))
+    callee = file.text[start : literal.start].partition("(")[0]
+    return bool(literal.key or _CLIENT.search(callee)) and not _NO_CLIENT.search(callee)
 
 
 def _literals(sources: Sources, key: str, value: Any) -> Iterator[tuple[SourceFile, Literal]]:
