@@ -1,7 +1,7 @@
 """A step's prompt as fixed text with `{{name}}` wherever the program fills something in."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 _VARIABLE = re.compile(r"\{\{([A-Za-z_]\w*)\}\}")
 
@@ -15,21 +15,28 @@ def variables(template: str) -> list[str]:
     return _VARIABLE.findall(template)
 
 
-def values_in(text: str, template: str) -> dict[str, str] | None:
-    """What each variable holds in `text`, or None if the template does not match. Takes linear time."""
-    (first, *rest), names = fixed_parts(template), variables(template)
-    if not names:
-        return {} if text == template else None
-    start, end = len(first), len(text) - len(rest[-1])
-    if start > end or not (text.startswith(first) and text.endswith(rest[-1])):
+def between(parts: Sequence[str], text: str) -> list[str] | None:
+    """What stands between the fixed `parts` in `text`, or None if it is not made of them. Takes linear time."""
+    if len(parts) == 1:
+        return [] if text == parts[0] else None
+    start, end = len(parts[0]), len(text) - len(parts[-1])
+    if start > end or not (text.startswith(parts[0]) and text.endswith(parts[-1])):
         return None
-    values: dict[str, str] = {}
-    for number, (name, part) in enumerate(zip(names, rest, strict=True), 1):
-        found = end if number == len(names) else text.find(part, start, end)
-        if found < 0 or values.setdefault(name, text[start:found]) != text[start:found]:
+    values = []
+    for part in parts[1:-1]:
+        if (found := text.find(part, start, end)) < 0:
             return None
+        values.append(text[start:found])
         start = found + len(part)
-    return values
+    return [*values, text[start:end]]
+
+
+def values_in(text: str, template: str) -> dict[str, str] | None:
+    """What each variable holds in `text`, or None if the template does not match."""
+    if (found := between(fixed_parts(template), text)) is None:
+        return None
+    values = dict(pairs := list(zip(variables(template), found, strict=True)))
+    return values if all(values[name] == value for name, value in pairs) else None
 
 
 def filled(template: str, values: Mapping[str, str]) -> str:

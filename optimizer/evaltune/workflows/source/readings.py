@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import regex
 
 from evaltune.spec.files import normalize_newlines
+from evaltune.spec.step_templates import between
 from evaltune.workflows.source.literal import MARK
 
 
@@ -26,18 +27,7 @@ class Template(NamedTuple):
 
     def values_in(self, text: str) -> list[str] | None:
         """What each field holds in `text`, or None if that is no filling of this template."""
-        if not self.fields:
-            return [] if text == self.parts[0] else None
-        start, end = len(self.parts[0]), len(text) - len(self.parts[-1])
-        if start > end or not (text.startswith(self.parts[0]) and text.endswith(self.parts[-1])):
-            return None
-        values = []
-        for part in self.parts[1:-1]:
-            if (found := text.find(part, start, end)) < 0:
-                return None
-            values.append(text[start:found])
-            start = found + len(part)
-        return [*values, text[start:end]]
+        return between(self.parts, text)
 
     def within_others(self) -> "Template":
         """With an unnamed field for whatever stands before it, and one for whatever follows."""
