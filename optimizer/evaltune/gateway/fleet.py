@@ -60,6 +60,7 @@ class Fleet:
         self.named: dict[str, Service] = {}
         self.names: dict[Service, str] = {}
         self._limits: dict[str, Limits] = {}
+        self._add_to_sharing: Callable[[Service], None] | None = None
         self.number_services()
         self._handlers: dict[int, Serve] = {FLEET: self._later_services}
         self._handler_numbers = itertools.count(FLEET + 1)
@@ -114,6 +115,7 @@ class Fleet:
         self.named.setdefault(name, service)
         if service.billed:
             self._limits[service.name] = _limits(service, self.execution)
+            self._share_limits(service)
 
     def service(self, number: int) -> Service:
         return self._members[number].service
@@ -212,10 +214,16 @@ class Fleet:
         except ClusterError as error:
             raise InputError(str(error)) from None
         self._resources.push_async_callback(self._pool.aclose)
-        limits = {service: _limits(service, self.execution) for service in self._numbers if service.billed}
-        limited = [service for service, own in limits.items() if own.requests_per_minute or own.tokens_per_minute]
-        if limited and self._pool.remote:
-            await self._resources.enter_async_context(sharing_limits(self._pool, self.limiter, limited, self._notify))
+        if self._pool.remote and self.execution.rate_limits:
+            sharing = sharing_limits(self._pool, self.limiter, self._notify)
+            self._add_to_sharing = await self._resources.enter_async_context(sharing)
+            for service in self._numbers:
+                self._share_limits(service)
+
+    def _share_limits(self, service: Service) -> None:
+        own = _limits(service, self.execution)
+        if self._add_to_sharing and service.billed and (own.requests_per_minute or own.tokens_per_minute):
+            self._add_to_sharing(service)
 
     def _misspelt_models(self) -> Iterator[str]:
         """Such a limit or price would silently not hold. It is no error: it may be meant for another command."""

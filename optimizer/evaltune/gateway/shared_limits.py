@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -17,23 +17,29 @@ from evaltune_cluster.pool import Pool
 _REPORT_SECONDS, _IDLE_SECONDS, _TIMEOUT_SECONDS = 0.5, 2.0, 30.0
 # The limiter takes no share of zero. This one lets a first call through, and the next report raises it.
 _LEAST_SHARE = 1e-4
+_FAILURES_TO_GIVE_UP = 3
 
 
 @asynccontextmanager
 async def sharing_limits(
-    pool: Pool, limiter: Limiter, services: Sequence[Service], notify: Callable[..., None]
-) -> AsyncIterator[None]:
-    """Shares are renewed in the background, so no call waits for the cluster."""
-    lanes: dict[str, str] = {}  # by key hash
+    pool: Pool, limiter: Limiter, notify: Callable[..., None]
+) -> AsyncIterator[Callable[[Service], None]]:
+    """Gives a function that adds a service. Shares are renewed in the background, so no call waits for the cluster."""
+    hashes: dict[Service, str | None] = {}
+    failures = 0
+
+    def add(service: Service) -> None:
+        if failures < _FAILURES_TO_GIVE_UP and all(other.name != service.name for other in hashes):
+            limiter.set_share(service.name, _LEAST_SHARE)
+        hashes[service] = None
 
     async def report(*, ended: bool = False) -> None:
-        if not lanes:
+        for service in [service for service, key in hashes.items() if not key]:
             # Only workers are sure to have the keys. A function of the user's has none, and may not pickle.
-            hashes = [
-                await pool.run(partial(key_hash, service)) if isinstance(service, ModelApi) else key_hash(service)
-                for service in services
-            ]
-            lanes.update(zip(hashes, (service.name for service in services), strict=True))
+            is_model = isinstance(service, ModelApi)
+            hashes[service] = await pool.run(partial(key_hash, service)) if is_model else key_hash(service)
+        if not (lanes := {key: service.name for service, key in hashes.items() if key}):
+            return
         shares = await pool.rate_shares(
             {
                 key: (
@@ -46,27 +52,23 @@ async def sharing_limits(
         for lane in set(lanes.values()):
             limiter.set_share(lane, max(_LEAST_SHARE, min(shares[key] for key in lanes if lanes[key] == lane)))
 
-    def set_all(share: float) -> None:
-        for service in services:
-            limiter.set_share(service.name, share)
-
     async def keep_reporting() -> None:
-        failures = 0
+        nonlocal failures
         while True:
             try:
                 await asyncio.wait_for(report(), _TIMEOUT_SECONDS)
                 failures = 0
             except Exception as error:
-                if (failures := failures + 1) == 3:
+                if (failures := failures + 1) == _FAILURES_TO_GIVE_UP:
                     cause = str(error) or "no answer"
                     notify(f"Cannot share rate limits with other runs ({cause}). Using them in full.", warning=True)
-                    set_all(1)
+                    for service in hashes:
+                        limiter.set_share(service.name, 1)
             await asyncio.sleep(_REPORT_SECONDS)
 
-    set_all(_LEAST_SHARE)
     reporting = asyncio.create_task(keep_reporting())
     try:
-        yield
+        yield add
     finally:
         reporting.cancel()
         with suppress(Exception):  # The share also lapses by itself.

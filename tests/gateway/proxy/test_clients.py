@@ -136,21 +136,29 @@ def run(work):
     JOBS.put((work, future := Future()))
     return future.result()""",
     "another program": """
-run = lambda work: subprocess.run([sys.executable, "-S", __file__, work.args[1]], stdout=-1, text=True).stdout.strip()
+PROGRAM = [sys.executable, "-S", __file__]
+run = lambda work: subprocess.run(args=[*PROGRAM, work.args[1]], stdout=-1, text=True).stdout.strip()
 if __name__ == "__main__":
     print(ask("Echo.", sys.argv[1]))""",
+    "a spawned process": """
+def run(work):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(work)""",
 }
-IMPORTS = "import asyncio, functools, queue, subprocess, sys, threading\nfrom concurrent.futures import *\n"
+IMPORTS = "import asyncio, functools, multiprocessing, queue, subprocess, sys, threading\n"
+IMPORTS += "from concurrent.futures import *\n"
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_no_call_lands_in_another_case(server, way):
     server.handler = lambda request: Say(request.input, delay=0.02)
     code = f"{ASK}{IMPORTS}{WAYS[way]}\nanswer = lambda q: run(functools.partial(ask, 'Echo.', q))"
-    path = program(code, cases=ECHOED, execution={"parallel_test_cases": 3})
+    # Starting a process takes long.
+    cases = ECHOED[:4] if "spawned" in way else ECHOED
+    path = program(code, cases=cases, execution={"parallel_test_cases": 3})
     result = evaluate(path)
     assert result.loss == 0 and result.usd == pytest.approx(server.usd)
-    assert steps_by_answer() == {case["input"]: [case["input"]] for case in ECHOED}
+    assert steps_by_answer() == {case["input"]: [case["input"]] for case in cases}
 
 
 def test_a_function_object_is_recorded_and_works_as_before_afterwards(server):

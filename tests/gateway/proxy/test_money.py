@@ -96,6 +96,14 @@ def answer(question):
         assert result.loss == 0 and result.usd == pytest.approx(server.usd)
 
 
+def test_the_last_of_a_cap_does_not_go_to_answers_that_are_sure_to_be_cut_off(server):
+    server.handler = lambda _: "yes " * 300
+    path = program(one_call(", 'gpt-4o', max_tokens=2000", "[:3]"), cases=4, execution={"parallel_test_cases": 1})
+    with pytest.raises(RunStoppedError, match="max_usd"):
+        evaluate(path, max_usd=0.01)
+    assert evaluate(path, max_usd=1).loss == 0 and len(server.answered) == 4
+
+
 @pytest.mark.parametrize(
     ("model", "key"), [("gpt-4o-mini", "max_tokens"), ("gpt-5-mini", "max_completion_tokens")], ids=["old", "new"]
 )
@@ -144,6 +152,20 @@ def test_a_stated_rate_limit_holds_for_the_programs_model(server):
     server.handler = lambda request: Say(models(request), delay=0.01)
     evaluate(program(cases=8, execution={"rate_limits": {"gpt-4o-mini": {"in_flight": 2}}}))
     assert server.most_in_flight == 2
+
+
+def test_a_model_that_is_first_seen_at_run_time_gets_its_share_of_a_clusters_limit(server, monkeypatch):
+    reports = []
+
+    async def rate_shares(pool, usage):
+        reports.append(([state for state, _ in usage.values()], len(server.requests)))
+        return dict.fromkeys(usage, 1.0 if len(reports) > 1 else 0.0)
+
+    monkeypatch.setattr("evaltune_cluster.start._InProcess.remote", True)
+    monkeypatch.setattr("evaltune_cluster.start._InProcess.rate_shares", rate_shares, raising=False)
+    evaluate(program(cases=1, execution={"rate_limits": {"gpt-4o-mini": {"requests_per_minute": 6000}}}))
+    # With no share, only the first of its three calls goes.
+    assert (reports[1], reports[-1]) == ((["busy"], 1), (["ended"], 3))
 
 
 def test_one_slot_is_enough_for_a_case_and_its_calls(server):
@@ -203,6 +225,49 @@ def test_a_price_that_the_program_states_under_a_ceiling_counts_where_it_is_high
     code = ASK + "\nanswer = lambda q: {'output': ask('Say it.', q), 'usage': {'usd': 0.01 * int(q)}}"
     result = evaluate(program(code, cases=2, target={"cost_max": 0.1}, budget={"max_usd": 1}))
     assert result.usd == pytest.approx(0.01 + server.usd / 2)
+
+
+def test_tokens_that_the_program_reports_beyond_those_seen_count_under_a_ceiling(server):
+    server.handler = lambda _: "yes"
+    code = ASK + "\nanswer = lambda q: {'output': ask('Say it.', q), 'usage': {'input_tokens': 100_000}}"
+    model = {"provider": "openai", "name": "gpt-4o-mini"}
+    result = evaluate(program(code, cases=2, model=model, target={"cost_max": 0.1}, budget={"max_usd": 1}))
+    assert result.usd == pytest.approx(2 * 0.015)
+
+
+def test_a_program_that_states_its_price_needs_none_for_its_model_to_compare_costs(server):
+    server.models["house"], server.handler = "gpt-4o", lambda _: "yes"
+    code = ASK + "\nanswer = lambda q: {'output': ask('Say it.', q, 'house'), 'usage': {'usd': 0.01}}"
+    search = {"goal": "cost", "tolerance": 0.05}
+    assert evaluate(program(code, cases=2, search=search)).usd == pytest.approx(0.02)
+    with pytest.raises(InputError, match=r"calls 'house' at .*for which no price is known"):
+        evaluate(program(one_call(", 'house'"), search=search))
+
+
+def test_a_conversation_that_the_provider_holds_is_reserved_for():
+    async def respond(request):
+        body = await request.json()
+        tokens = 30_000 if "previous_response_id" in body or len(body["input"]) > 100 else 1
+        billed.append(tokens * 2.5e-6)
+        usage = {"input_tokens": tokens, "output_tokens": 0}
+        return web.json_response({"id": f"resp_{len(billed)}", "model": "gpt-4o", "output": [], "usage": usage})
+
+    def calling(*lines):
+        code = f"""import json, urllib.request
+def ask(text, **more):
+    body = json.dumps({{"model": "gpt-4o", "input": text, "max_output_tokens": 16, **more}}).encode()
+    return json.load(urllib.request.urlopen({server.url!r} + "/held/responses", body))["id"]
+def answer(question):
+    return {" and ".join(lines)}"""
+        return program(code, cases=1)
+
+    billed = []
+    with ProviderServer(routes=[web.post("/held/responses", respond)]) as server:
+        with pytest.raises(RunStoppedError, match="max_usd"):
+            evaluate(calling("ask('Hi')", "ask('More', previous_response_id='resp_of_yesterday')"), max_usd=0.05)
+        assert sum(billed) < 0.05
+        result = evaluate(calling("ask('More', previous_response_id=ask('x' * 30_000))"), max_usd=0.16)
+        assert result.usd == pytest.approx(0.15)
 
 
 def test_a_case_that_needs_no_model_is_free(server):

@@ -48,13 +48,9 @@ class CostCheck:
                 )
 
     def require_price(self, model: RecordedApi, pricing: Pricing) -> None:
-        if not model.tariff and pricing.usd_max is None and self._catalog.needs_prices:
-            raise UnknownPriceError(
-                f"{self._source}: your program calls '{model.name}' at {model.address.host}, for which no price is "
-                "known, so dollars cannot be counted. Give one under evaluations.optimizer.budget.prices, in dollars "
-                f"for a million tokens:\n  prices: {{{model.name}: {{input: 1.0, output: 5.0}}}}",
-                model.name,
-            )
+        """Before a call. Where no cap is at stake, the program's answer may yet state its price."""
+        if not model.tariff and pricing.usd_max is None and "max_usd" in self._caps:
+            raise self._unknown_price(model)
 
     def is_bounded(self, pricing: Pricing, value: Mapping[str, Any]) -> bool:
         """Whether calls may go side by side without putting a cap at risk."""
@@ -74,11 +70,24 @@ class CostCheck:
                     "`usage: {usd: ...}`, or token counts together with a `model` block that has a price."
                 )
             self._unpriced |= not priced
+        if not priced and self._catalog.needs_prices:
+            for model in map(pricing.model_of, value.get("calls", ())):
+                if not model.tariff:
+                    raise self._unknown_price(model)
         self._maybe_unpriced |= not priced
         unpriced = self._catalog.unpriced
         unpriced.update(() if priced else pricing.unpriced(value))
-        (unpriced.add if self._unpriced or (self._maybe_unpriced and not self._has_seen_calls) else unpriced.discard)(
-            name
+        if self._unpriced or (self._maybe_unpriced and not self._has_seen_calls):
+            unpriced.add(name)
+        else:
+            unpriced.discard(name)
+
+    def _unknown_price(self, model: RecordedApi) -> UnknownPriceError:
+        return UnknownPriceError(
+            f"{self._source}: your program calls '{model.name}' at {model.address.host}, for which no price is "
+            "known, so dollars cannot be counted. Give one under evaluations.optimizer.budget.prices, in dollars "
+            f"for a million tokens:\n  prices: {{{model.name}: {{input: 1.0, output: 5.0}}}}",
+            model.name,
         )
 
     def _why_hidden(self, value: Mapping[str, Any], *, seen: bool) -> str | None:

@@ -27,13 +27,15 @@ class Pricing:
         """Beside its recorded calls, each of which has a charge of its own."""
         if not (calls := recorded_calls(value)):
             return self._whole_bill(value)
-        # A program that states a ceiling and its own price may also pay for other things than models.
-        states_price = self.usd_max is not None and value.get("usd") is not None
-        if not (states_price or value["unseen"] or self.unpriced(value)):
+        # A program that states a ceiling, and its own price or more tokens, may also pay for what was not seen.
+        has_ceiling = self.usd_max is not None or self.tokens_max is not None
+        if not (has_ceiling or value["unseen"] or self.unpriced(value)):
             return Bill(calls=1)
         whole, seen = self._whole_bill(value), reduce(Bill.plus, map(self.bill_of, calls), FREE)
-        usd = max(0.0, whole.usd - seen.list_usd)
-        return Bill(1, Usage(input=max(0, whole.tokens - seen.tokens) * bool(value["unseen"])), usd, usd)
+        hidden = value["unseen"] or (has_ceiling and sum(value.get("tokens") or ()) > seen.tokens)
+        states_price = self.usd_max is not None and value.get("usd") is not None
+        usd = max(0.0, whole.usd - seen.list_usd) if hidden or states_price or self.unpriced(value) else 0.0
+        return Bill(1, Usage(input=max(0, whole.tokens - seen.tokens) if hidden else 0), usd, usd)
 
     def bill_of(self, call: Mapping[str, Any]) -> Bill:
         return self.model_of(call).bill(call.get("metering", {}))

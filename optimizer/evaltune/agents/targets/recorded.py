@@ -63,11 +63,15 @@ class RecordedConnection:
             try:
                 value = await self._inner.send({**own, ROUTE: route}, attempt)
             except CallError as error:
-                # The steps show the Critic what led to a crash.
-                error.value = _seen(recording, route) if recording.calls else {}
                 _blame_refusal(error, recording.calls)
-                raise
-        return value | _seen(recording, route)
+                failure = _disturbance(recording) or error
+            else:
+                if not (disturbance := _disturbance(recording)):
+                    return value | _seen(recording, route)
+                failure = disturbance
+        # The steps show the Critic what led to a crash.
+        failure.value = _seen(recording, route) if recording.calls else {}
+        raise failure
 
     def _shortened(self, text: str) -> str:
         """Keys are masked first, because half of one would no longer be recognized."""
@@ -85,6 +89,19 @@ def _blame_refusal(error: CallError, calls: Sequence[Mapping[str, Any]]) -> None
     if error.fault in (Fault.CRASH, Fault.REJECTED) and refusal.startswith("HTTP 400:"):
         error.fault = Fault.REJECTED
         error.message = f"its call to {calls[-1]['model']} got {clipped(refusal, _REFUSAL_CHARS)} Then: {error.message}"
+
+
+def _disturbance(recording: Recording) -> CallError | None:
+    """Set if the program may have answered otherwise without the gateway, so that its answer must not be scored."""
+    if recording.had_late_call:
+        return CallError(
+            Fault.FATAL,
+            "it calls a model from a process that an earlier case started, so the call cannot be tied to its case. "
+            "Use threads or a process for each case, or set `record: false` and a `cost_max` under `target`.",
+        )
+    if recording.given_up:
+        return CallError(Fault.INTERRUPTED, "it timed out on a model call that had to wait. Give its client more time")
+    return None
 
 
 def _seen(recording: Recording, route: Route) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from evaltune.gateway.fleet import Fleet
 from evaltune.gateway.pending import PendingCall, Scope
 from evaltune.gateway.proxy.recorded_api import CUT_AT, FIRST_LIMIT, Address, RecordedApi
 from evaltune.gateway.proxy.recording import NestedRequest
-from evaltune.models.calls import Call, Reply
+from evaltune.models.calls import UNMETERED, Call, Reply
 
 # Gives the reply and its key.
 Submit = Callable[[Call, Scope, Hashable], Awaitable[tuple[Reply, str]]]
@@ -36,6 +36,8 @@ class NestedCalls:
         self._fleet, self._submit, self._budget = fleet, submit, budget
         # By address and step: the limit that its answers have last needed.
         self._limits: dict[Hashable, int] = {}
+        # Likewise the tokens of its last answer. A lower limit would only pay for one that is cut off.
+        self._lengths: dict[Hashable, int] = {}
 
     async def serve(self, outer: PendingCall, request: NestedRequest, worker: Hashable) -> tuple[Reply, str] | None:
         """Once one has met a cap, the program gets no more answers, and what it makes of that is dropped."""
@@ -53,15 +55,17 @@ class NestedCalls:
         self._fleet.add_nested(service, outer.call.service)
         # A health check belongs to no rollout, and finds the answers of a first pass.
         scope = outer.scope if outer.key else replace(outer.scope, salt=(None, 0))
-        own, lowest = payload["own_limit"], max(_LOWEST_LIMIT, payload["lowest_limit"])
+        own, step = payload["own_limit"], (request.address, request.step)
+        lowest = max(_LOWEST_LIMIT, payload["lowest_limit"])
         # Two cases never share a sample, because the gate counts them as independent.
         case = None if service.deterministic or request.at_import else target.case_of(outer.call.payload)
         limit = own
         if needs_limit := self._needs_limit(service, payload):
-            limit = own or self._limits.get((request.address, request.step), FIRST_LIMIT)
+            limit = own or self._limits.get(step, FIRST_LIMIT)
         cut: tuple[Reply, str] | None = None
         for attempt in range(32):
-            lower = [limit >> n for n in range(1, limit.bit_length()) if limit >> n >= lowest] if needs_limit else []
+            least = max(lowest, self._lengths.get(step, 0))
+            lower = [limit >> n for n in range(1, limit.bit_length()) if limit >> n >= least] if needs_limit else []
             call = Call(
                 service,
                 {**payload, "limit": limit},
@@ -82,7 +86,9 @@ class NestedCalls:
                 limit //= _GROWTH
             else:
                 if limit != own and attempt:
-                    self._limits[request.address, request.step] = limit
+                    self._limits[step] = limit
+                if payload["choices"] and not (reply.failure or UNMETERED in reply.value):
+                    self._lengths[step] = reply.bill.usage.output // payload["choices"]
                 break
         return answered
 

@@ -4,22 +4,23 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
-from evaltune.gateway.proxy.upstream import Upstream
+from evaltune.gateway.proxy.upstream import Destination, Upstream, UpstreamReply
 from evaltune.models.calls import FREE, UNMETERED, Bill, CallError, Connection, Fault, Service, Usage, WorkerContext
 from evaltune.models.http_faults import status_error
 from evaltune.models.own_servers import server_notes
 from evaltune.models.prices import Tariff
 from evaltune.models.wire import FORMATS
 from evaltune.models.wire.wire_format import Body, WireFormat, as_json
-from evaltune.spec.paths import Location, value_at, with_value
+from evaltune.spec.paths import value_at, with_value
 
 # In a stored reply: the limit, set by the gateway and not by the program, at which it was cut off.
 CUT_AT = "cut_at"
 # What a request with no limit on its output is first given, when a cap needs one. Every model takes it.
 FIRST_LIMIT = 4096
+# Keys that the gateway may add to a request of Chat Completions, and on which servers differ.
+_NEWER_LIMIT, _STREAM_OPTIONS = "max_completion_tokens", "stream_options"
 _UNEXPECTED_SHAPE = (LookupError, TypeError, AttributeError)
 
 
@@ -89,66 +90,83 @@ class _Forwarder:
     address: Address
     wire: WireFormat
     upstream: Upstream
-    # Chat Completions has two keys for the limit. Set once a server has asked for the newer one.
-    _wants_newer_key: bool = field(default=False, init=False)
+    # Which of those keys the server has complained of: it wants the first, or does not take the second.
+    _complaints: set[str] = field(default_factory=set, init=False)
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
-        if not (destination := self.upstream.destination(self.address, payload["ticket"])):
-            raise CallError(Fault.UNAVAILABLE, "the worker that had this call's key was lost")
-        request, lowered = payload["request"], payload["limit"] != payload["own_limit"]
-        if lowered:
-            request = as_json(self._limited(json.loads(request), payload["limit"]))
-        reply = await self.upstream.send("POST", destination, request.encode(errors="backslashreplace"))
-        text = reply.body.decode(errors="replace")
-        if reply.status != 200:
-            if lowered and "max_completion_tokens" in text and "max_completion_tokens" not in request:
-                self._wants_newer_key = True
-                raise CallError(Fault.UNAVAILABLE, "it takes max_completion_tokens, not max_tokens")
-            raise self._refusal(reply.status, destination.without_keys(text), reply.headers, request)
-        try:
-            whole = self.wire.parsed(text)
-            if error := self.wire.error(whole):
-                raise CallError(Fault.ERROR_REPLY, f"HTTP 500: {as_json({'error': error})}")
-        except (ValueError, *_UNEXPECTED_SHAPE):
-            raise CallError(Fault.CUT, f"the reply is not a whole answer: {text[-200:]!r}") from None
-        value = {"body": text, "type": reply.headers.get("content-type", "application/json")}
-        return value | self._read(whole, payload, lowered=lowered) | server_notes(whole, self._texts(request))
+        with self.upstream.sending(self.address, payload["ticket"]) as destination:
+            while True:
+                request, guesses = self._request(payload)
+                reply = await self.upstream.send("POST", destination, request.encode(errors="backslashreplace"))
+                wrong = {key for key in guesses if reply.status in (400, 422) and key.encode() in reply.body}
+                if not wrong:
+                    return self._value(reply, destination, payload, strips_usage=_STREAM_OPTIONS in guesses)
+                self._complaints |= wrong
 
     async def aclose(self) -> None:
         """The worker closes the session that all forwarders share."""
 
+    def _request(self, payload: Mapping[str, Any]) -> tuple[str, set[str]]:
+        """As it is sent, and the complaints that would change it."""
+        request, lowered, guesses = payload["request"], payload["limit"] != payload["own_limit"], set[str]()
+        if not (lowered or '"stream": true' in request):
+            return request, guesses
+        body: Body = json.loads(request)
+        if lowered:
+            keys = self.wire.limit_keys(body)
+            if not (places := [at for at in keys if value_at(body, at)]):
+                # Some servers ignore the newer key, and then nothing bounds the cost. Those that want it say so.
+                places = [keys[-1 if _NEWER_LIMIT in self._complaints else 0]]
+                guesses |= {_NEWER_LIMIT} - self._complaints
+            for at in places:
+                body = with_value(body, at, payload["limit"])
+        if _STREAM_OPTIONS not in self._complaints and (metered := self.wire.with_usage(body)) is not body:
+            return as_json(metered), {*guesses, _STREAM_OPTIONS}
+        return as_json(body), guesses
+
+    def _value(
+        self, reply: UpstreamReply, destination: Destination, payload: Mapping[str, Any], *, strips_usage: bool
+    ) -> dict[str, Any]:
+        text = reply.body.decode(errors="replace")
+        if reply.status != 200:
+            raise self._refusal(reply.status, destination.without_keys(text), reply.headers, payload["request"])
+        try:
+            whole = self.wire.parsed(text)
+            if error := self.wire.error(whole):
+                raise CallError(Fault.ERROR_REPLY, destination.without_keys(f"HTTP 500: {as_json({'error': error})}"))
+        except (ValueError, *_UNEXPECTED_SHAPE):
+            end = destination.without_keys(text)[-200:]
+            raise CallError(Fault.CUT, f"the reply is not a whole answer: {end!r}") from None
+        body = self.wire.without_usage(text) if strips_usage else text
+        value = {"body": body, "type": reply.headers.get("content-type", "application/json")}
+        return value | self._read(whole, payload) | server_notes(whole, self._texts(payload["request"]))
+
     def _texts(self, request: str) -> Iterator[str]:
         yield from (text.text for text in self.wire.texts(json.loads(request)) if text.at)
 
-    def _read(self, reply: Body, payload: Mapping[str, Any], *, lowered: bool) -> dict[str, Any]:
+    def _read(self, reply: Body, payload: Mapping[str, Any]) -> dict[str, Any]:
         # Counted as nothing, a reply without usage would slip under every cap.
         most = Usage(input=payload["most_input"], output=payload["choices"] * (payload["limit"] or FIRST_LIMIT))
         value = self.wire.metering(reply) or {"usage": list(most), UNMETERED: True}
+        if isinstance(reply.get("id"), str):
+            value["id"] = reply["id"]
         # Whatever its shape, it was paid for, and it is for the program to judge.
         with suppress(*_UNEXPECTED_SHAPE):
             said = self.wire.said(reply)
             value["said"] = [text.encode(errors="replace").decode() for text in (said.text, *said.tool_calls)]
             if said.cut_off:
-                value[CUT_AT if lowered else "cut_off"] = payload["limit"] or True
+                limit, written = payload["limit"], Usage(*value["usage"]).output
+                # Far below the limit, it was the server's own that cut it off, and more room would not help.
+                ours = limit != payload["own_limit"] and not (limit >= FIRST_LIMIT and 0 < written <= limit // 2)
+                value[CUT_AT if ours else "cut_off"] = limit or True
         return value
-
-    def _limited(self, body: Body, limit: int) -> Body:
-        keys = self.wire.limit_keys(body)
-        written: list[Location] = [at for at in keys if value_at(body, at)]
-        # Servers that only imitate OpenAI may ignore its newer key, and then nothing bounds the cost.
-        for at in written or [keys[-1 if self._wants_newer_key or self._is_openai else 0]]:
-            body = with_value(body, at, limit)
-        return body
-
-    @cached_property
-    def _is_openai(self) -> bool:
-        return self.address.host.endswith(("openai.com", "azure.com"))
 
     def _refusal(self, status: int, text: str, headers: Mapping[str, str], request: str) -> CallError:
         error = status_error(status, text, headers, sent=request)
-        if error.fault == Fault.REJECTED:
+        # A conversation whose start was replayed may have expired, or have been continued by another candidate.
+        if error.fault == Fault.REJECTED or (status in (404, 409) and self.wire.continued(json.loads(request))):
             # The program gets it as it came, and may have a way to go on.
-            return CallError(error.fault, error.message, value={"status": status, "body": text})
+            return CallError(Fault.REJECTED, error.message, value={"status": status, "body": text})
         if error.fault == Fault.FATAL and status in (401, 403, 404):
             what = "the model's name and the address" if status == 404 else "the key"
             refused = f"{self.address.host} refused a call of your program. Check {what} that it uses."

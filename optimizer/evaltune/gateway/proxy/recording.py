@@ -1,5 +1,6 @@
 """The model calls that the user's program makes while it answers one turn of one case."""
 
+import asyncio
 import hashlib
 import itertools
 import re
@@ -21,10 +22,22 @@ from evaltune.spec.identity import digest
 from evaltune.spec.paths import value_at
 
 # Of a stored reply, what is for the program and not for the bill.
-_NOT_METERING = ("body", "type", "said", "status")
+_NOT_METERING = ("body", "type", "said", "status", "id")
 _HTTP_ERROR = re.compile(r"HTTP (\d{3}): (.*)", re.DOTALL)
-# For a conversation that the provider holds, and that began before this turn.
-_UNKNOWN_HISTORY_TOKENS = 200_000
+# A program that hangs up after its call was kept from the provider for this long might have had its answer in time.
+_NOTICEABLE_SECONDS = 0.5
+
+
+class _Conversation(NamedTuple):
+    """One that the provider holds."""
+
+    tokens: int
+    step: str | None
+
+
+_NEW = _Conversation(0, None)
+# This turn has not seen its last reply.
+_UNKNOWN = _Conversation(200_000, None)
 
 
 class NestedRequest(NamedTuple):
@@ -57,9 +70,15 @@ class Recording:
         self.base_urls, self.hooked, self.stopwatch = base_urls, hooked, Stopwatch()
         # Paths of calls that cost money, and that the gateway cannot meter.
         self.unseen: set[str] = set()
+        # Whether, while it ran, a process that an ended case had started made a call.
+        self.had_late_call = False
         self._calls: dict[tuple[str, int], dict[str, Any]] = {}
         # By request, the occurrences that the program has been given or is waiting for.
         self._taken: dict[str, set[int]] = defaultdict(set)
+        # The calls that the program gave up on while the gateway held them back, and has not asked for again.
+        self.given_up: set[str] = set()
+        # By the id of its last reply.
+        self._conversations: dict[str, _Conversation] = {}
 
     @property
     def calls(self) -> list[dict[str, Any]]:
@@ -69,13 +88,14 @@ class Recording:
     async def answer(self, wire: WireFormat, destination: Destination, body: Body, *, at_import: bool) -> UpstreamReply:
         url = urlsplit(destination.url)
         try:
-            request = with_settings(wire, url.path, body, self._steps)
-            metered = wire.with_usage(request.body)
-            payload, described = self._payload(wire, metered, destination), self._described(wire, request, destination)
+            earlier = self._conversations.get(reply_id, _UNKNOWN) if (reply_id := wire.continued(body)) else _NEW
+            request = with_settings(wire, url.path, body, self._steps, earlier.step)
+            payload = self._payload(wire, request.body, destination, earlier.tokens)
+            described = self._described(wire, request, destination)
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             return refusal(400, f"this is not a request of the {wire.name} API ({type(error).__name__}: {error}).")
         destination = destination._replace(url=url._replace(path=request.path).geturl())
-        address = Address(url.netloc.rpartition("@")[2], digest(request.path), described["model"], wire.name)
+        address = Address(url.netloc, digest(request.path), described["model"], wire.name)
         name = digest(list(address), payload["id"], at_import)
         is_retry = destination.headers.get("x-stainless-retry-count", "0") != "0"
         with self._occurrence(name, is_retry=is_retry) as occurrence:
@@ -83,19 +103,30 @@ class Recording:
             self._calls[name, occurrence] = call | {"at_import": True} if at_import else call
             call, ticket = self._calls[name, occurrence], f"{id(self)}/{name}/{occurrence}"
             nested = NestedRequest(address, {**payload, "ticket": ticket}, request.step, occurrence, at_import)
-            with self._upstream.holding(address, ticket, destination), self.stopwatch.waiting() as count:
-                if not (answered := await self._ask(nested)):
-                    return refusal(402, "the run has reached a cap, or is stopping.")
-                reply, call["key"] = answered
-                count(reply.seconds)
+            if not (answered := await self._answered(nested, ticket, destination)):
+                return refusal(402, "the run has reached a cap, or is stopping.")
+        reply, call["key"] = answered
+        if "id" in reply.value:
+            self._conversations[reply.value["id"]] = _Conversation(sum(reply.value["usage"]), request.step)
         text, *tool_calls = map(self._kept, reply.value.get("said") or [""])
         call |= {"reply": text, "tool_calls": tool_calls, "seconds": reply.seconds}
         call |= {"error": reply.failure and reply.failure.message}
         call["metering"] = {key: value for key, value in reply.value.items() if key not in _NOT_METERING}
         if reply.failure:
             return _failure(reply)
-        text = reply.value["body"] if metered is request.body else wire.without_usage(reply.value["body"])
-        return UpstreamReply(200, {"content-type": reply.value["type"]}, text.encode())
+        return UpstreamReply(200, {"content-type": reply.value["type"]}, reply.value["body"].encode())
+
+    async def _answered(self, nested: NestedRequest, ticket: str, destination: Destination) -> tuple[Reply, str] | None:
+        with self._upstream.holding(nested.address, ticket, destination) as held, self.stopwatch.waiting() as count:
+            try:
+                answered = await self._ask(nested)
+            except asyncio.CancelledError:
+                if held() > _NOTICEABLE_SECONDS:
+                    self.given_up.add(ticket)
+                raise
+            self.given_up.discard(ticket)
+            count(answered[0].seconds if answered else 0)
+        return answered
 
     @contextmanager
     def _occurrence(self, name: str, *, is_retry: bool) -> Iterator[int]:
@@ -112,7 +143,7 @@ class Recording:
             taken.discard(number)
             raise
 
-    def _payload(self, wire: WireFormat, body: Body, destination: Destination) -> dict[str, Any]:
+    def _payload(self, wire: WireFormat, body: Body, destination: Destination, held_tokens: int) -> dict[str, Any]:
         request = as_json(body)
         bound, limit = most_input(request), wire.limit(body)
         # The order of a schema's keys can change an answer, so they are not sorted.
@@ -120,7 +151,7 @@ class Recording:
         return {
             "request": content.decode(),
             "id": digest(hashlib.sha256(content).hexdigest(), destination.fingerprint),
-            "most_input": bound.tokens + self._history_tokens(body),
+            "most_input": bound.tokens + held_tokens,
             "counts": bound.counts,
             "context": price_context(body),
             "choices": wire.choices(body) * wire.generates,
@@ -128,13 +159,6 @@ class Recording:
             "own_limit": limit,
             "lowest_limit": wire.lowest_limit(body),
         }
-
-    def _history_tokens(self, body: Body) -> int:
-        """A request can name an earlier response in place of sending the conversation again."""
-        if not body.get("previous_response_id"):
-            return 0
-        earlier = [sum(call.get("metering", {}).get("usage", ())) for call in self._calls.values()]
-        return max(earlier, default=0) or _UNKNOWN_HISTORY_TOKENS
 
     def _described(self, wire: WireFormat, request: StepRequest, destination: Destination) -> dict[str, Any]:
         body, prompt = request.body, request.prompt
@@ -153,7 +177,7 @@ class Recording:
                 "prompts": [self._kept(text.text) for text in wire.prompts(body)],
                 "roles": [text.role for text in wire.prompts(body)],
                 "temperature": temperature,
-                "url": f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}",
+                "url": f"{url.scheme}://{url.netloc}{url.path}",
                 "api": wire.name,
                 "variables": destination.key_variables(self._environment),
             }

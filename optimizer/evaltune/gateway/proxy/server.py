@@ -12,12 +12,12 @@ from aiohttp import web
 
 from evaltune.gateway.proxy.base_urls import joined
 from evaltune.gateway.proxy.recording import Recording, refusal
-from evaltune.gateway.proxy.upstream import URL_HEADER, Destination, Upstream, UpstreamReply
+from evaltune.gateway.proxy.upstream import URL_HEADER, Destination, Upstream, UpstreamReply, end_to_end
 from evaltune.models.calls import CallError, WorkerContext
 from evaltune.models.wire import PAID_PATHS, RECORDED_PATHS, format_at
 
 _MAX_REQUEST_BYTES = 64 * 2**20
-# The token, a base-URL variable or `import`, and the rest of the provider's URL.
+# The token, a base-URL variable, `import` or `fork`, and the rest of the provider's URL.
 _PATH = re.compile(r"/([\w-]+)(?:/(\w+))?([/?].*)?")
 _PAID = re.compile(f"{RECORDED_PATHS}|{PAID_PATHS}")
 
@@ -26,6 +26,8 @@ class Proxy:
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream
         self._recordings: dict[str, Recording] = {}
+        # The tokens of a Python target's calls that have ended.
+        self._ended: set[str] = set()
         self._url = ""
 
     @classmethod
@@ -51,15 +53,20 @@ class Proxy:
             yield f"{self._url}/{token}"
         finally:
             del self._recordings[token]
+            if recording.hooked:
+                self._ended.add(token)
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
         reply = await self._reply(request)
-        headers = {name: value for name in ("content-type", "x-should-retry") if (value := reply.headers.get(name))}
-        return web.Response(status=reply.status, headers=headers, body=reply.body)
+        return web.Response(status=reply.status, headers=end_to_end(reply.headers), body=reply.body)
 
     async def _reply(self, request: web.BaseRequest) -> UpstreamReply:
         parts = _PATH.fullmatch(request.raw_path)
         if not (parts and (recording := self._recordings.get(parts[1]))):
+            # A thread that is late asks at the bare token, and another process below it.
+            if parts and parts[1] in self._ended and parts[2] not in (None, "import"):
+                for running in self._recordings.values():
+                    running.had_late_call = True
             return refusal(403, "no case that is running has this token.")
         if base := recording.base_urls.get(parts[2]):
             url = joined(base, parts[3] or "")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from evaltune.models.wire.wire_format import Body, Text, WireFormat
+from evaltune.models.wire.wire_format import SYSTEM_ROLES, Body, Text, WireFormat
 from evaltune.spec.paths import with_value
 from evaltune.spec.step_templates import filled, fixed_parts, values_in
 
@@ -23,7 +23,8 @@ class StepRequest(NamedTuple):
     prompt: Text | None
 
 
-def with_settings(wire: WireFormat, path: str, body: Body, steps: Steps) -> StepRequest:
+def with_settings(wire: WireFormat, path: str, body: Body, steps: Steps, continued: str | None = None) -> StepRequest:
+    """`continued` is the step of the conversation that the request goes on with, whose prompt the provider holds."""
     prompts = wire.prompts(body)
     matches = [
         (len("".join(fixed_parts(template))), name, prompt, values)
@@ -32,12 +33,16 @@ def with_settings(wire: WireFormat, path: str, body: Body, steps: Steps) -> Step
         for prompt in prompts
         if (values := values_in(prompt.text, template)) is not None
     ]
-    if not matches:
+    prompt: Text | None
+    if matches:
+        _, name, prompt, values = max(matches, key=lambda match: match[0])
+        prompt = prompt._replace(text=filled(steps[name]["instructions"], values))
+        body = with_value(body, prompt.at or (), prompt.text)
+    elif continued and not any(text.role in SYSTEM_ROLES for text in prompts):
+        name, prompt = continued, None
+    else:
         return StepRequest(None, path, body, prompts[0] if prompts else None)
-    _, name, prompt, values = max(matches, key=lambda match: match[0])
     step = steps[name]
-    prompt = prompt._replace(text=filled(step["instructions"], values))
-    body = with_value(body, prompt.at or (), prompt.text)
     if step["temperature"] is not None:
         body = with_value(body, wire.temperature_at(body), step["temperature"])
     if step["model"] not in (None, wire.model(path, body)):

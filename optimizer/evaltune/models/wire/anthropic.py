@@ -16,6 +16,9 @@ class Messages(WireFormat):
         for index, message in enumerate(body["messages"]):
             yield from texts_in(message["role"], message.get("content"), ("messages", index, "content"))
 
+    def continued(self, body: Body) -> str | None:
+        return (body.get("thread") or {}).get("previous_message_id")
+
     def limit_keys(self, body: Body) -> Sequence[Location]:
         return [("max_tokens",)]
 

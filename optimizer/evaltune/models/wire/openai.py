@@ -92,6 +92,9 @@ class Responses(WireFormat):
             else:
                 yield Text("tool" if "output" in item else "assistant", described(item))
 
+    def continued(self, body: Body) -> str | None:
+        return body.get("previous_response_id")
+
     def limit_keys(self, body: Body) -> Sequence[Location]:
         return [("max_output_tokens",)]
 

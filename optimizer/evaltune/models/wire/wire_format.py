@@ -56,6 +56,10 @@ class WireFormat:
         system = [text for text in texts if text.role in SYSTEM_ROLES]
         return system + [text for text in texts if text.role not in SYSTEM_ROLES][:1]
 
+    def continued(self, body: Body) -> str | None:
+        """The id of an earlier reply, if the request names one in place of sending the conversation again."""
+        return None
+
     def temperature_at(self, body: Body) -> Location:
         return ("temperature",)
 

@@ -14,7 +14,7 @@ from typing import Any
 class FunctionCall:
     def __init__(self, gateway: dict[str, Any] | None, *, alone: bool) -> None:
         """With no `gateway`, its model calls are not recorded. If it is `alone`, no other call shares its process."""
-        self.gateway, self.alone = gateway, alone
+        self.gateway, self.alone, self._process = gateway, alone, os.getpid()
         # Paths of paid calls that the gateway did not get.
         self.unseen: set[str] = set()
         self.made_requests = False
@@ -24,7 +24,12 @@ class FunctionCall:
 
     def url(self) -> str | None:
         """Where its model calls go."""
-        return self.gateway["url"] if self.gateway else None
+        return self.gateway["url"] + "/fork" * self.is_forked if self.gateway else None
+
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is a copy in another process, which never learns that the call has ended."""
+        return os.getpid() != self._process
 
     def end(self) -> dict[str, Any]:
         """What goes into its result."""
@@ -55,6 +60,9 @@ def owner(*, required: bool) -> FunctionCall | None:
     Raises `StrayCallError` if an owner is `required` and several calls, or none, could be it.
     """
     call, running = current.get(), _running.copy()
+    if not call and any(each.is_forked for each in running):
+        # It was forked as the module was imported, or from a thread that works for no call.
+        return None
     if call in running or not (call or _own_process):
         return call
     if len(running) == 1 and next(iter(running)).alone:

@@ -12,7 +12,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from importlib.machinery import ModuleSpec
 from typing import Any
@@ -21,6 +21,8 @@ from urllib.parse import urlsplit
 from .attribution import follow_threads, owner
 
 _URL_HEADER = "x-evaltune-url"
+# Of `Popen.__init__`, with `self`.
+_ARGUMENTS_BEFORE_ENV = 11
 
 
 @cache
@@ -35,6 +37,7 @@ def install(recorded_paths: str, paid_paths: str) -> None:
         "urllib.request": hooks.urllib,
         "http.client": hooks.http_client,
         "subprocess": hooks.subprocess,
+        "multiprocessing.spawn": hooks.spawn,
     }
     follow_threads()
     for name in by_module.keys() & sys.modules.keys():
@@ -142,7 +145,8 @@ class _Hooks:
         def _(send: Any, opener: Any, fullurl: Any, data: Any = None, *arguments: Any, **options: Any) -> Any:
             request = urllib.Request(fullurl) if isinstance(fullurl, str) else fullurl
             body = request.data if data is None else data
-            if body is None or not (gateway := self._gateway_for("POST", request.full_url)):
+            method = "GET" if body is None else getattr(request, "method", None) or "POST"
+            if not (gateway := self._gateway_for(method, request.full_url)):
                 return send(opener, fullurl, data, *arguments, **options)
             headers = {**dict(opener.addheaders), **dict(request.header_items()), _URL_HEADER: request.full_url}
             return send(urllib.build_opener(urllib.ProxyHandler({})), urllib.Request(gateway, body, headers))
@@ -160,13 +164,30 @@ class _Hooks:
 
         @_replacing(subprocess.Popen, "__init__")
         def _(start: Any, *arguments: Any, **options: Any) -> Any:
-            if (call := owner(required=False)) and call.gateway and len(arguments) == 2:
-                given = {**(os.environ if options.get("env") is None else options["env"])}
-                # Where the code has changed one, the gateway would forward to the wrong place.
-                same = {
-                    name: new
-                    for name, (old, new) in call.gateway.get("variables", {}).items()
-                    if given.get(name) == old
-                }
-                options["env"] = {**given, **same}
+            given = os.environ if options.get("env") is None else options["env"]
+            if len(arguments) <= _ARGUMENTS_BEFORE_ENV and (variables := _gateway_variables(given)):
+                options["env"] = {**given, **variables}
             return start(*arguments, **options)
+
+    def spawn(self, spawn: Any) -> None:
+        """So does a process of `multiprocessing` that is not forked from this one, and has no hooks."""
+
+        @_replacing(spawn, "get_preparation_data")
+        def _(prepare: Any, name: str) -> Any:
+            return {**prepare(name), "evaltune": _SetWhenUnpickled(_gateway_variables(os.environ))}
+
+
+class _SetWhenUnpickled:
+    def __init__(self, variables: dict[str, str]) -> None:
+        self._variables = variables
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The new process cannot import this module.
+        return exec, ("import os; os.environ.update(variables)", {"variables": self._variables})
+
+
+def _gateway_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """For a new process. Where the code has changed one, the gateway would forward to the wrong place."""
+    call = owner(required=False)
+    variables = call.gateway.get("variables", {}) if call and call.gateway else {}
+    return {name: new for name, (old, new) in variables.items() if environment.get(name) == old}
