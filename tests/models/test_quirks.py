@@ -13,7 +13,7 @@ from evaltune.models.catalog import Catalog
 from evaltune.models.chat import Prompt
 from evaltune.models.clients.openai_sdk import OWN_URLS
 from evaltune.spec.agent_file import AgentFile
-from tests.support.providers import KEY, Fail
+from tests.support.providers import KEY, Fail, Say
 from tests.support.providers.harbour import (
     PIERS,
     TEXT,
@@ -275,3 +275,17 @@ def test_a_block_that_could_pass_the_cap_or_cannot_be_sent_is_refused(at, model,
     with pytest.raises(InputError, match=cause):
         harbour.evaluate(right, model=model)
     assert not harbour.server.requests
+
+
+@pytest.mark.parametrize("account", ["openrouter", "gemini"])
+def test_embeddings_come_from_the_agents_provider(at, account):
+    def behaviour(request):
+        return request.results[0] if request.results else Say(tools=[("timetable", {"query": request.input})])
+
+    harbour = at(account)
+    harbour.server.models["gemini-embedding-001"] = Model(0.15, 0)
+    Path("timetable.md").write_text("All ferries leave from the quay.")
+    tool = {"type": "vectorstore", "name": "timetable", "description": "The timetable.", "source": "timetable.md"}
+    contains = [{"type": "standard", "metric": "contains"}]
+    assert harbour.evaluate(behaviour, tools=[tool], metrics=contains, truth=lambda pier: "quay").loss == 0
+    assert "embeddings" in apis(harbour)

@@ -29,7 +29,12 @@ _FIELDS = (
 )
 _WORD = re.compile(r"[A-Za-z0-9_.:/@+-]{1,48}")
 _LONGEST_LINE = 200
-_PROVIDERS = {"azure_openai": "azure.ai.openai"}
+_PROVIDERS = {
+    "azure_openai": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "vertex": "gcp.vertex_ai",
+}
 _WIRE_PROVIDERS = {"anthropic": "anthropic", "gemini": "gemini"}
 _OPERATIONS = {"tool": "execute_tool", "agent": "invoke_agent"}
 _SETTINGS = ("temperature", "top_p", "max_tokens")
