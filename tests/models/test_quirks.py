@@ -280,7 +280,8 @@ def test_a_block_that_could_pass_the_cap_or_cannot_be_sent_is_refused(at, model,
 @pytest.mark.parametrize("account", ["openrouter", "gemini"])
 def test_embeddings_come_from_the_agents_provider(at, account):
     def behaviour(request):
-        return request.results[0] if request.results else Say(tools=[("timetable", {"query": request.input})])
+        (search,) = request.tools
+        return request.results[0] if request.results else Say(tools=[(search, {"query": "Where do ferries leave?"})])
 
     harbour = at(account)
     harbour.server.models["gemini-embedding-001"] = Model(0.15, 0)
