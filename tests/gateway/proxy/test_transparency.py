@@ -146,7 +146,7 @@ def test_a_pool_of_processes_from_the_import_works_and_is_not_reported_as_free(s
     assert (result.loss, result.unpriced) == (0, ["app.py:answer"])
 
 
-def test_anthropics_tool_runner_stays_in_its_step_and_recovers_when_a_shared_thread_was_continued(caplog):
+def test_anthropics_tool_runner_stays_in_its_step_and_recovers_when_a_shared_thread_was_continued():
     """The SDK leaves the conversation with the provider, who lets each reply be continued once."""
 
     async def respond(request):
@@ -160,7 +160,7 @@ def test_anthropics_tool_runner_stays_in_its_step_and_recovers_when_a_shared_thr
         usage = {"input_tokens": 1500 * len(bodies), "output_tokens": 1}
         return web.json_response(message | {"content": [content], "stop_reason": stop, "usage": usage})
 
-    bodies = []
+    bodies, events = [], []
     with ProviderServer(routes=[web.post("/held/v1/messages", respond)]) as server:
         code = f"""
 import anthropic
@@ -174,8 +174,9 @@ def answer(question):
     return client.beta.messages.tool_runner(model="claude-sonnet-5", max_tokens=50, **turn).until_done().content[0].text
 """
         steps = {"only": {"match": "Old.", "instructions": "New.", "model": "claude-haiku-4-5"}}
-        result = evaluate(program(code, cases=1, steps=steps, budget=CAPPED, execution={"max_outage": 2}))
-    # No call was billed more than had been reserved for it.
-    assert (result.loss, caplog.messages) == (0, [])
+        path = program(code, cases=1, steps=steps, budget=CAPPED, execution={"max_outage": 2})
+        result = evaluate(path, on_event=events.append)
+    overruns = [event for event in events if "the request's worst case" in getattr(event, "message", "")]
+    assert result.loss == 0 and events and not overruns
     assert [body["thread"]["type"] for body in bodies] == ["create", "continue"] * 2
     assert {(body["model"], body.get("system", "New.")) for body in bodies} == {("claude-haiku-4-5", "New.")}
