@@ -2,8 +2,9 @@
 
     python -m benchmarks.model_servers --ollama PATH --llama-server PATH
 
-Each server keeps its default context and slots. A prompt was read whole if the server counts at least as many
+Each server keeps its default context. A prompt was read whole if the server counts at least as many
 tokens in it as llama.cpp's tokenizer finds in the instructions and the case. Needs the `local` extra.
+conda-forge has both servers. Give each an environment of its own: beside llama.cpp's libraries, Ollama crashes.
 """
 
 import argparse
@@ -119,6 +120,7 @@ def main() -> None:
     parser.add_argument("--ollama", default="ollama")
     parser.add_argument("--llama-server", default="llama-server")
     parser.add_argument("--threads", default=str(os.cpu_count()))
+    parser.add_argument("--slots", default="1", help="llama.cpp's; -1 is its default of 4, which share one context")
     parser.add_argument("--only", choices=("ollama", "llama.cpp"))
     options = parser.parse_args()
     weights = find_weights(MODEL, print, embeddings=False)
@@ -140,7 +142,7 @@ def main() -> None:
                 passed.append(whole_run("Ollama", {"provider": "ollama", "endpoint": url}, sizes, folder))
                 passed.append(is_refused("Ollama as openai", {"provider": "openai", "endpoint": f"{url}/v1"}, folder))
         if options.only != "ollama":
-            with served(llama, folder) as (url, _):
+            with served([*llama, "--parallel", options.slots], folder) as (url, _):
                 passed.append(whole_run("llama.cpp", {"provider": "openai", "endpoint": f"{url}/v1"}, sizes, folder))
     raise SystemExit(not all(passed))
 
