@@ -50,7 +50,7 @@ if __name__ == "__main__":
     elif arguments.action == "report":
         from benchmarks.real_model.report import report
 
-        report(arguments)
+        report(arguments.data, arguments.out, arguments.task, arguments.seeds, arguments.calls)
     else:
         with ProcessPoolExecutor(len(arguments.seeds)) as pool:
             list(pool.map(partial(search, arguments), arguments.seeds))

@@ -18,6 +18,8 @@ from evaltune.spec.variables import escape
 _LONGEST_DEMO_CHARS = 8000
 _GOOD_ENOUGH_TO_SHOW = 0.9
 _DRAWS_FOR_A_NEW_SET = 8
+# An answer that has this many characters more than the ground truth shows how it was reached.
+_WORKING_CHARS = 20
 
 Demo = dict[str, str]
 
@@ -33,11 +35,17 @@ class DemosProposer(PhaseProposer):
         self._loss, self._seed, self._show_truth = loss, seed, show_truth
         self._draws = 0
         self._tried: set[str] = set()
+        # By case: the latest answer of a lead's that scored well.
+        self._good_answers: dict[str, str] = {}
 
     async def begin(self, lead: Lead, cycle: int, trials: int) -> None:
         self._tried.add(digest(dict(lead.values)))
 
     async def ask(self, lead: Lead, most: int) -> list[Proposal]:
+        # A cheaper setting learns from the original's answers.
+        for scored in (*lead.scores, *(lead.shortfall.original_scores if lead.shortfall else ())):
+            if (self._loss.quality(scored) or 0) >= _GOOD_ENOUGH_TO_SHOW:
+                self._good_answers[scored.case.id] = scored.answers[0].text
         # One at a time: each set builds on what the last one left wrong.
         for _ in range(_DRAWS_FOR_A_NEW_SET):
             demos, summary = self._draw(lead)
@@ -49,7 +57,9 @@ class DemosProposer(PhaseProposer):
     def _draw(self, lead: Lead) -> tuple[list[Demo], str]:
         self._draws += 1
         chance = random.Random(derive_seed(self._seed, "demos", self._draws))
-        usable = self._usable(lead)
+        # Every other new draw shows worked answers, if the agent writes any.
+        worked = self._demos(self._worked_answers()) if self._draws % 4 == 1 else {}
+        usable = worked or self._demos(self._good_answers | self._truths())
         pool = chance.sample(list(usable), len(usable))
         current: list[Demo] = list(lead.values[DEMOS])
         if current and self._draws % 2 == 0:
@@ -62,26 +72,25 @@ class DemosProposer(PhaseProposer):
             raced = {scored.case.id for scored in lead.scores}
             # Cases that the lead has answered are worth more as cases to race on.
             ordered = [usable[key] for key in sorted(pool, key=lambda key: key in raced)]
-            summary = "a new draw, spread over the labels"
+            summary = "worked answers of the agent's own" if worked else "a new draw, spread over the labels"
         demos = _balanced(ordered, self._most)
         chance.shuffle(demos)
         return demos, summary
 
-    def _usable(self, lead: Lead) -> dict[str, Demo]:
-        """Expected answers where they can be shown, and else the lead's own best ones."""
-        outputs = {
-            scored.case.id: scored.answers[0].text
-            # A cheaper setting learns from the original's answers.
-            for scored in (*lead.scores, *(lead.shortfall.original_scores if lead.shortfall else ()))
-            if (self._loss.quality(scored) or 0) >= _GOOD_ENOUGH_TO_SHOW
+    def _truths(self) -> dict[str, str]:
+        return {case.id: case.label for case in self._train if case.label and self._show_truth}
+
+    def _worked_answers(self) -> dict[str, str]:
+        truths, answers = self._truths(), self._good_answers
+        return {key: answers[key] for key in truths if len(answers.get(key, "")) >= len(truths[key]) + _WORKING_CHARS}
+
+    def _demos(self, outputs: Mapping[str, str]) -> dict[str, Demo]:
+        # A patch is written as the agent file is.
+        return {
+            case.id: {"input": escape(case.input), "output": escape(output)}
+            for case in self._train
+            if (output := outputs.get(case.id)) and len(case.input + output) <= _LONGEST_DEMO_CHARS
         }
-        usable = {}
-        for case in self._train:
-            output = (case.label if self._show_truth else None) or outputs.get(case.id)
-            if output and len(case.input + output) <= _LONGEST_DEMO_CHARS:
-                # A patch is written as the agent file is.
-                usable[case.id] = {"input": escape(case.input), "output": escape(output)}
-        return usable
 
 
 def _balanced(ordered: Sequence[Mapping[str, str]], most: int) -> list[Demo]:
