@@ -23,7 +23,7 @@ from evaltune.search.proposers.demos import DemosProposer
 from evaltune.search.proposers.listed import ListedProposer
 from evaltune.search.proposers.numeric import NumericProposer
 from evaltune.search.proposers.rewriter import Variant
-from evaltune.search.proposers.textual import FEEDBACK_CHARS, TextualProposer
+from evaltune.search.proposers.textual import TextualProposer
 from evaltune.search.proposers.traces import text_path
 from evaltune.spec.credentials import is_secret_name
 from evaltune.spec.identity import digest
@@ -40,8 +40,8 @@ _JOURNAL = "optuna.journal"
 _CHARS_PER_TOKEN = 2.5
 # Thinking counts against max_tokens. It gets less room when a cap could not reserve the most.
 _THINKING_TOKENS = (8000, 4000, 2000, 1000)
-# Small models have short contexts and write slowly.
-_SMALL_FEEDBACK_CHARS, _SMALL_ANSWER_TOKENS = 4000, 300
+# Small models write slowly.
+_SMALL_ANSWER_TOKENS = 300
 _PROPOSER_TEMPERATURE = 0.7
 _CUSTOM_REPLY_CHARS = 10_000
 
@@ -132,10 +132,10 @@ class Proposers:
             name = f"{project.spec.name}/{self._folder.name}/{unique}"
             found.append(NumericProposer(spec, self.storage, context.ledger, name))
         if self._model:
-            chars = _SMALL_FEEDBACK_CHARS if self._model.spec.provider == "local" else FEEDBACK_CHARS
+            is_small = self._model.spec.provider == "local"
             fixed = {path: project.file.value(path) for path in map(text_path, project.spec.steps)}
             fixed |= {"model.name": project.file.value("model.name")} if project.spec.model else {}
-            found.append(TextualProposer(context, self._complete, chars, self._caller.keys, fixed))
+            found.append(TextualProposer(context, self._complete, self._caller.keys, fixed, is_small=is_small))
         if spec.axes.demos:
             show_truth = project.scorecard.truth_is_an_answer
             train, most = context.splits.train, spec.axes.demos.max

@@ -21,7 +21,7 @@ _MOST_PASSED, _PASSED_CHARS = 6, 200
 _FULL_TRACES, _BRIEF_REPLY_CHARS = 5, 90
 _SHORTEST_CASE_CHARS = 1200
 _MOST_CONFUSIONS = 12
-_LONGEST_LABEL = 60
+LONGEST_LABEL = 60
 
 
 def failing(scores: Sequence[Scored], loss: Loss) -> list[Scored]:
@@ -100,9 +100,9 @@ def _confusions(scores: Sequence[Scored]) -> str:
     pairs = [pair for scored in scores for pair in next(iter(scored.labels.values()), ())]
     expected = {label for label, _ in pairs}
     # Answers that are nearly all different are not labels.
-    if not pairs or len(expected) > 0.8 * len(pairs) > 8 or max(map(len, expected)) > _LONGEST_LABEL:
+    if not pairs or len(expected) > 0.8 * len(pairs) > 8 or max(map(len, expected)) > LONGEST_LABEL:
         return ""
-    wrong = Counter((label, clipped(given, _LONGEST_LABEL)) for label, given in pairs if label != given)
+    wrong = Counter((label, clipped(given, LONGEST_LABEL)) for label, given in pairs if label != given)
     lines = [f"- expected {a!r}, answered {b!r}: {count}" for (a, b), count in wrong.most_common(_MOST_CONFUSIONS)]
     if strays := sorted({given for _, given in wrong} - expected - {NO_LABEL}):
         lines.append(f"Answered, but never expected in these cases: {', '.join(map(repr, strays[:_MOST_CONFUSIONS]))}")

@@ -10,6 +10,7 @@ from evaltune.models.chat import Completion, Message, Prompt
 from evaltune.models.json_text import sole_object
 from evaltune.models.schemas import record
 from evaltune.search.proposers.language import changes_language
+from evaltune.search.proposers.notes import Topic, discards, with_notes, without_notes
 from evaltune.search.proposers.placeholders import escaping_rule, placeholder_change, placeholders
 from evaltune.search.proposers.text_edits import GAP, Edited, apply_edits
 from evaltune.spec.step_templates import fixed_parts, variables
@@ -20,7 +21,7 @@ Variant = tuple[int, int]
 # Takes the prompt, and the characters that its answer may need.
 Complete = Callable[[Prompt, int, Variant], Awaitable[Completion]]
 
-_GRADIENT_CHARS = 2400
+_GRADIENT_CHARS, _NOTE_CHARS = 2400, 300
 # A model that writes out a longer text is slow, and drops parts of it.
 LONGEST_WHOLE_TEXT = 2000
 
@@ -66,6 +67,12 @@ _ITEMISED = {
     "reply": '"edits": [{"old_text": "a passage of the text", "new_text": "what replaces it"}]',
 }
 
+# With an example of the reply, a small model would copy its words.
+_NOTE_WRITER = (
+    "You write one line to add to the instructions of an LLM agent, in their language. "
+    'Reply in JSON, with the line as "new_text" in "edits".'
+)
+
 _MISQUOTED = "Your last edits could not be made: {}. Give all the edits again."
 _WRONG_LANGUAGE = "Your last rewrite was in another language. Write all of it in the language and script of the text."
 
@@ -78,6 +85,8 @@ _CRITIQUE = record(gradient={"type": "string"}, done={"type": "boolean"})
 _STRING = {"type": "string"}
 _REWRITE = record(new_text=_STRING, summary=_STRING)
 _EDITS = record(edits={"type": "array", "items": record(old_text=_STRING, new_text=_STRING)}, summary=_STRING)
+_LINE = record(new_text=_STRING | {"maxLength": _NOTE_CHARS})
+_NOTE = record(edits={"type": "array", "items": _LINE, "minItems": 1, "maxItems": 1})
 _ENVIRONMENT_VARIABLE = re.compile(r"\$+\{[^{}\n]*\}?")
 
 
@@ -131,11 +140,30 @@ class Rewriter:
         # Half of a change, such as a rule that is removed and not put back elsewhere, is not what was meant.
         if problems:
             raise UnusableError(f"the Applier's edits do not fit the text: {problems[0]}")
-        summary = " ".join(str(reply.get("summary") or "").split())
-        if is_step:
-            # Programs often strip their prompt, and would then not send the text that was proved.
-            return text.replace(text.strip(), new_text.strip()), summary
-        return new_text, summary
+        return new_text, _summary(reply)
+
+    async def add_notes(self, text: str, original: str, topics: Sequence[Topic], max_chars: int) -> tuple[str, str]:
+        """As `apply`, for a weak proposer. `original` is the text that the user wrote."""
+        if dropped := [topic.label or "" for topic in topics if not topic.request]:
+            return without_notes(text, original, dropped), f"No rule for {', '.join(dropped)}"
+        notes, failure = [], UnusableError("the Applier wrote no line that could be added")
+        for topic in topics:
+            # A small model would copy the lines that it wrote before.
+            request = f"<text>\n{without_notes(text, original)}\n</text>\n\n<feedback>\n{topic.cases}\n</feedback>"
+            try:
+                reply = await self._ask(
+                    "Applier", _NOTE_WRITER, f"{request}\n\n{topic.request}", _NOTE, 2 * _NOTE_CHARS, _is_rewrite
+                )
+            except UnusableError as error:
+                failure = error
+                continue
+            if isinstance(reply.get("new_text"), str) and not discards(reply["new_text"], text):
+                return reply["new_text"], _summary(reply)
+            notes.append((topic, _edited("", reply).text))
+        if (new_text := with_notes(text, original, notes, max_chars)) == text:
+            raise failure
+        labels = [topic.label for topic, _ in notes if topic.label]
+        return new_text, f"Rules for {', '.join(labels)}" if labels else " ".join(new_text.removeprefix(text).split())
 
     async def _ask(
         self, role: str, system: str, request: str, schema: Json, chars: int, is_usable: Callable[[Json], bool]
@@ -172,6 +200,10 @@ def _edited(text: str, reply: Json) -> Edited:
     return (
         Edited(reply["new_text"], []) if isinstance(reply.get("new_text"), str) else apply_edits(text, reply["edits"])
     )
+
+
+def _summary(reply: Json) -> str:
+    return " ".join(str(reply.get("summary") or "").split())
 
 
 def _rules(text: str, max_chars: int, *, is_step: bool) -> str:

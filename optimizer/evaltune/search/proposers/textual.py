@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import orjson
@@ -16,6 +17,7 @@ from evaltune.search.proposal import Lead, PhaseProposer, Proposal, Trial
 from evaltune.search.proposers import feedback
 from evaltune.search.proposers.attempts import describe_attempt
 from evaltune.search.proposers.blame import Blame, blamed
+from evaltune.search.proposers.notes import Topic, Topics, discards
 from evaltune.search.proposers.rewriter import Complete, Rewriter, UnusableError, Variant, explain_variables, flaw
 from evaltune.search.proposers.traces import calls_with, step_of, steps_of
 from evaltune.spec.candidate import ORIGINAL
@@ -23,7 +25,10 @@ from evaltune.spec.identity import digest
 from evaltune.tasks import together
 
 _ATTEMPTS_RECALLED = 6
-FEEDBACK_CHARS = 24_000
+# Small models have short contexts and read slowly.
+_FEEDBACK_CHARS, _SMALL_FEEDBACK_CHARS = 24_000, 4000
+# After this many sets of notes have lost in a row, the proposer may rewrite the text again.
+_NOTES_PATIENCE = 4
 # The Applier needs only enough of the Critic's cases to see what the advice means.
 _APPLIER_CASES = 5
 # Of a text that no failing case was seen to use, beside 1 for one that all of them use.
@@ -52,6 +57,8 @@ class _Question:
     others: Sequence[str]
     feedback: str
     failures: Sequence[Scored]
+    # If there are any, the Critic is not asked, and the Applier writes a line on each.
+    topics: Sequence[Topic]
 
 
 class TextualProposer(PhaseProposer):
@@ -61,16 +68,21 @@ class TextualProposer(PhaseProposer):
         self,
         context: Context,
         complete: Complete,
-        feedback_chars: int = FEEDBACK_CHARS,
         keys: Mapping[Variant, str] | None = None,
         settings: Mapping[str, Any] | None = None,
+        *,
+        is_small: bool = False,
     ) -> None:
         """`keys` gives the ledger key of each call that `complete` has made.
 
         `settings` holds the original's `model.name` and the prompts of its steps, whether or not they are axes.
+        `is_small` says that the proposer's model is known to be a small one.
         """
         self._keys, self._settings = {} if keys is None else keys, settings or {}
-        self._context, self._complete, self._feedback_chars = context, complete, feedback_chars
+        self._context, self._complete, self._is_small = context, complete, is_small
+        self._feedback_chars = _SMALL_FEEDBACK_CHARS if is_small else _FEEDBACK_CHARS
+        # While any are left, the proposer counts as weak, and only writes notes.
+        self._notes_left = _NOTES_PATIENCE if is_small else 0
         self._max_chars = {axis.path: axis.limit(context.original[axis.path]) for axis in context.spec.axes.textual}
         self._by_settings: dict[str, _Chains] = defaultdict(self._new_chains)
         self._phase_trials = 0
@@ -113,6 +125,7 @@ class TextualProposer(PhaseProposer):
         chains.blame.record(path, self._clear_gain(trial) if kept else 0.0, kept=kept)
         if is_unscored(trial.scores):
             self._broken[digest(dict(proposal.changes))] = trial.problem
+        self._judge_proposer(proposal, kept=kept)
         name = f"{path}: " * (len(self._max_chars) > 1)
         chains.attempts.append(describe_attempt(trial, name, lead.values[path], lead.scores, self._context.loss))
         if trial.gain is None:
@@ -120,6 +133,18 @@ class TextualProposer(PhaseProposer):
         chains.last_lost.pop(path, None)
         if self._context.spec.textual_phase.chain == "momentum" and not kept and not is_unscored(trial.scores):
             chains.last_lost[path] = lead.values[path], proposal.changes[path], trial.scores
+
+    @cached_property
+    def _topics(self) -> Topics:
+        return Topics(self._context.splits.train)
+
+    def _judge_proposer(self, proposal: Proposal, *, kept: bool) -> None:
+        """A proposer that threw the text away, and lost by it, is weak."""
+        is_notes, values = proposal.gradient is None and self._notes_left, self._lead.values
+        if is_notes:
+            self._notes_left = _NOTES_PATIENCE if kept else self._notes_left - 1
+        elif not kept and (self._is_small or any(discards(new, values[key]) for key, new in proposal.changes.items())):
+            self._notes_left = _NOTES_PATIENCE
 
     def _new_chains(self) -> _Chains:
         blame = Blame(self._max_chars)
@@ -143,19 +168,22 @@ class TextualProposer(PhaseProposer):
             # What the original gets right is known to be within reach. The last cases are shown first.
             reference = {scored.case.id: loss.quality(scored) or 0 for scored in lead.shortfall.original_scores}
             scores = sorted(scores, key=lambda scored: reference.get(scored.case.id, 0.5))
+        in_notes = self._notes_left and goal == "quality"
         for failures in feedback.samples(feedback.failing(scores, loss), count):
             shown = self._feedback(lead, path, goal, failures)
             # If the Critic has answered this very prompt before, the chain would repeat itself.
             if (question := digest(path, text, shown)) not in self._asked:
                 self._asked.add(question)
                 others = [other for other in suspects if other != path]
-                yield _Question(len(self._asked), path, text, others, shown, failures)
+                topics = self._topics.choose(text, self._context.original[path], failures) if in_notes else []
+                yield _Question(len(self._asked), path, text, others, shown, failures, topics)
 
     async def _rewrite_all(self, questions: Sequence[_Question], goal: str) -> list[tuple[str, Proposal]]:
         """Each proposal, with the path that the Critic was asked about."""
         first_batch = min(len(self._lead.scores), FIRST_BATCH)
+        calls = sum(len(question.topics) or 2 for question in questions)
         # A rewrite that there is no money to race is not worth asking for.
-        with self._context.planner.step(first_batch * len(questions), Spend(calls=2 * len(questions))):
+        with self._context.planner.step(first_batch * len(questions), Spend(calls=calls)):
             proposals = await together([self._rewrite(question, goal) for question in questions])
         return [(question.path, each) for question, each in zip(questions, proposals, strict=True) if each]
 
@@ -164,17 +192,24 @@ class TextualProposer(PhaseProposer):
         path, text = question.path, question.text
         rewriter, gradient, summary = Rewriter(self._complete, question.number), None, None
         try:
-            gradient, done = await rewriter.criticize(path, text, question.feedback, goal, question.others)
-            if other := blamed(gradient, question.others):
-                path, text = other, self._lead.values[other]
-            elif done:
-                return None
-            max_chars, is_step = self._max_chars[path], bool(step_of(path))
-            cases = feedback.describe_failures(
-                question.failures[:_APPLIER_CASES], self._feedback_chars // 4, {path: text}
-            )
-            new_text, summary = await rewriter.apply(text, gradient, cases, max_chars, is_step=is_step)
-            changes, skipped = {path: new_text}, flaw(new_text, text, max_chars, is_step=is_step)
+            if question.topics:
+                original = self._context.original[path]
+                new_text, summary = await rewriter.add_notes(text, original, question.topics, self._max_chars[path])
+            else:
+                gradient, done = await rewriter.criticize(path, text, question.feedback, goal, question.others)
+                if other := blamed(gradient, question.others):
+                    path, text = other, self._lead.values[other]
+                elif done:
+                    return None
+                failures, chars = question.failures[:_APPLIER_CASES], self._feedback_chars // 4
+                cases = feedback.describe_failures(failures, chars, {path: text})
+                new_text, summary = await rewriter.apply(
+                    text, gradient, cases, self._max_chars[path], is_step=bool(step_of(path))
+                )
+            if is_step := bool(step_of(path)):
+                # Programs often strip their prompt, and would then not send the text that was proved.
+                new_text = text.replace(text.strip(), new_text.strip())
+            changes, skipped = {path: new_text}, flaw(new_text, text, self._max_chars[path], is_step=is_step)
         except UnusableError as error:
             changes, skipped = {}, str(error)
         replies = tuple(self._keys[variant] for variant in rewriter.suspect if variant in self._keys)
