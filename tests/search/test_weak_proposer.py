@@ -1,0 +1,102 @@
+"""A proposer that cannot rewrite a text, but can say what a few similar cases have in common."""
+
+import re
+
+import pytest
+
+import evaltune
+from tests.support.command import rows
+from tests.support.router import TOPICS, agent, router, tickets, topic_of, write_project
+from tests.support.server import Say
+
+DRAFT = "Route each ticket of our help desk to the team that is best placed to solve it, and name only that team."
+
+
+def line(text):
+    return {"edits": [{"new_text": text}]}
+
+
+def weak(write=lambda topic: line(f"Rule for {topic}."), fallback="billing"):
+    """Its rewrites are about something else. Without a rule for a ticket, the agent answers `fallback`."""
+
+    def respond(request):
+        if request.role == "critic":
+            return {"gradient": "Be accurate.", "done": False}
+        if request.role == "applier":
+            if "summary" in request.schema["required"]:
+                return {"new_text": "The agent should be accurate.", "summary": "Accuracy."}
+            return write(re.findall(r"is about (\w+)", request.input)[-1])
+        if "Mostly billing" in request.system:
+            return "billing" if topic_of(request.input) in TOPICS[:3] else router(request)
+        return router(request).replace("other", fallback)
+
+    return respond
+
+
+@pytest.fixture
+def run(server, tmp_path):
+    def run(handler, trials, cases=120, max_chars=2000):
+        server.handler = handler
+        search = {"axes": {"textual": [{"path": "instructions.inline", "max_chars": max_chars}]}, "max_cycles": 1}
+        top = {"instructions": {"inline": DRAFT}, "model": agent(server.url)["model"] | {"temperature": 0}}
+        file = write_project(tmp_path, agent(server.url, top=top, textual_phase={"max_trials": trials}, **search), cases)
+        result = evaltune.optimize(file, workers=0)
+        return result, rows(result.folder / "trials.jsonl")
+
+    return run
+
+
+def added(trial):
+    first, *lines = trial["patch"]["instructions.inline"].split("\n")
+    assert first == DRAFT
+    return lines
+
+
+def test_once_it_has_thrown_the_text_away_it_writes_a_line_for_each_label(run, server):
+    result, (thrown_away, notes, *_) = run(weak(), 2)
+
+    assert thrown_away["outcome"] == "dropped" and result.verdict == "improved"
+    assert added(notes) == [f"- {topic}: Rule for {topic}." for topic in sorted(TOPICS)]
+    billing = server.of_role("applier")[1].input
+    assert re.search(r'must not get the answer "billing":\n- Ticket <\d+> is about (\w+)\. \(it is "\1"\)', billing)
+
+
+def test_the_line_of_a_label_that_is_given_too_often_is_taken_out(run):
+    _, trials = run(weak(lambda topic: line("Mostly billing." if topic == "billing" else f"Rule for {topic}.")), 3)
+
+    assert trials[2]["outcome"] == "lead" and added(trials[2]) == added(trials[1])[1:]
+
+
+def test_without_labels_it_writes_lines_about_a_few_failures(run):
+    cases = [row | {"ground_truth": f"{row['ground_truth']} {row['name']}"} for row in tickets(120)]
+    respond = weak(fallback="No idea")
+
+    def in_free_text(request):
+        reply = respond(request)
+        return f"{reply} t{re.search('[0-9]+', request.input)[0]}" if request.role == "agent" else reply
+
+    result, trials = run(in_free_text, 4, cases)
+
+    assert result.verdict == "improved"
+    assert all(re.fullmatch(r"Rule for \w+\.", each) for each in added(trials[-1]))
+
+
+def test_a_bad_line_is_left_out_and_the_others_are_tried(run):
+    replies = {
+        "billing": line("Rule for billing.'}]} And so on."),
+        "login": line("Rule for {name}."),
+        "outage": Say('{"edits": [{"new_text": "Rule for', stop="length"),
+        "refund": line("Bitte leiten Sie alle Erstattungen immer an die Buchhaltung weiter."),
+        "sales": line("Rule for sales." + " More." * 40),
+        "shipping": line("shipping: Rule for shipping."),
+    }
+
+    _, trials = run(weak(replies.get), 2, max_chars=300)
+
+    assert added(trials[1]) == ["- billing: Rule for billing.", "- shipping: Rule for shipping."]
+
+
+def test_after_four_sets_of_lines_have_lost_it_may_rewrite_again(run, server):
+    _, trials = run(weak(lambda topic: line(f"Mind point {len(server.requests)}.")), 6)
+
+    assert [bool(trial["gradient"]) for trial in trials] == [True, False, False, False, False, True]
