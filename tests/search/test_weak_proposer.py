@@ -39,7 +39,9 @@ def run(server, tmp_path):
         server.handler = handler
         search = {"axes": {"textual": [{"path": "instructions.inline", "max_chars": max_chars}]}, "max_cycles": 1}
         top = {"instructions": {"inline": DRAFT}, "model": agent(server.url)["model"] | {"temperature": 0}}
-        file = write_project(tmp_path, agent(server.url, top=top, textual_phase={"max_trials": trials}, **search), cases)
+        file = write_project(
+            tmp_path, agent(server.url, top=top, textual_phase={"max_trials": trials}, **search), cases
+        )
         result = evaltune.optimize(file, workers=0)
         return result, rows(result.folder / "trials.jsonl")
 

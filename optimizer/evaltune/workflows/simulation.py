@@ -120,6 +120,8 @@ class _World:
         self._project, self._outlook, self._budget, self.chance = run.project, outlook, budget, chance
         self._typical_case, self._proposer = run.splits.train[0], proposer_model(run.project)
         self._repeats = run.project.search.acceptance.repeats
+        limits = (axis.limit(run.space.original[axis.path]) for axis in run.project.search.axes.textual)
+        self._max_chars = min(limits, default=0)
         self._changes = PhaseHistory().prior
         spread = 2 * outlook.quality * (1 - outlook.quality)
         self._churn = min(1.0, max(_LEAST_CHURN, outlook.noise / (2 * spread) if spread else 0))
@@ -150,11 +152,12 @@ class _World:
         reply: dict[str, Any] = {"gradient": "x" * _GRADIENT_CHARS, "done": False}
         if "gradient" not in prompt.schema["properties"]:
             grows = self._project.search.goal == "quality"
-            limit = min(axis.max_chars for axis in self._project.search.axes.textual)
-            size = min(limit, len(text) + _CHARS_ADDED) if grows else int(len(text) * _SHARE_KEPT_TO_SAVE)
+            size = min(self._max_chars, len(text) + _CHARS_ADDED) if grows else int(len(text) * _SHARE_KEPT_TO_SAVE)
             reply = {"new_text": _resized(text, size, f" {self.chance.random():.6f}"), "summary": ""}
         content = orjson.dumps(reply).decode()
-        usage = Usage(len(prompt.system + request) // CHARS_PER_TOKEN, output=len(content) // CHARS_PER_TOKEN)
+        # Edits quote what they change, and leave out the rest of the text.
+        written = 3 * _CHARS_ADDED if "edits" in prompt.schema["properties"] else len(content)
+        usage = Usage(len(prompt.system + request) // CHARS_PER_TOKEN, output=written // CHARS_PER_TOKEN)
         bill = self._proposer.api.tariff.bill(usage)
         self._charge(Spend.of(bill), usage.output * _SECONDS_PER_PROPOSER_TOKEN)
         return Completion(content, bill=bill)

@@ -20,6 +20,8 @@ from evaltune.spec.clipping import clipped
 T = TypeVar("T")
 
 _MOST_LABELS = 12
+# The share of the wrong answers that marks a label as given too often.
+_OVERUSED = 0.25
 _EXAMPLES, _MISTAKES, _INPUT_CHARS = 8, 4, 300
 _CASES_PER_NOTE, _NOTES_ON_CASES, _CASES_CHARS = 3, 2, 3000
 # Of a shorter text, even a faithful rewrite may keep little.
@@ -62,14 +64,14 @@ class Topics:
         # Where most failures are of form or of tool use, the meaning of the labels is not the trouble.
         if 2 * confusions.total() <= len(failures):
             return [self._on_cases(failures) for _ in range(min(_NOTES_ON_CASES, len(failures)))]
-        worst = max(confusions, key=lambda pair: confusions[pair] / (1 + sum(self._turns[label] for label in pair)))
         added = "\n".join(line for line in text.split("\n") if line not in original)
         lines = {label: _line_on(label, added) for label in self._by_label}
         # To name a label at all draws a small model to it, so a line can do more harm than good.
-        if (line := lines[worst[1]]) and line not in self._left_out:
-            self._left_out.add(line)
-            return [Topic(worst[1])]
-        labels: Sequence[str] = worst
+        for label, count in Counter(given for _, given in confusions.elements()).most_common():
+            if (line := lines[label]) and line not in self._left_out and count >= _OVERUSED * confusions.total():
+                self._left_out.add(line)
+                return [Topic(label)]
+        labels: Sequence[str] = max(confusions, key=lambda pair: confusions[pair] / (1 + self._turns[pair[0]]))
         if not any(lines.values()):
             involved = Counter(label for pair in confusions.elements() for label in pair)
             labels = sorted(sorted(lines, key=lambda label: -involved[label])[:_MOST_LABELS])
