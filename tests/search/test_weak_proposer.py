@@ -10,6 +10,7 @@ from tests.support.router import TOPICS, agent, router, tickets, topic_of, write
 from tests.support.server import Say
 
 DRAFT = "Route each ticket of our help desk to the team that is best placed to solve it, and name only that team."
+DRAFT += " Rule for login."
 
 
 def line(text):
@@ -96,6 +97,13 @@ def test_a_bad_line_is_left_out_and_the_others_are_tried(run):
     _, trials = run(weak(replies.get), 2, max_chars=300)
 
     assert added(trials[1]) == ["- billing: Rule for billing.", "- shipping: Rule for shipping."]
+
+
+def test_one_that_gives_a_whole_text_for_a_line_is_asked_for_rewrites_from_then_on(run):
+    _, trials = run(weak(lambda topic: {"new_text": "Be quick.", "summary": "Speed."}), 4)
+
+    assert trials[1]["patch"] == {"instructions.inline": "Be quick."}
+    assert [bool(trial["gradient"]) for trial in trials] == [True, False, True, True]
 
 
 def test_after_four_sets_of_lines_have_lost_it_may_rewrite_again(run, server):

@@ -24,8 +24,6 @@ _MOST_LABELS = 12
 _OVERUSED = 0.25
 _EXAMPLES, _MISTAKES, _INPUT_CHARS = 8, 4, 300
 _CASES_PER_NOTE, _NOTES_ON_CASES, _CASES_CHARS = 3, 2, 3000
-# Of a shorter text, even a faithful rewrite may keep little.
-_SHORTEST_TEXT, _LEAST_KEPT = 80, 0.4
 
 _ON_A_LABEL = (
     'Write a rule that tells when to answer "{label}"{contrast}. '
@@ -132,13 +130,6 @@ def with_notes(text: str, original: str, notes: Sequence[tuple[Topic, str]], max
         if len(longer) <= max_chars and not placeholders(topic.label or ""):
             text = longer
     return text
-
-
-def discards(new: str, old: str) -> bool:
-    """Whether a rewrite has little of the old wording. Runs of characters are compared, as they suit any script."""
-    runs = [old[start : start + 8].casefold() for start in range(0, len(old) - 7, 8)]
-    folded = new.casefold()
-    return len(old) >= _SHORTEST_TEXT and sum(run in folded for run in runs) < _LEAST_KEPT * len(runs)
 
 
 def _line_on(label: str, text: str) -> str | None:

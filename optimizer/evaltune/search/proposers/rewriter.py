@@ -10,7 +10,7 @@ from evaltune.models.chat import Completion, Message, Prompt
 from evaltune.models.json_text import sole_object
 from evaltune.models.schemas import record
 from evaltune.search.proposers.language import changes_language
-from evaltune.search.proposers.notes import Topic, discards, with_notes, without_notes
+from evaltune.search.proposers.notes import Topic, with_notes, without_notes
 from evaltune.search.proposers.placeholders import escaping_rule, placeholder_change, placeholders
 from evaltune.search.proposers.text_edits import GAP, Edited, apply_edits
 from evaltune.spec.step_templates import fixed_parts, variables
@@ -110,6 +110,8 @@ class Rewriter:
     bill: Bill = FREE
     # The calls to ask again if the step leads to no score: all but a usable reply of the Critic.
     suspect: list[Variant] = field(default_factory=list)
+    # It was asked for a line, and gave a whole text.
+    refused_notes: bool = False
     _calls: int = 0
 
     async def criticize(self, path: str, text: str, feedback: str, goal: str, others: Sequence[str] = ()) -> Critique:
@@ -157,7 +159,8 @@ class Rewriter:
             except UnusableError as error:
                 failure = error
                 continue
-            if isinstance(reply.get("new_text"), str) and not discards(reply["new_text"], text):
+            if isinstance(reply.get("new_text"), str):
+                self.refused_notes = True
                 return reply["new_text"], _summary(reply)
             notes.append((topic, _edited("", reply).text))
         if (new_text := with_notes(text, original, notes, max_chars)) == text:

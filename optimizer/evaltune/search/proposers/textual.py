@@ -17,9 +17,10 @@ from evaltune.search.proposal import Lead, PhaseProposer, Proposal, Trial
 from evaltune.search.proposers import feedback
 from evaltune.search.proposers.attempts import describe_attempt
 from evaltune.search.proposers.blame import Blame, blamed
-from evaltune.search.proposers.notes import Topic, Topics, discards
+from evaltune.search.proposers.notes import Topic, Topics
 from evaltune.search.proposers.rewriter import Complete, Rewriter, UnusableError, Variant, explain_variables, flaw
 from evaltune.search.proposers.traces import calls_with, step_of, steps_of
+from evaltune.search.proposers.weakness import Weakness
 from evaltune.spec.candidate import ORIGINAL
 from evaltune.spec.identity import digest
 from evaltune.tasks import together
@@ -27,8 +28,6 @@ from evaltune.tasks import together
 _ATTEMPTS_RECALLED = 6
 # Small models have short contexts and read slowly.
 _FEEDBACK_CHARS, _SMALL_FEEDBACK_CHARS = 24_000, 4000
-# After this many sets of notes have lost in a row, the proposer may rewrite the text again.
-_NOTES_PATIENCE = 4
 # The Applier needs only enough of the Critic's cases to see what the advice means.
 _APPLIER_CASES = 5
 # Of a text that no failing case was seen to use, beside 1 for one that all of them use.
@@ -79,10 +78,9 @@ class TextualProposer(PhaseProposer):
         `is_small` says that the proposer's model is known to be a small one.
         """
         self._keys, self._settings = {} if keys is None else keys, settings or {}
-        self._context, self._complete, self._is_small = context, complete, is_small
+        self._context, self._complete = context, complete
         self._feedback_chars = _SMALL_FEEDBACK_CHARS if is_small else _FEEDBACK_CHARS
-        # While any are left, the proposer counts as weak, and only writes notes.
-        self._notes_left = _NOTES_PATIENCE if is_small else 0
+        self._weakness = Weakness(is_small=is_small)
         self._max_chars = {axis.path: axis.limit(context.original[axis.path]) for axis in context.spec.axes.textual}
         self._by_settings: dict[str, _Chains] = defaultdict(self._new_chains)
         self._phase_trials = 0
@@ -125,7 +123,7 @@ class TextualProposer(PhaseProposer):
         chains.blame.record(path, self._clear_gain(trial) if kept else 0.0, kept=kept)
         if is_unscored(trial.scores):
             self._broken[digest(dict(proposal.changes))] = trial.problem
-        self._judge_proposer(proposal, kept=kept)
+        self._weakness.record(trial, lead.values, kept=kept)
         name = f"{path}: " * (len(self._max_chars) > 1)
         chains.attempts.append(describe_attempt(trial, name, lead.values[path], lead.scores, self._context.loss))
         if trial.gain is None:
@@ -137,14 +135,6 @@ class TextualProposer(PhaseProposer):
     @cached_property
     def _topics(self) -> Topics:
         return Topics(self._context.splits.train)
-
-    def _judge_proposer(self, proposal: Proposal, *, kept: bool) -> None:
-        """A proposer that threw the text away, and lost by it, is weak."""
-        is_notes, values = proposal.gradient is None and self._notes_left, self._lead.values
-        if is_notes:
-            self._notes_left = _NOTES_PATIENCE if kept else self._notes_left - 1
-        elif not kept and (self._is_small or any(discards(new, values[key]) for key, new in proposal.changes.items())):
-            self._notes_left = _NOTES_PATIENCE
 
     def _new_chains(self) -> _Chains:
         blame = Blame(self._max_chars)
@@ -168,7 +158,7 @@ class TextualProposer(PhaseProposer):
             # What the original gets right is known to be within reach. The last cases are shown first.
             reference = {scored.case.id: loss.quality(scored) or 0 for scored in lead.shortfall.original_scores}
             scores = sorted(scores, key=lambda scored: reference.get(scored.case.id, 0.5))
-        in_notes = self._notes_left and goal == "quality"
+        in_notes = self._weakness.calls_for_notes and goal == "quality"
         for failures in feedback.samples(feedback.failing(scores, loss), count):
             shown = self._feedback(lead, path, goal, failures)
             # If the Critic has answered this very prompt before, the chain would repeat itself.
@@ -195,6 +185,7 @@ class TextualProposer(PhaseProposer):
             if question.topics:
                 original = self._context.original[path]
                 new_text, summary = await rewriter.add_notes(text, original, question.topics, self._max_chars[path])
+                self._weakness.can_write_notes &= not rewriter.refused_notes
             else:
                 gradient, done = await rewriter.criticize(path, text, question.feedback, goal, question.others)
                 if other := blamed(gradient, question.others):
