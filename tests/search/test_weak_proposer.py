@@ -10,7 +10,7 @@ from tests.support.router import TOPICS, agent, router, tickets, topic_of, write
 from tests.support.server import Say
 
 DRAFT = "Route each ticket of our help desk to the team that is best placed to solve it, and name only that team."
-DRAFT += " Rule for login."
+DRAFT += " Rule for sales too."
 
 
 def line(text):
