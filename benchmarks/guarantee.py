@@ -14,7 +14,7 @@ from scipy.stats import binomtest
 from benchmarks import scripted
 from benchmarks.simulated import search, served
 from benchmarks.simulated.figures import Seeds, share, table
-from benchmarks.simulated.world import REPORTED, Rules, World
+from benchmarks.simulated.world import REPORTED, Edit, Rules, World
 
 SIZES = (20, 60, 300, 3000)
 BARREN = REPORTED["typical"].barren(knobs=0)
@@ -30,6 +30,10 @@ NULL_WORLDS = {
     "near-copies in threes, rewrites only memorise": (
         replace(BARREN, siblings=3, near_copies=True, memorises=True),
         {},
+    ),
+    "wide steps, and two knobs with no effect": (
+        replace(BARREN, knobs=2),
+        {"textual_phase": {"width": 3}, "budget": {"max_calls": 700}},
     ),
     "a look after each phase": (
         BARREN,
@@ -86,7 +90,9 @@ def coverage(seeds, runs, sizes, wanted):
     worlds = {
         "large effects": strong,
         "graded": REPORTED["graded"].text_only(),
-        "one rewrite mends nearly all": Rules(kinds=1, easy=0.05, unskilled=0.02, skilled=0.97, mends=1, knobs=0),
+        "one rewrite mends nearly all": Rules(
+            kinds=1, trivial=0, hopeless=0, easy=0.05, unskilled=0.02, skilled=0.97, mends=1, knobs=0
+        ),
         "groups of 4": replace(strong, siblings=4),
     }
     rows, alike = [], []
@@ -101,12 +107,9 @@ def coverage(seeds, runs, sizes, wanted):
 
 def proves(gain, size, repeats, seed):
     """One rewrite gains exactly `gain`, and the search is given it: this is the gate's power alone."""
-    world = World(replace(BARREN, easy=0.5, unskilled=0.3), size, seed)
-    draft = world.drafts["draft 0"]
-    world.drafts["draft 1"] = replace(
-        draft, skills=(*(skill + 2 * gain for skill in draft.skills[:-1]), draft.skills[-1])
-    )
-    return search.gate_alone(world, "draft 1", acceptance={"repeats": repeats})
+    rules = replace(BARREN, kinds=1, easy=0.5, unskilled=0.3, trivial=0, hopeless=0)
+    world, edit = World(rules, size, seed), Edit({(0, 0): 2 * gain / (rules.skilled - rules.unskilled)})
+    return search.gate_alone(world, world.edited("draft 0", edit), acceptance={"repeats": repeats})
 
 
 def power(seeds, runs, sizes):

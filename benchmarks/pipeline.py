@@ -17,12 +17,13 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.simulated import pipeline_app, pipeline_gepa
-from benchmarks.simulated.figures import mean, table
+from benchmarks.simulated.figures import mean, stored, table
 from benchmarks.simulated.pipeline import PRICES, PROPOSER, STEPS, Pipeline
 from benchmarks.simulated.pipeline_gepa import Settings
 from tests.support.server import ModelServer, Say
@@ -137,6 +138,13 @@ def report(results):
     table(["dollars, and evaltune's share of them", *(f"to gain {100 * gain:.0f} points" for gain in GAINS)], rows)
 
 
+def run_version(name, checkout, seeds):
+    with ModelServer() as server:
+        os.environ["ANTHROPIC_BASE_URL"] = server.url
+        with version(server, checkout) as run:
+            return np.array([[run(seed, cap) for cap in CAPS[name]] for seed in seeds])
+
+
 def run_gepa(settings, seeds):
     return np.array([pipeline_gepa.optimize(Pipeline(seed), settings, GEPA_CAPS) for seed in seeds])
 
@@ -152,19 +160,18 @@ def tune_gepa(runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("released", type=Path, help="a checkout of 123408f, with its .venv")
-    parser.add_argument("--runs", type=int, default=30, help="seeds; a multiple of 3 makes each step as often faulty")
+    parser.add_argument("--runs", type=int, default=24, help="seeds; a multiple of 3 makes each step as often faulty")
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
+    parser.add_argument("--peers", type=Path, help="a folder that keeps the peers' results for the next time")
     parser.add_argument("--tune-gepa", action="store_true")
     arguments = parser.parse_args()
     if arguments.tune_gepa:
         return tune_gepa(arguments.runs)
-    seeds, results = range(arguments.first_seed, arguments.first_seed + arguments.runs), {}
-    with ModelServer() as server:
-        os.environ["ANTHROPIC_BASE_URL"] = server.url
-        for (name, caps), checkout in zip(CAPS.items(), (None, arguments.released.absolute()), strict=True):
-            with version(server, checkout) as run:
-                results[name] = np.array([[run(seed, cap) for cap in caps] for seed in seeds])
-    return report(results | {name: run_gepa(settings, seeds) for name, settings in GEPA.items()})
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.runs)
+    methods = {"123408f": partial(run_version, "123408f", arguments.released.absolute(), seeds)}
+    methods |= {name: partial(run_gepa, settings, seeds) for name, settings in GEPA.items()}
+    peers = {name: stored(arguments.peers, f"pipeline {name} {seeds}", method) for name, method in methods.items()}
+    return report({"evaltune": run_version("evaltune", None, seeds)} | peers)
 
 
 if __name__ == "__main__":

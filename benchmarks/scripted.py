@@ -48,7 +48,7 @@ def serving(handler):
         yield meter
 
 
-def agent_in(world, name, *, prompt_chars=1500, **search):
+def agent_in(world, name, *, prompt_chars=600, **search):
     """A world's agent, whose one knob, if it has one, is the temperature."""
     axes = {"textual": [{"path": TEXT}]}
     if world.rules.knobs:
@@ -66,7 +66,7 @@ def agent_in(world, name, *, prompt_chars=1500, **search):
 
 
 def values_of(text, temperature):
-    return {TEXT: re.search(r"draft \d+", text)[0]} | {KNOB.format(0): temperature}
+    return {TEXT: text} | {KNOB.format(0): temperature}
 
 
 def model_of(worlds, growth=0):
@@ -75,16 +75,16 @@ def model_of(worlds, growth=0):
 
     def respond(request):
         proposing = request.role != "agent"
-        text = re.search(r"<text>\n(.*)", request.input)[1] if proposing else request.system
+        text = re.search(r"<text>\n(.*?)\n</text>", request.input, re.DOTALL)[1] if proposing else request.system
         name = re.match(r"\[(\w+)\]", text)[1]
         world = worlds[name]
         if proposing:
             reply = respond_as_proposer(world, request.system, request.input)
             if "new_text" in reply:
-                reply["new_text"] = f"[{name}] {reply['new_text']} ".ljust(len(text) + growth, ".")
+                reply["new_text"] = reply["new_text"].ljust(len(text) + growth, ".")
             return reply
         case, temperature = case_number(request.input), request.body["temperature"]
-        key = text[:40], temperature, case
+        key = text, temperature, case
         asked[key] = asked.get(key, 0) + 1
         right = world.scorer(values_of(text, temperature))(case, asked[key])
         return world.label(case) if right else "other"

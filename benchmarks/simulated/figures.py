@@ -27,6 +27,15 @@ def table(header, rows):
     print("\n".join(f"| {' | '.join(map(str, line))} |" for line in lines), end="\n\n", flush=True)
 
 
+def stored(folder, name, compute):
+    """A peer's results do not change with evaltune, so a `folder` may keep them."""
+    if not folder:
+        return compute()
+    if not (path := folder / f"{name}.npy").exists():
+        np.save(path, compute())
+    return np.load(path)
+
+
 class Seeds:
     """Runs a function once for each seed, on all cores."""
 

@@ -12,7 +12,6 @@ from benchmarks.simulated.world import TEXT, case_number
 class Outcome:
     shipped: float
     calls: int
-    proposer_calls: int
 
 
 class _Quiet:
@@ -22,7 +21,7 @@ class _Quiet:
 
 class _Adapter:
     def __init__(self, world):
-        self.world, self.calls, self.proposer_calls = world, 0, 0
+        self.world, self.calls = world, 0
 
     def evaluate(self, batch, candidate, capture_traces=False):
         score = self.world.scorer(candidate)
@@ -36,7 +35,6 @@ class _Adapter:
 
     def propose_new_texts(self, candidate, reflective_dataset, components_to_update):
         self.calls += 1
-        self.proposer_calls += 1
         return {TEXT: self.world.rewrite(candidate[TEXT], [row["case"] for row in reflective_dataset[TEXT]])}
 
 
@@ -56,4 +54,4 @@ def optimize(world, max_calls, minibatch=None, validation=None):
         logger=_Quiet(),
         seed=world.seed,
     )
-    return Outcome(world.gain(result.best_candidate), adapter.calls, adapter.proposer_calls)
+    return Outcome(world.gain(result.best_candidate), adapter.calls)

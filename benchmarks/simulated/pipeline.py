@@ -10,6 +10,7 @@ that it is asked about. A rewrite is the `World`'s: it may mend kinds of case th
 """
 
 import json
+import math
 import random
 import re
 from collections import Counter
@@ -29,7 +30,7 @@ _ADVICE = " Say so in general terms, and keep what works." * 16
 
 class Pipeline:
     def __init__(self, seed, world="large effects"):
-        faulty = REPORTED[world].text_only()
+        faulty = replace(REPORTED[world].text_only(), trivial=0, hopeless=0)
         healthy = replace(faulty, skilled=0.97, unskilled=0.97)
         self.seed, self.faulty = seed, STEPS[seed % len(STEPS)]
         self._worlds = {
@@ -37,6 +38,8 @@ class Pipeline:
             for number, name in enumerate(STEPS)
         }
         self._chance, self._asked = random.Random(f"proposer {seed}"), Counter()
+        # A prompt names its draft and does not grow, so two rewrites of it cannot be combined.
+        self._drafts = {"draft 0": "draft 0"}
         self.usd = 0.0
 
     def rows(self):
@@ -57,14 +60,13 @@ class Pipeline:
         return reply, usage
 
     def _quality(self, prompts):
-        first, second, third = (self._worlds[name].quality({TEXT: _draft(prompts[name])[1]}) for name in STEPS)
-        return first * second * third
+        return math.prod(self._worlds[name].quality({TEXT: self._drafts[_draft(prompts[name])[1]]}) for name in STEPS)
 
     def _answer(self, system, text):
         (name, draft), case = _draft(system), int(re.match(r"<(\d+)>", text)[1])
         self._asked[name, draft, case] += 1
         call = self._asked[name, draft, case]
-        right = " is wrong" not in text and self._worlds[name].scorer({TEXT: draft})(case, call)
+        right = " is wrong" not in text and self._worlds[name].scorer({TEXT: self._drafts[draft]})(case, call)
         reply = f"<{case}> The {name} is {'right' if right else 'wrong'} ({draft}, {call}).{_REASONING}"
         return reply + f"\n{'resolved' if right else 'unresolved'}" * (name == STEPS[-1])
 
@@ -98,8 +100,9 @@ class Pipeline:
         return self._chance.choice([name for name in STEPS if name != blamed]) if confused else blamed
 
     def _rewrite(self, text, cases):
-        name, draft = _draft(text)
-        return text.replace(draft, self._worlds[name].rewrite(draft, list(map(int, cases))))
+        (name, draft), new = _draft(text), f"draft {len(self._drafts)}"
+        self._drafts[new] = self._worlds[name].rewrite(self._drafts[draft], list(map(int, cases)))
+        return text.replace(draft, new)
 
 
 _WRONG = re.compile(r"The (\w+) is wrong")

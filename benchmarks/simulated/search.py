@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
 import optuna
 
+from benchmarks.limiter import in_virtual_time
 from benchmarks.simulated.world import KNOB, LABELS, TEXT, Rules, World, case_number, respond_as_proposer
 from evaltune.agents.answer import Answer
 from evaltune.events import Events
@@ -25,6 +27,7 @@ from evaltune.search.gate import Gate
 from evaltune.search.loop import Search, SearchResult
 from evaltune.search.planner import BudgetPlanner
 from evaltune.search.proposal import Lead
+from evaltune.search.proposers.listed import ListedProposer
 from evaltune.search.proposers.numeric import NumericProposer
 from evaltune.search.proposers.textual import TextualProposer
 from evaltune.spec.candidate import ORIGINAL, Candidate
@@ -33,7 +36,7 @@ from evaltune.spec.schema.search import SearchSpec
 from evaltune.spec.splits import clustered, exact_clusters
 from evaltune.spec.suite import Suite
 
-ONE_CALL = Bill(calls=1)
+ONE_CALL, _ANSWERS = Bill(calls=1), (Answer("an answer"),)
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
@@ -45,7 +48,8 @@ class Outcome:
     lead: float
     calls: int
     test_calls: int
-    proposer_calls: int
+    # How long the run takes if each call takes 1. Only with `in_flight`.
+    round_trips: int
 
 
 def search_block(world, **settings):
@@ -54,30 +58,44 @@ def search_block(world, **settings):
 
 
 class SimulatedCalls:
-    def __init__(self, world, budget, repeats, f1):
+    def __init__(self, world, budget, repeats, f1, in_flight):
         self._world, self._budget, self._repeats, self._f1 = world, budget, repeats, f1
-        self._stored = {}
+        self._stored, self._in_flight = {}, in_flight
+        # The calls that are sent in each round trip, and those that have yet to be given one.
+        self.sent, self._unsent = Counter(), 0
         self.by_role = {"test": 0, "proposer": 0}
 
     async def score(self, candidate, cases, scope):
-        return self._each(cases, self._scorer(candidate, scope))
+        return await self._each(cases, self._scorer(candidate, scope))
 
     async def duel(self, before, after, cases, scope):
         old, new = self._scorer(before, scope), self._scorer(after, scope)
-        return self._each(cases, lambda case: Pair(old(case), new(case)))
+        return await self._each(cases, lambda case: Pair(old(case), new(case)))
 
     async def complete(self, prompt, chars, variant):
         self._pay("proposer", 1)
         reply = respond_as_proposer(self._world, prompt.system, prompt.messages[0].text)
+        await self._wait()
         return Completion(json.dumps(reply), bill=ONE_CALL)
 
-    def _each(self, cases, result):
+    async def _each(self, cases, result):
         finished = []
         try:
             finished.extend(map(result, cases))
         except CapReachedError as reached:
             raise CutShortError(reached.cap, finished) from None
+        await self._wait()
         return finished
+
+    async def _wait(self):
+        """Until the calls just made have their answers. Each takes one second of virtual time."""
+        if not self._in_flight:
+            return
+        now = end = round(asyncio.get_running_loop().time())
+        while self._unsent:
+            sent = min(self._unsent, self._in_flight - self.sent[end])
+            self.sent[end], self._unsent, end = self.sent[end] + sent, self._unsent - sent, end + 1
+        await asyncio.sleep(end - now)
 
     def _scorer(self, candidate, scope):
         score = self._world.scorer(self._world.original | dict(candidate.patch))
@@ -87,16 +105,15 @@ class SimulatedCalls:
             if case.id not in stored:
                 call = self._pay(scope.phase, self._repeats)
                 number = case_number(case.input)
-                stored[case.id] = average(
-                    [self._scored(case, score(number, call - i), call) for i in range(self._repeats)]
-                )
+                repeats = [self._scored(case, score(number, call - i), call) for i in range(self._repeats)]
+                stored[case.id] = average(repeats)
             return stored[case.id]
 
         return result
 
     def _scored(self, case, score, call):
         if not self._f1:
-            return Scored(case, (Answer("an answer"),), {"score": score}, bill=ONE_CALL)
+            return Scored(case, _ANSWERS, {"score": score}, bill=ONE_CALL)
         label = case.label if score else f"L{(int(case.label[1]) + 1 + call % (LABELS - 1)) % LABELS}"
         return Scored(case, (Answer(label),), {"score": score}, labels={"score": ((case.label, label),)}, bill=ONE_CALL)
 
@@ -107,6 +124,7 @@ class SimulatedCalls:
             self.by_role[role] -= calls
             raise CapReachedError("max_calls")
         self._budget.charge(Spend(calls=calls))
+        self._unsent += calls
         return paid
 
 
@@ -135,12 +153,15 @@ def _cases(size, copies, siblings, near_copies, exact_only):
     return clustered(cases)
 
 
-def _context(world, f1, listeners, settings, exact_only=False):
-    spec = SearchSpec.model_validate(search_block(world, **settings))
-    rules = world.rules
-    splits = Suite("world", _cases(world.size, rules.copies, rules.siblings, rules.near_copies, exact_only)).split(spec)
+def splits_of(world, exact_only=False, **settings):
+    rules, spec = world.rules, SearchSpec.model_validate(search_block(world, **settings))
+    return Suite("world", _cases(world.size, rules.copies, rules.siblings, rules.near_copies, exact_only)).split(spec)
+
+
+def _context(world, f1, listeners, settings, exact_only=False, in_flight=None):
+    spec, splits = SearchSpec.model_validate(search_block(world, **settings)), splits_of(world, exact_only, **settings)
     budget, ledger = Budget(spec.budget.caps), Ledger(None)
-    calls = SimulatedCalls(world, budget, spec.acceptance.repeats, f1)
+    calls = SimulatedCalls(world, budget, spec.acceptance.repeats, f1, in_flight)
     return Context(
         spec=spec,
         splits=splits,
@@ -148,7 +169,7 @@ def _context(world, f1, listeners, settings, exact_only=False):
         loss=Loss({"score": 1.0}, frozenset({"score"} if f1 else ())),
         min_delta=written_min_delta(spec),
         rollouts=calls,
-        planner=BudgetPlanner(budget, ledger, splits, spec, 32),
+        planner=BudgetPlanner(budget, ledger, splits, spec, in_flight or 16),
         ledger=ledger,
         events=Events(listeners),
         report_batch=do_nothing,
@@ -170,14 +191,23 @@ def gate_alone(world, text, **settings):
     return gate.best is not None
 
 
-def optimize(world: World, *, f1=False, listeners=(), exact_only=False, **settings) -> Outcome:
+def optimize(world: World, *, f1=False, listeners=(), exact_only=False, in_flight=None, **settings) -> Outcome:
     """`settings` go under evaluations.optimizer. With `exact_only`, near-copies count as separate cases."""
-    context = _context(world, f1, listeners, settings, exact_only)
+    context = _context(world, f1, listeners, settings, exact_only, in_flight)
     spec, calls, ledger = context.spec, context.rollouts, context.ledger
-    proposers = [TextualProposer(context, calls.complete)]
+    proposers = [ListedProposer(spec.candidates)] if spec.candidates else []
     if spec.axes.numeric:
-        proposers.insert(0, NumericProposer(spec, NoStudies(), ledger, "world"))
-    finding = asyncio.run(Search(context, proposers).run())
+        proposers.append(NumericProposer(spec, NoStudies(), ledger, "world"))
+    if spec.axes.textual:
+        proposers.append(TextualProposer(context, calls.complete))
+    found = []
+
+    async def run():
+        # Not returned, because asyncio would take longer to print it than the search took.
+        found.append(await Search(context, proposers).run())
+
+    in_virtual_time(run())
     ledger.close()
+    [finding], paid = found, calls.by_role
     gains = (world.gain(dict(candidate.patch)) for candidate in (finding.best, finding.lead.candidate))
-    return Outcome(finding, *gains, sum(calls.by_role.values()), calls.by_role["test"], calls.by_role["proposer"])
+    return Outcome(finding, *gains, sum(paid.values()), paid["test"], len(calls.sent))
