@@ -70,6 +70,8 @@ def test_a_killed_run_goes_on_with_its_answers_and_its_spending(monkeypatch):
         first_answers = {request.key for request in server.requests[:60]}
         server.requests.clear()
         summary = evaltune.optimize("killed/agent.yaml", workers=0, output_dir="killed/runs", max_calls=300).summary
+    old, new = (read(path) for path in Path("killed/runs").glob("*/splits.json"))
+    assert all(old[split] == new[split] for split in ("train", "validation", "test"))
     assert summary["carried"]["calls"] == 104
     assert summary["calls"] == len(server.requests) <= 300 - 104
     assert summary["reused"]["calls"] >= 60 and not first_answers & {request.key for request in server.requests}

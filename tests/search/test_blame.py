@@ -128,9 +128,9 @@ def test_under_max_usd_the_gate_and_the_test_are_priced_with_their_shared_steps(
 
     result, trials = run(respond, 6, [ROUTE], cases=120, budget={"max_usd": 0.12})
 
-    # Two full rollouts for each of their 19 cases would leave the search too little for a third trial.
+    # Two full rollouts for each of their 23 cases would leave the search too little for a third trial.
     assert len(trials) >= 3 and result.verdict == "improved"
-    assert (result.summary["validation"]["cases"], result.summary["test"]["cases"]) == (11, 8)
+    assert (result.summary["validation"]["cases"], result.summary["test"]["cases"]) == (17, 6)
     assert sum(each.usage[0] + 5 * each.usage[3] for each in server.answered) / 1e6 <= 0.12
     assert trials[0]["usd"] < trials[0]["cases"] * 0.0001
 

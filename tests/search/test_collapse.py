@@ -173,7 +173,7 @@ def test_the_gate_runs_more_cases_of_a_label_that_its_sample_barely_has():
 
     result = evaltune.optimize(target, metrics=["equality"], params=params, search=search, workers=0)
 
-    assert result.verdict == "unproven" and result.summary["validation"]["cases"] <= 60
+    assert result.verdict == "unproven" and result.summary["validation"]["cases"] <= 90
     assert red(result.summary["validation"]["guards"]) == ["label:fraud"]
 
 

@@ -13,7 +13,8 @@ from evaltune.metrics.loss import Loss
 from evaltune.metrics.scored import Pair, Scored
 from evaltune.search.estimates import GainDistribution, PhaseHistory, SelectionBias
 from evaltune.search.evidence import Evidence
-from evaltune.search.savings import _saving_error, saving
+from evaltune.search.expense import saving
+from evaltune.search.savings import _saving_error
 from evaltune.search.window import CaseWindow
 from evaltune.spec.cases import Case, Turn
 from evaltune.spec.schema.search import SearchSpec

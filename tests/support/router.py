@@ -51,6 +51,8 @@ def router(request):
     return topic if knows and not slips else "other"
 
 
+# Written out, so that the numbers of cases in the tests are easy to follow.
+SPLIT = {"train": 0.5, "validation": 0.3, "test": 0.2}
 TEXT = {"textual": [{"path": "instructions.inline", "max_chars": 2000}]}
 HEAT = {"numeric": [{"path": "model.temperature", "type": "float", "range": [0.0, 1.0]}]}
 DEMOS = {"demos": {"max": 6}}
@@ -66,7 +68,7 @@ def agent(url, *, metrics=None, top=None, **search):
         "test_cases_file": "cases.jsonl",
         "evaluations": {
             "metrics": metrics or [{"type": "standard", "metric": "equality"}],
-            "optimizer": {"axes": TEXT, "seed": 7} | search,
+            "optimizer": {"axes": TEXT, "seed": 7, "split": SPLIT} | search,
         },
     } | (top or {})
 

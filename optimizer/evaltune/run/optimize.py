@@ -18,6 +18,7 @@ from evaltune.run.files import RunFiles
 from evaltune.run.full_pass import checked_runner
 from evaltune.run.identity import Changes, Identity, repeats_work
 from evaltune.run.judges.monitor import JudgeMonitor
+from evaltune.run.kept_split import kept_split
 from evaltune.run.listeners import listeners
 from evaltune.run.options import Options
 from evaltune.run.project import Project
@@ -62,9 +63,16 @@ class Run:
                 "  evaluations:\n    optimizer:\n      axes: {textual: [{path: instructions.inline}]}"
             )
         self.identity = Identity(self.project, self.space, custom_proposer)
-        self.splits = self.project.suite.split(self.project.search)
+        self.kept_split = kept_split(self.project, self.identity.fingerprint, options.output)
+        self.split_like(self)
         # What has changed since the agent's last run, if this is a new one.
         self._last: tuple[RunFolder, Changes] | None = None
+
+    def split_like(self, other: "Run") -> None:
+        """Splits the suite with the seed of `other`, and with the split that it keeps unless one is written."""
+        search = self.project.search
+        settings = {"seed": other.project.search.seed, "split": search.split or other.kept_split}
+        self.splits = self.project.suite.split(search.model_copy(update=settings))
 
     def allotted(self) -> Self:
         """Finds the folder that the command means, and takes on the caps that hold there."""
@@ -128,7 +136,9 @@ class Run:
             if not slot:
                 self.allotment.explain(events)
             try:
-                await self._search(folder, gateway, stack.enter_context(ExitStack()))
+                await self._search(
+                    folder, gateway, stack.enter_context(ExitStack()), slot.runs_at_a_time if slot else 1
+                )
             except PausedError:
                 # Answers on their way are paid for, however long they take.
                 await gateway.settled()
@@ -137,7 +147,7 @@ class Run:
     def _files(self, folder: RunFolder) -> RunFiles:
         return RunFiles(folder, self.project, self._matrix)
 
-    async def _search(self, folder: RunFolder, gateway: Gateway, resources: ExitStack) -> None:
+    async def _search(self, folder: RunFolder, gateway: Gateway, resources: ExitStack, sharing: int) -> None:
         project, spec, splits = self.project, self.project.search, self.splits
         proposers = Proposers(project, folder.path, gateway, resources)
         if proposers.storage:
@@ -155,7 +165,9 @@ class Run:
             loss=project.scorecard.loss,
             min_delta=await judging.start(),
             rollouts=runner,
-            planner=BudgetPlanner(gateway.budget, gateway.ledger, splits, spec, in_flight, self.identity.fingerprint),
+            planner=BudgetPlanner(
+                gateway.budget, gateway.ledger, splits, spec, in_flight, self.identity.fingerprint, sharing
+            ),
             ledger=gateway.ledger,
             events=gateway.events,
             report_batch=runner.report,

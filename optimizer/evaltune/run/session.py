@@ -40,6 +40,7 @@ class SweepSlot:
     folder: RunFolder
     fleet: Fleet
     gateway: Callable[[Events], Gateway]
+    runs_at_a_time: int
 
 
 @asynccontextmanager

@@ -13,11 +13,12 @@ from typing import Any
 from evaltune.metrics.scored import Scored, total
 from evaltune.rollouts.failures import may_be_mended, total_failure
 from evaltune.search.context import Context
+from evaltune.search.expense import SMALLEST_SAVING, expense
 from evaltune.search.limits import phase_limits
 from evaltune.search.proposal import Lead, Proposal, Shortfall, Trial
 from evaltune.search.race import Race
 from evaltune.search.racer import Racer
-from evaltune.search.savings import SMALLEST_SAVING, SavingsRace, expense
+from evaltune.search.savings import SavingsRace
 from evaltune.spec.candidate import DEMOS, Candidate
 from evaltune.spec.identity import digest
 from evaltune.stats.power import POWER
@@ -61,7 +62,7 @@ class ChallengerRace(SavingsRace):
         super().__init__(context)
         spec = context.spec
         phases = (phase for phase in _PATIENCE if getattr(spec.axes, phase))
-        self._phases = [phase for phase in phases if phase_limits(spec, phase, 1, None).max_trials]
+        self._phases = [phase for phase in phases if phase_limits(spec, phase, context.planner.pace, None).max_trials]
         self._written_paths = {DEMOS, *(axis.path for axis in spec.axes.textual)}
         # By the digest of their settings.
         self._challengers: dict[str, _Challenger] = {}

@@ -9,8 +9,8 @@ from evaltune.metrics.loss import Contrast, Loss, p_increase
 from evaltune.metrics.scored import Pair, Scored
 from evaltune.search.ceilings import mean_latency_ms, mean_usd
 from evaltune.search.collapse import collapses
+from evaltune.search.expense import SMALLEST_SAVING, expense, saving
 from evaltune.search.guards import Guard, check_guards
-from evaltune.search.savings import SMALLEST_SAVING, expense, saving
 from evaltune.spec.schema.search import SearchSpec
 
 _DEFAULT_MIN_DELTA = 0.01

@@ -96,21 +96,24 @@ class Search:
     async def _phase(self, proposer: PhaseProposer, cycle: int) -> str | None:
         """The reason to stop the whole search, if one comes up."""
         context, selector, phase = self._context, self._selector, proposer.phase
-        limits = phase_limits(context.spec, phase, context.planner.answer_budget, self._moved_lead.get(phase))
+        limits = phase_limits(context.spec, phase, context.planner.pace, self._moved_lead.get(phase))
         where: dict[str, Any] = {"cycle": cycle, "phase": phase}
         self._emit(events.PhaseStarted(**where))
         await proposer.begin(selector.lead, cycle, limits.max_trials)
         count = used = accepted = unmoved = 0
         try:
-            while not selector.cap and (most := min(limits.wave, limits.max_trials - used, limits.patience - unmoved)):
-                parent, trials = await self._wave(proposer, most, where)
+            while (
+                not selector.cap and (most := min(limits.wave, limits.max_trials - used, limits.patience - unmoved)) > 0
+            ):
+                left = limits.max_trials - used
+                parent, trials = await self._wave(proposer, most, left, where)
                 if not trials and not parent.shortfall:
                     break
                 for trial in trials:
                     count, accepted = count + 1, accepted + (trial.outcome == "lead")
                     # A cheaper setting has a limit of its own, so that a hopeless one takes no trials from the lead.
                     if limits.is_written or not parent.shortfall:
-                        used, unmoved = used + 1, 0 if trial.outcome in ("lead", "closer") else unmoved + 1
+                        used, unmoved = used + 1, 0 if trial.kept else unmoved + 1
                 if self._unscored.count(phase) >= limits.unscored:
                     break
         except CapReachedError as reached:
@@ -119,25 +122,36 @@ class Search:
         self._emit(events.PhaseCompleted(**where, trials=count, accepted=accepted))
         return selector.cap or await self._check_stop_rules(accepted)
 
-    async def _wave(self, proposer: PhaseProposer, most: int, where: dict[str, Any]) -> tuple[Lead, list[Trial]]:
-        """The trials, and the agent that they are changes to."""
+    async def _wave(
+        self, proposer: PhaseProposer, most: int, left: int, where: dict[str, Any]
+    ) -> tuple[Lead, list[Trial]]:
+        """The trials, and the agent that they are changes to. The phase may have `left` more trials."""
         self._waves += 1
         selector, wave = self._selector, self._waves
         await selector.refresh(proposer.phase)
         self._emit(events.ProposeStarted(**where, wave=wave))
         raced = selector.parent
-        proposals = {next(self._trial_ids): proposal for proposal in await proposer.ask(raced, most)}
+        proposals = await proposer.ask(raced, most)
         self._emit(events.ProposeCompleted(**where, wave=wave, proposals=len(proposals)))
-        for trial_id, proposal in proposals.items():
-            self._emit(events.TrialStarted(trial_id=trial_id, **where, **_proposal_fields(proposal)))
-        trials = await selector.run(proposals, proposer.phase)
-        self._unscored.note(proposer.phase, trials, raced)
+        trials = await self._try(proposals, where)
+        combination = selector.combination() if len(trials) < left and not selector.cap else None
+        combined = await self._try([combination], where) if combination else []
         for trial in trials:
             await proposer.tell(trial)
+        return raced, trials + combined
+
+    async def _try(self, proposals: Sequence[Proposal], where: dict[str, Any]) -> list[Trial]:
+        selector, raced = self._selector, self._selector.parent
+        wave = {next(self._trial_ids): proposal for proposal in proposals}
+        for trial_id, proposal in wave.items():
+            self._emit(events.TrialStarted(trial_id=trial_id, **where, **_proposal_fields(proposal)))
+        trials = await selector.run(wave, where["phase"])
+        self._unscored.note(where["phase"], trials, raced)
+        for trial in trials:
             self._trials, self._accepted = self._trials + 1, self._accepted + (trial.outcome == "lead")
             losses: dict[str, Any] = {"baseline_loss": raced.loss, "best_loss": selector.lead.loss}
             self._emit(events.TrialCompleted(trial_id=trial.id, **where, **_trial_fields(trial), **losses))
-        return raced, trials
+        return trials
 
     async def _baseline(self) -> None:
         context = self._context
@@ -182,6 +196,7 @@ class Search:
         original = selector.original_scores
         # A stop rule chose the lead by its validation scores, so another look at those would be biased.
         if isinstance(selector, Race) and stop_reason not in ("target_loss", "plateau"):
+            await selector.trim()
             collapsed = selector.finish()
             await gate.last_look(selector.lead, original, collapsed)
         looks_at_lead = [look for look in gate.looks if look.lead.candidate == selector.lead.candidate]

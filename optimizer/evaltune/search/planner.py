@@ -16,6 +16,8 @@ FIRST_BATCH = 16
 # A run with no cap is planned as if it could pay for this many answers.
 UNCAPPED_ANSWERS = 4000
 _HELD_OUT_SHARE, _GATE_SHARE = 1 / 3, 0.6
+# Until the gate has this many cases, its size limits what ships more than the search does, so it gets more.
+_AMPLE_GATE_CASES, _SCARCE_HELD_OUT_SHARE, _SCARCE_GATE_SHARE = 150, 0.4, 0.75
 # More cases would narrow the intervals by less than a point.
 _MOST_GATE_CASES, _MOST_TEST_CASES = 2000, 1000
 _FEWEST_TEST_CASES = 4
@@ -29,12 +31,25 @@ class Samples(NamedTuple):
     test: int
 
 
+class Pace(NamedTuple):
+    """What the limits of a phase follow from."""
+
+    # That the whole search can pay for.
+    answers: float
+    capped: bool
+    train_cases: int
+    # The calls that may be in flight, when the run began.
+    in_flight: float
+
+
 def held_out_samples(answers: float, splits: Splits, spec: SearchSpec) -> Samples:
     """From the number of answers that the whole budget buys, never from a score."""
     validation, test = len(distinct(splits.validation)), len(distinct(splits.test))
     looks = _LOOKS_PLANNED_FOR if spec.looks_after_phases else 1
-    pairs = _HELD_OUT_SHARE * (answers if math.isfinite(answers) else UNCAPPED_ANSWERS) / 2
-    wanted = min(_MOST_GATE_CASES, max(_GATE_SHARE * pairs, pairs - test) / looks)
+    half = (answers if math.isfinite(answers) else UNCAPPED_ANSWERS) / 2
+    pairs = max(_HELD_OUT_SHARE * half, min(_SCARCE_HELD_OUT_SHARE * half, _AMPLE_GATE_CASES / _SCARCE_GATE_SHARE))
+    scarce = min(_SCARCE_GATE_SHARE * pairs, _AMPLE_GATE_CASES)
+    wanted = min(_MOST_GATE_CASES, max(_GATE_SHARE * pairs, scarce, pairs - test) / looks)
     if spec.tolerance:
         # Showing that little was lost takes a known number of cases, and nothing can ship without them.
         needed = 2 * clusters_to_prove(spec.tolerance, spec.acceptance.alpha)
@@ -55,17 +70,25 @@ class BudgetPlanner:
     """Every step of the search is admitted here and recorded, so a resume stops at the same step as the cap did."""
 
     def __init__(
-        self, budget: Budget, ledger: Ledger, splits: Splits, spec: SearchSpec, in_flight: int, lineage: str = ""
+        self,
+        budget: Budget,
+        ledger: Ledger,
+        splits: Splits,
+        spec: SearchSpec,
+        in_flight: int,
+        lineage: str = "",
+        sharing: int = 1,
     ) -> None:
-        """Runs of one `lineage` differ only in their caps."""
+        """Runs of one `lineage` differ only in their caps. `sharing` runs share the calls `in_flight`."""
         self._budget, self._ledger, self._splits, self._spec = budget, ledger, splits, spec
         self._in_flight, self._runs_key = in_flight, f"paces/{lineage}"
-        self._steps = 0
+        self._own_in_flight = in_flight / sharing
+        self._steps = self._answers_admitted = self._held_back = 0
         self._original = self._lead = Spend(calls=1)
         self._minutes_per_answer = self._shared = 0.0
         self.samples = Samples(0, 0)
         self._answers: float = UNCAPPED_ANSWERS
-        # For each earlier run under a lower cap: its last step and its `answer_budget`.
+        # For each earlier run under a lower cap: its last step, its `answer_budget` and its calls in flight.
         self._earlier_runs: list[list[float]] = []
 
     @property
@@ -74,11 +97,22 @@ class BudgetPlanner:
 
         After a cap is raised, the old number holds until the old run's last step, so that all its answers are reused.
         """
-        return next((answers for steps, answers in self._earlier_runs if self._steps < steps), self._answers)
+        return self.pace.answers
 
     @property
     def capped(self) -> bool:
         return self._budget.capped
+
+    @property
+    def pace(self) -> Pace:
+        own = self._answers, self._own_in_flight
+        answers, *in_flight = next((run[1:] for run in self._earlier_runs if self._steps < run[0]), own)
+        return Pace(answers, self.capped, len(self._splits.train), max(in_flight, default=1))
+
+    @property
+    def answers_left(self) -> float:
+        """Of `answer_budget`, by count and not by the bill, so that a replay finds the same number."""
+        return self.answer_budget - self._answers_admitted
 
     def plan(self, baseline: Sequence[Scored]) -> None:
         """Divides the budget, once the baseline has shown what an answer costs."""
@@ -93,6 +127,8 @@ class BudgetPlanner:
             ]
 
         gate, test, self._answers = self._ledger.decide("samples", choose)
+        # A resume must replay the same search, even with another `parallel_test_cases`.
+        self._own_in_flight = self._ledger.decide("in_flight", lambda: self._own_in_flight)
         self._earlier_runs = self._ledger.decide("paces", self._recall_runs)
         self.samples = Samples(int(gate), int(test))
         # A cap that the user or a sweep has raised since also buys a larger gate and test, unless they have run.
@@ -103,6 +139,11 @@ class BudgetPlanner:
     def reprice(self, lead: Sequence[Scored], shared: float = 0.0) -> None:
         """`shared` is the share of the lead's price that goes to calls which the original makes too."""
         self._lead, self._shared = self._price(lead), shared
+        self._set_aside()
+
+    def hold_back(self, answers: int) -> None:
+        """Keeps this many of the lead's answers from the search, for trimming the lead once it is over."""
+        self._held_back = answers
         self._set_aside()
 
     @contextmanager
@@ -116,6 +157,7 @@ class BudgetPlanner:
             if cap is None:
                 self._budget.require(extra.plus(self._timed(self._lead), answers))
                 self._ledger.remember(name, "")
+            self._answers_admitted += answers
             yield
         except CapReachedError as reached:
             self._ledger.remember(name, reached.cap)
@@ -127,7 +169,10 @@ class BudgetPlanner:
             self._set_aside()
 
     def end_search(self) -> None:
-        self._ledger.remember(self._runs_key, [*self._earlier_runs, [self._steps, self._answers]])
+        self._ledger.remember(self._runs_key, [*self._earlier_runs, [self._steps, self._answers, self._own_in_flight]])
+        # This also frees what a sweep has kept from the search.
+        self._budget.set_aside = NOTHING
+        self.hold_back(0)
 
     def release(self, sample: str) -> int:
         """Frees the money for the "gate" or the "test", and says how many cases it still pays for."""
@@ -152,7 +197,8 @@ class BudgetPlanner:
 
     def _set_aside(self) -> None:
         needed = Spend(*(amount * margin for amount, margin in zip(self._pair, _MARGIN, strict=True)))
-        self._budget.set_aside = Spend(*map(min, needed.times(sum(self.samples)), self._budget.whole.times(0.5)))
+        held_out = Spend(*map(min, needed.times(sum(self.samples)), self._budget.whole.times(0.5)))
+        self._budget.set_aside = held_out.plus(self._timed(self._lead), self._held_back)
 
     def _timed(self, price: Spend) -> Spend:
         return price._replace(minutes=max(price.minutes, self._minutes_per_answer))

@@ -9,6 +9,7 @@ from evaltune.gateway.pending import Scope, Studied
 from evaltune.metrics.scored import Scored
 from evaltune.models.calls import FREE, Bill
 from evaltune.rollouts.failures import dominant_failure
+from evaltune.search.estimates import GainDistribution
 from evaltune.spec.candidate import Candidate
 
 
@@ -51,6 +52,8 @@ class Proposal:
     # It lost a race before, perhaps by chance, so this time its first batch is the whole minimum sample.
     is_rerun: bool = False
     bill: Bill = FREE
+    # What is known of its gain already, if more than of any trial of its phase.
+    prior: GainDistribution | None = None
     study_trial: Studied | None = None
     # Ledger keys of the replies to ask for again if the whole search scores nothing.
     replies: tuple[str, ...] = ()
@@ -78,6 +81,12 @@ class Trial:
     # Names of train cases whose input appears in its text.
     pasted: tuple[str, ...] = ()
     bill: Bill = FREE
+    # It beat the lead but not a rival, and a later trial has added its edits to that rival.
+    combined: bool = False
+
+    @property
+    def kept(self) -> bool:
+        return self.combined or self.outcome in ("lead", "closer")
 
     def scope(self, phase: str) -> Scope:
         return Scope(phase, self.id, self.proposal.study_trial)

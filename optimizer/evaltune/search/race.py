@@ -14,45 +14,35 @@ from functools import partial
 from evaltune.gateway.budget import CapReachedError
 from evaltune.metrics.scored import Pair
 from evaltune.rollouts.failures import is_unscored
+from evaltune.search import halving
 from evaltune.search.ceilings import surely_over
 from evaltune.search.collapse import CollapseCheck, collapses, common_pairs
 from evaltune.search.context import Context
 from evaltune.search.estimates import GainDistribution, PhaseHistory, SelectionBias
 from evaltune.search.guards import Guard
 from evaltune.search.leaks import Leaks
-from evaltune.search.limits import planned_trials
+from evaltune.search.limits import LONGEST_RACE, min_sample, phases, planned_trials
+from evaltune.search.moves import Move, Moves
 from evaltune.search.planner import FIRST_BATCH
-from evaltune.search.proposal import Trial
+from evaltune.search.proposal import Proposal, Trial
 from evaltune.search.racer import Racer
 from evaltune.search.selection import Selector
 from evaltune.search.shared_steps import own_bill, shared_share
+from evaltune.search.trim import answers_to_hold_back, take_back
 from evaltune.search.window import CaseWindow
 from evaltune.spec.candidate import ORIGINAL, Candidate
 from evaltune.spec.cases import Case
 from evaltune.spec.splits import distinct
 from evaltune.tasks import together
 
-# The minimum sample is sized so that the budget lasts for about this many trials.
-_PACED_TRIALS = 50
-_SMALLEST_SAMPLE, _LARGEST_SAMPLE = 32, 512
 _SHORTEST_BATCH = 12
 # A trial is dropped before its opening cases are done only if it is this many standard errors behind.
 _CLEARLY_WORSE = 2.5
-# A close race may run this many times the minimum sample.
-_LONGEST_RACE = 4
-# The minimum sample grows until it should hold this many of the lead's failures.
-_FEWEST_FAILURES = 5
-# The share of the minimum sample that is replaced before each wave, or in as many rewrites as there are texts.
+# The share of the minimum sample that is replaced after a wave, or after as many rewrites as there are texts.
 _ROTATION = 0.25
-
-
-def min_sample_for(answer_budget: float, texts: int = 1) -> int:
-    """The cases that a trial must run before it can take the lead. More money resolves smaller gains.
-
-    A small budget must still last for about six trials of each text.
-    """
-    paced = min(_LARGEST_SAMPLE, max(_SMALLEST_SAMPLE, answer_budget / _PACED_TRIALS))
-    return int(min(paced, max(FIRST_BATCH, answer_budget / 6 / texts)))
+_MOST_ROTATION = 0.5
+# With only listed candidates, calls that are saved have no other use, and are worth this share of their usual price.
+_SPARE_PRICE = 0.03
 
 
 class Race(Selector):
@@ -68,10 +58,11 @@ class Race(Selector):
         self._collapse_check = CollapseCheck(context, train)
         # Of the trials that would have won but for a collapse, the best.
         self._disqualified: Racer | None = None
-        self._raced = False
+        # How many waves' worth of cases are due to be replaced.
+        self._raced = 0
         self._min_sample = FIRST_BATCH
         self._shared = 1.0
-        self._texts = max(1, len(context.spec.axes.textual))
+        self._moves = Moves(context)
 
     @property
     def _reference(self) -> Candidate:
@@ -83,48 +74,58 @@ class Race(Selector):
 
     async def refresh(self, phase: str) -> None:
         """Brings in new cases, so that the lead is not fitted to one sample and the Critic sees new failures."""
-        share = _ROTATION / (self._texts if phase == "textual" else 1)
-        rotated = math.ceil(self._min_sample * share) if self._raced else 0
-        self._raced = False
-        self._min_sample = self._min_sample_needed()
+        context = self._context
+        texts = max(1, len(context.spec.axes.textual)) if phase == "textual" else 1
+        rotated = math.ceil(self._min_sample * min(_MOST_ROTATION, _ROTATION * self._raced / texts))
+        self._raced = 0
+        self._min_sample = min_sample(context, self.lead.scores)
         await self._extend(max(rotated, self._min_sample - len(self._window.known)), phase)
-        while (longer := self._min_sample_needed()) > self._min_sample:
+        while (longer := min_sample(context, self.lead.scores)) > self._min_sample:
             self._min_sample = longer
             await self._extend(max(0, longer - len(self._window.known)), phase)
 
-    def _min_sample_needed(self) -> int:
-        """Only failures can show a gain or teach the Critic, so a lead that seldom fails needs more cases."""
-        context, scores, budget = self._context, self.lead.scores, self._context.planner.answer_budget
-        min_sample = usual = min_sample_for(budget, self._texts)
-        failures = sum((context.loss.quality(scored) or 0) < 1 for scored in scores)
-        most = min(_LONGEST_RACE * usual, budget / 6) if context.spec.goal == "quality" else usual
-        while min_sample * (failures + 1) < _FEWEST_FAILURES * len(scores) and min_sample + usual <= most:
-            min_sample += usual
-        return min_sample
-
     async def decide(self, trials: Sequence[Trial], phase: str) -> None:
-        await self._settle([self._enter(trial, self._history[phase]) for trial in trials], phase)
+        racers = [self._enter(trial, self._history[phase], trials[0].id) for trial in trials]
+        for racer in racers:
+            racer.batch = racer.order[: self._first_batch(racer, len(racers), phase)]
+        await self._settle(racers, phase)
+
+    def combination(self) -> Proposal | None:
+        return self._moves.combination(self.lead)
+
+    async def trim(self) -> None:
+        """Once the search is over, takes back the parts of the lead that do not pay."""
+        context, lead = self._context, self.lead
+        shown = [*self._pasted(lead.candidate), *self._leaks.demos(lead.candidate.patch)]
+        async for candidate, scores in take_back(context, lead, self._moves.made, {case.group for case in shown}):
+            self._set_lead(candidate, scores, lead.standing)
+            context.planner.reprice(scores, self._shared)
 
     async def _settle(self, racers: Sequence[Racer], phase: str) -> None:
         while True:
             await self._race(racers, phase)
-            winner = max(filter(self._wins, racers), key=lambda racer: racer.trial.standing or 0, default=None)
-            if not winner or not await self._disqualifies(winner, phase):
+            ahead = sorted(filter(self._wins, racers), key=self._rank, reverse=True)
+            if not (winner := next(iter(ahead), None)) or not await self._disqualifies(winner, phase):
                 break
-            # Its rivals may have stopped only because they could not catch it.
-            for racer in racers:
-                racer.batch = [] if self.cap else self._next_batch(racer, racers)
+            self._plan_batches(racers, phase)
         self._learn(racers, winner, self._history[phase])
+        measured = sum(bool(racer.measured) for racer in racers)
+        self._raced += measured if phase == "textual" else bool(measured)
+        self._moves.record([Move(phase, r.trial, self.lead.values, r.posterior, r.won) for r in ahead])
         if winner:
             winner.trial.outcome = "lead"
             self._promote(winner)
             self._reprice(winner)
+
+    def _rank(self, racer: Racer) -> float:
+        return racer.merit
 
     def _reprice(self, racer: Racer) -> None:
         shared = shared_share(racer.pairs)
         # A lead shares with the original only the steps that every lead before it did.
         self._shared = shared if self._reference is ORIGINAL else min(self._shared, shared)
         self._context.planner.reprice(self.lead.scores, self._shared)
+        self._context.planner.hold_back(answers_to_hold_back(self._context, self.lead.candidate, self._moves.made))
 
     def finish(self) -> Sequence[Guard]:
         """If only a trial with a collapse beat the original, it goes to the gate, so that the verdict says why."""
@@ -141,8 +142,7 @@ class Race(Selector):
                 for racer in running:
                     self._assess(racer)
                 await together([self._report(racer.trial) for racer in running])
-                for racer in running:
-                    racer.batch = self._next_batch(racer, racers)
+                self._plan_batches(racers, phase)
         except CapReachedError as reached:
             self.cap = reached.cap
             for racer in racers:
@@ -181,15 +181,15 @@ class Race(Selector):
         return await self._context.rollouts.duel(rival, trial.candidate, cases, trial.scope(phase))
 
     def _learn(self, racers: Sequence[Racer], winner: Racer | None, history: PhaseHistory) -> None:
-        prior, usual = history.prior, history.variance
+        usual = history.variance
         for racer in sorted(racers, key=lambda racer: racer is winner):
             if measured := racer.measured:
-                sample = {case.id for case in racer.sample}
+                sample, prior = {case.id for case in racer.sample}, racer.prior
                 one_side = min(measured.error**2, usual / len(sample)) / 2
                 weight = one_side / (prior.spread**2 + measured.error**2)
                 self._bias.update(sample, measured.gain - prior.mean, weight, new_lead=racer is winner)
-                history.record(*measured, len(racer.pairs))
-                self._raced = True
+                if not racer.trial.proposal.prior:
+                    history.record(*measured, len(racer.pairs))
 
     async def _extend(self, count: int, phase: str) -> None:
         barred = {case.group for case in self._leaks.demos(self._reference.patch)}
@@ -198,17 +198,27 @@ class Race(Selector):
         self._set_lead(self.lead.candidate, list(self._window.known.values()), self.lead.standing)
         self._seen |= {key: scored.case for key, scored in self._window.known.items()}
 
-    def _enter(self, trial: Trial, history: PhaseHistory) -> Racer:
-        patches = trial.candidate.patch, self._reference.patch
-        pasted = self._leaks.pasted(patches[0], self._seen.values())
+    def _pasted(self, candidate: Candidate) -> list[Case]:
+        return self._leaks.pasted(candidate.patch, self._seen.values())
+
+    def _enter(self, trial: Trial, history: PhaseHistory, turn: int) -> Racer:
+        """Trials with the same `turn` run the same cases first."""
+        pasted, demos = self._pasted(trial.candidate), self._leaks.demos
         trial.pasted = tuple(case.name for case in pasted)
-        barred = {case.group for case in [*pasted, *self._leaks.demos(patches[0]), *self._leaks.demos(patches[1])]}
-        order = self._window.order(self._min_sample, self._longest, barred, trial.id)
-        racer = Racer(trial, order, min(self._min_sample, len(order)), history, history.prior)
-        opening = self._opening(racer)
-        first = _SHORTEST_BATCH if opening >= 2 * _SHORTEST_BATCH else opening
-        racer.batch = order[: racer.min_sample if trial.proposal.is_rerun else first]
+        barred = {case.group for case in [*pasted, *demos(trial.candidate.patch), *demos(self._reference.patch)]}
+        order = self._window.order(self._min_sample, self._longest, barred, turn)
+        prior = trial.proposal.prior or history.prior
+        racer = Racer(trial, order, min(self._min_sample, len(order)), history, prior, prior)
+        racer.compare_length(self.lead, self._context.spec.axes.textual)
         return racer
+
+    def _first_batch(self, racer: Racer, width: int, phase: str) -> int:
+        opening = self._opening(racer)
+        if racer.trial.proposal.is_rerun:
+            return racer.min_sample
+        # Rewrites race side by side to save time, and one more batch would take a round trip.
+        first = opening if opening < 2 * _SHORTEST_BATCH or (phase == "textual" and width > 1) else _SHORTEST_BATCH
+        return min(first, halving.first_batch(self._context, width)) if halving.applies(phase, width) else first
 
     def _opening(self, racer: Racer) -> int:
         """The cases that every trial runs, unless it is clearly worse before that."""
@@ -216,7 +226,7 @@ class Race(Selector):
 
     @property
     def _longest(self) -> int:
-        return _LONGEST_RACE * self._min_sample
+        return LONGEST_RACE * self._min_sample
 
     async def _run_batches(self, racers: Sequence[Racer], phase: str) -> None:
         context, known = self._context, self._window.known
@@ -249,11 +259,13 @@ class Race(Selector):
         # The correction is at most what the trial wins, so one that only does harm never leads.
         wins = sum(gain for gain in gains.values() if gain > 0) / max(1, len(gains))
         # On a larger suite, fresh cases soon remove the bias, and a correction would only let harmful trials through.
-        small_suite = len(self._window) <= 2 * self._min_sample
-        correction = min(wins, self._bias.on({case.id for case in sample})) if small_suite else 0.0
+        # A combination meets none of those, and races the luckiest of its wave.
+        is_lucky = len(self._window) <= 2 * self._min_sample or trial.proposal.prior
+        correction = min(wins, self._bias.on({case.id for case in sample})) if is_lucky else 0.0
         racer.measured = measured = measured._replace(gain=measured.gain + correction)
-        racer.won_a_case = wins > 0
-        racer.posterior = history.prior.posterior(measured.gain, measured.error)
+        racer.won = [pair.after.case for pair in racer.pairs if gains.get(pair.after.case.id, 0) > 0]
+        racer.ties = bool(gains) and not any(gains.values())
+        racer.posterior = racer.prior.posterior(measured.gain, measured.error)
         trial.gain, trial.error = measured.gain, measured.error
         trial.loss = min(1.0, max(0.0, loss.of(reference) - measured.gain))
         trial.standing = self._standing(racer)
@@ -263,6 +275,14 @@ class Race(Selector):
 
     def _standing(self, racer: Racer) -> float:
         return self.lead.standing + racer.posterior.mean
+
+    def _plan_batches(self, wave: Sequence[Racer], phase: str) -> None:
+        """A trial that stopped because it could not catch a rival goes on if that rival falls back."""
+        for racer in wave:
+            # Rewrites can be combined, so each has only the lead to beat.
+            racer.batch = [] if self.cap else self._next_batch(racer, () if phase == "textual" else wave)
+        if halving.applies(phase, len(wave)):
+            halving.fit(self._context, sorted(wave, key=self._rank, reverse=True), self._window.known)
 
     def _next_batch(self, racer: Racer, rivals: Sequence[Racer]) -> list[Case]:
         done = len(racer.pairs)
@@ -275,16 +295,16 @@ class Race(Selector):
     def _is_worth(self, batch: Sequence[Case], racer: Racer, rivals: Sequence[Racer]) -> bool:
         if racer.measured and len(racer.pairs) < self._opening(racer):
             return racer.measured.gain > -_CLEARLY_WORSE * racer.measured.error
-        eligible = [other for other in rivals if other is not racer and other.eligible]
-        bar = max([0.0, *(other.posterior.mean for other in eligible)])
-        ahead = GainDistribution(racer.posterior.mean - bar, racer.posterior.spread)
-        if ahead.mean >= 0 and racer.won_a_case and not racer.has_min_sample:
+        bar = max([0.0, *(other.merit for other in rivals if other is not racer and other.eligible)])
+        ahead = GainDistribution(racer.merit - bar, racer.posterior.spread)
+        if racer.is_ahead and (ahead.mean >= 0 or not bar) and not racer.has_min_sample:
             return True
         answers = len(batch) + sum(case.id not in self._window.known for case in batch)
         # If the user's trial limits end the search before the budget does, calls saved here would go unused.
-        budget, history = self._context.planner.answer_budget, racer.history
-        price = min(max(self._min_sample, budget / planned_trials(self._context.spec, budget)), self._longest)
-        gain_per_answer = history.gain_of_trial(self._min_sample) / price
+        spec, pace, history = self._context.spec, self._context.planner.pace, racer.history
+        price = min(max(self._min_sample, pace.answers / planned_trials(spec, pace)), self._longest)
+        is_spare = len(rivals) > 2 and not phases(spec) and bool(spec.candidates)
+        gain_per_answer = history.gain_of_trial(self._min_sample) / price * (_SPARE_PRICE if is_spare else 1)
         return ahead.value_of_information(math.sqrt(history.variance / len(batch))) > gain_per_answer * answers
 
     def _wins(self, racer: Racer) -> bool:
@@ -295,7 +315,7 @@ class Race(Selector):
         if self._over_ceiling(self.lead.scores):
             return not self._over_ceiling(trial.scores)
         complete = racer.has_min_sample or trial.outcome == "cut_short"
-        return complete and racer.posterior.mean > 0 and racer.won_a_case
+        return complete and racer.is_ahead
 
     def _promote(self, racer: Racer) -> None:
         trial = racer.trial

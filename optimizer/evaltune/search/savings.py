@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from statistics import NormalDist, stdev
 from typing import NamedTuple
 
-from evaltune.metrics.scored import Pair, Scored
+from evaltune.metrics.scored import Pair
+from evaltune.search.expense import SMALLEST_SAVING, expense, saving
 from evaltune.search.guards import check_guards
 from evaltune.search.race import Race
 from evaltune.search.racer import Racer
@@ -18,22 +19,11 @@ from evaltune.spec.cases import Case
 from evaltune.spec.schema.search import SearchSpec
 from evaltune.stats.power import clusters_to_prove
 
-SMALLEST_SAVING = 0.01
 # In standard errors: a race goes on while an error this large would change its outcome.
 _MARGIN = 2.0
 # The most of the search's money that one trial may take.
 _LONGEST_SHARE = 0.25
 _NORMAL = NormalDist()
-
-
-def expense(scored: Scored, spec: SearchSpec) -> float:
-    return scored.seconds if spec.goal == "latency" else scored.usd
-
-
-def saving(pairs: Sequence[Pair], spec: SearchSpec) -> float:
-    """The share of the expense that `after` saves."""
-    before = sum(expense(pair.before, spec) for pair in pairs)
-    return 1 - sum(expense(pair.after, spec) for pair in pairs) / before if before else 0.0
 
 
 def _saving_error(pairs: Sequence[Pair], spec: SearchSpec) -> float:
@@ -92,6 +82,9 @@ class SavingsRace(Race):
         needed = _NORMAL.inv_cdf(1 - spec.acceptance.alpha) * gate_error
         slack = gain + (spec.tolerance or 0)
         return Tradeoff(saving(pairs, spec), _saving_error(pairs, spec), slack, error, gate_error, needed)
+
+    def _rank(self, racer: Racer) -> float:
+        return racer.trial.standing or 0.0
 
     def _standing(self, racer: Racer) -> float:
         tradeoff = self._tradeoff(racer)

@@ -40,6 +40,10 @@ class Selector:
         """Sets each trial's outcome, and moves the lead to at most one of them."""
         raise NotImplementedError
 
+    def combination(self) -> Proposal | None:
+        """A trial that adds the last wave's other good rewrites to its winner."""
+        return None
+
     async def run(self, wave: Mapping[int, Proposal], phase: str) -> list[Trial]:
         lead, original = self.lead.candidate, self._context.original
         trials = [

@@ -15,6 +15,8 @@ from evaltune.spec.near_copies import near_copies
 SPLIT_NAMES = ("train", "validation", "test")
 # Starts the name of a cluster that near-copies were merged into.
 _MERGED = "near-"
+_LEAST_VALIDATION, _MOST_VALIDATION, _MOST_TEST = 0.3, 0.45, 0.2
+_AMPLE_VALIDATION_CLUSTERS = 300
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,13 @@ def distinct(cases: Iterable[Case]) -> list[Case]:
 
 def count_clusters(cases: Iterable[Case]) -> int:
     return len({case.group for case in cases})
+
+
+def default_shares(clusters: int) -> tuple[float, float, float]:
+    """On a suite of a few hundred, the gate's power limits what ships far more than the size of train does."""
+    validation = min(_MOST_VALIDATION, max(_LEAST_VALIDATION, _AMPLE_VALIDATION_CLUSTERS / clusters))
+    test = _MOST_TEST - (validation - _LEAST_VALIDATION) / 3
+    return 1 - validation - test, validation, test
 
 
 def split_by_shares(cases: Sequence[Case], shares: Sequence[float], seed: int) -> Splits:

@@ -9,7 +9,15 @@ from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.case_files import read_cases
 from evaltune.spec.cases import Case, parse_cases
 from evaltune.spec.schema.search import SearchSpec
-from evaltune.spec.splits import Splits, clustered, count_clusters, in_drawing_order, split_by_files, split_by_shares
+from evaltune.spec.splits import (
+    Splits,
+    clustered,
+    count_clusters,
+    default_shares,
+    in_drawing_order,
+    split_by_files,
+    split_by_shares,
+)
 
 
 @dataclass(frozen=True)
@@ -22,13 +30,13 @@ class Suite:
 
     @classmethod
     def of(cls, file: AgentFile) -> "Suite":
-        spec, split = file.spec, file.spec.evaluations.optimizer.split
+        spec, split_files = file.spec, file.spec.evaluations.optimizer.split_files
         given = {"test_cases": file.inline_cases, "test_cases_file": spec.test_cases_file}
-        given["evaluations.optimizer.split"] = split.by_file or None
+        given["evaluations.optimizer.split"] = split_files or None
         sources = [key for key, value in given.items() if value is not None]
         if len(sources) > 1:
             raise InputError(f"{file.source}: cases come from both {' and '.join(sources)}. Keep one.")
-        suite = cls._of_split_files(file) if split.by_file else cls._of_one_source(file)
+        suite = cls._of_split_files(file) if split_files else cls._of_one_source(file)
         file.cases_read[:] = suite.cases
         return suite
 
@@ -42,7 +50,7 @@ class Suite:
 
     @classmethod
     def _of_split_files(cls, file: AgentFile) -> "Suite":
-        names = file.spec.evaluations.optimizer.split.parts
+        names = file.spec.evaluations.optimizer.split_files
         read = {part: _read(file, name, f"evaluations.optimizer.split.{part}") for part, name in names.items()}
         cases = clustered([case for part in read.values() for case in part])
         remaining = iter(cases)
@@ -54,7 +62,8 @@ class Suite:
         if self.files:
             splits = split_by_files(self.files, search.seed)
         else:
-            splits = split_by_shares(self.cases, list(search.split.parts.values()), search.seed)
+            shares = list(search.split.parts.values()) if search.split else default_shares(count_clusters(self.cases))
+            splits = split_by_shares(self.cases, shares, search.seed)
         if not (splits.train and splits.validation):
             raise InputError(
                 f"{self.source}: the cases form {counted(count_clusters(self.cases), 'cluster')} "

@@ -81,8 +81,7 @@ def _read(spec: RetrievalSpec, file: AgentFile) -> tuple[str, Sequence[Passage]]
     """The source's content, after its hash."""
     source = file.root / spec.source
     table = spec if isinstance(spec, VectorStoreSpec) and spec.vector_field else None
-    split = file.spec.evaluations.optimizer.split
-    case_files = [file.spec.test_cases_file, *(split.parts.values() if split.by_file else ())]
+    case_files = [file.spec.test_cases_file, *file.spec.evaluations.optimizer.split_files.values()]
     try:
         files = source_files(source, records=bool(table))
         # Naming the very file, with the field to search, is a choice. Sweeping it up with a folder is not.

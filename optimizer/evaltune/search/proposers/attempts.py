@@ -20,8 +20,8 @@ def describe_attempt(trial: Trial, name: str, parent: str, before: Sequence[Scor
     problem = clipped(" ".join((trial.problem or "").split()), 600)
     if trial.gain is None:
         return f"{line}not tried, because {problem}"
-    verdicts = {"lead": "kept", "closer": "kept", "over_ceiling": "too dear or too slow"}
-    verdict = verdicts.get(trial.outcome, "not kept" if trial.gain > 0 else "lost")
+    lost = "too dear or too slow" if trial.outcome == "over_ceiling" else "not kept" if trial.gain > 0 else "lost"
+    verdict = "kept" if trial.kept else lost
     line += f"{verdict}, loss {-trial.gain:+.3f} on {len(trial.scores)} cases"
     if problem:
         line += f". Error: {problem}"

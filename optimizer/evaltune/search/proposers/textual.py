@@ -119,7 +119,7 @@ class TextualProposer(PhaseProposer):
 
     async def tell(self, trial: Trial) -> None:
         proposal, chains, lead = trial.proposal, self._chains, self._lead
-        path, kept = proposal.axis or "", trial.outcome in ("lead", "closer")
+        path, kept = proposal.axis or "", trial.kept
         chains.blame.record(path, self._clear_gain(trial) if kept else 0.0, kept=kept)
         if is_unscored(trial.scores):
             self._broken[digest(dict(proposal.changes))] = trial.problem

@@ -57,6 +57,7 @@ class PhaseLimits(Block):
 
     max_trials: int | None = Field(None, ge=0)
     patience: PositiveInt | None = None
+    width: int | None = Field(None, ge=1, le=64)
 
 
 class TextualPhase(PhaseLimits):
@@ -143,12 +144,17 @@ class SearchSpec(Block):
     min_delta: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] | None = None
     seed: int = Field(42, ge=-(2**63), lt=2**63)
     proposer: ModelSpec | None = None
-    split: Split = Field(default_factory=Split)
+    # If it is left out, the shares follow from the size of the suite.
+    split: Split | None = None
     acceptance: Acceptance = Field(default_factory=Acceptance)
     goal: Literal["quality", "cost", "latency"] = "quality"
     tolerance: float | None = Field(None, gt=0, lt=1)
     budget: BudgetSpec = Field(default_factory=BudgetSpec)
     allow_self_judge: bool = False
+
+    @property
+    def split_files(self) -> dict[str, str]:
+        return self.split.parts if self.split and self.split.by_file else {}
 
     @property
     def looks_after_phases(self) -> bool:

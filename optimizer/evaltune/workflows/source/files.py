@@ -124,7 +124,7 @@ class Sources:
 
     def __init__(self, agent: AgentFile, was_read: Callable[[Path], bool] = lambda _: True) -> None:
         self.was_read, spec = was_read, agent.spec
-        names = [spec.test_cases_file, agent.instructions_name, *spec.evaluations.optimizer.split.parts.values()]
+        names = [spec.test_cases_file, agent.instructions_name, *spec.evaluations.optimizer.split_files.values()]
         skipped = {(agent.root / name).resolve() for name in names if isinstance(name, str)}
         skipped |= {agent.path.resolve()} if agent.path else set()
         self.files: dict[Path, SourceFile] = {}

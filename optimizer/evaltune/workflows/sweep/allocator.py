@@ -117,11 +117,11 @@ class BudgetAllocator:
         `carried` is what earlier sweeps have spent under the same cap.
         """
         self.carried = carried
-        self.caps, self._parallel_runs = caps, min(parallel_runs, len(run_ids))
+        self.caps, self.parallel_runs = caps, min(parallel_runs, len(run_ids))
         self._whole = Spend(*(caps.get(f"max_{unit}", 0) for unit in Spend._fields))
         minutes = self._whole.minutes
         self._deadline = min(RUNS_SHARE * minutes, minutes - min(_FINAL_MINUTES, _MOST_FINAL_SHARE * minutes))
-        for_runs = self._whole.times(RUNS_SHARE)._replace(minutes=self._deadline * self._parallel_runs)
+        for_runs = self._whole.times(RUNS_SHARE)._replace(minutes=self._deadline * self.parallel_runs)
         self.share = for_runs.times(1 / len(run_ids))
         # Each gets its whole share first: a few trials cannot tell a slow starter from a run with no hope.
         self.accounts = {name: RunAccount(self.share) for name in run_ids}
@@ -203,7 +203,7 @@ class BudgetAllocator:
 
     def _left(self, own: Spend) -> Spend:
         for_runs = Spend(*map(min, self._whole.times(RUNS_SHARE), self._whole.plus(own, -1)))
-        minutes = (self._deadline - own.minutes) * self._parallel_runs
+        minutes = (self._deadline - own.minutes) * self.parallel_runs
         return self._capped(for_runs.plus(self.paid.plus(self.carried), -1)._replace(minutes=minutes)).at_least(NOTHING)
 
     def _unused(self, account: RunAccount) -> Spend:

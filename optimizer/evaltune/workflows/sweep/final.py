@@ -13,8 +13,8 @@ from evaltune.metrics.scored import Pair, Scored, total
 from evaltune.rollouts.runner import Runner
 from evaltune.run.optimize import Run
 from evaltune.search.evidence import describe
+from evaltune.search.expense import expense
 from evaltune.search.gate import HELD_OUT
-from evaltune.search.savings import expense
 from evaltune.spec.candidate import ORIGINAL, Candidate
 from evaltune.spec.cases import Case
 from evaltune.spec.identity import digest

@@ -105,12 +105,10 @@ def _prepare(entry: MatrixEntry, file: AgentFile, spec: SweepSpec, options: Opti
 def _name_runs_and_share_splits(entries: Sequence[MatrixEntry]) -> None:
     """Runs on one suite get one split, or one run's test cases would be another's validation cases."""
     copies: Counter[str] = Counter()
-    seeds: dict[str, int] = {}
+    firsts: dict[str, Run] = {}
     for entry in entries:
         if run := entry.run:
             copies[run.identity.fingerprint] += 1
             number = copies[run.identity.fingerprint]
             entry.run_id = run.identity.fingerprint + f"-{number}" * (number > 1)
-            search = run.project.search
-            seed = seeds.setdefault(run.identity.parts["cases"], search.seed)
-            run.splits = run.project.suite.split(search.model_copy(update={"seed": seed}))
+            run.split_like(firsts.setdefault(run.identity.parts["cases"], run))

@@ -42,8 +42,9 @@ from evaltune.workflows.sweep.final import Finalist, pick, rivals, score_finalis
 from evaltune.workflows.sweep.matrix import MatrixEntry, read_sweep
 from evaltune.workflows.sweep.sharing import KeyLocks, SharingGateway, SharingLedger
 
-# Enough to keep the fleet busy while a run waits for its proposer.
-_RUNS_AT_A_TIME = 4
+# A run with a small budget keeps a few more calls than this in flight, on average.
+_CALLS_OF_A_RUN = 6
+_FEWEST_RUNS_AT_A_TIME, _MOST_RUNS_AT_A_TIME = 4, 64
 _ACCOUNTS = "accounts"
 
 
@@ -63,8 +64,9 @@ class Sweep:
         self._numbers = {entry.run_id: number for number, entry in enumerate(entries, 1) if entry.run}
         self._runs = {entry.run_id: entry.run for entry in entries if entry.run}
         self._own_caps = {entry.run_id: entry.caps for entry in entries}
-        self._parallel_runs, self._key_locks = asyncio.Semaphore(_RUNS_AT_A_TIME), KeyLocks()
-        self._allocator = BudgetAllocator(self._caps, list(self._runs), _RUNS_AT_A_TIME, allotment.carried)
+        at_a_time = _runs_at_a_time(next(iter(self._runs.values())).project.spec.execution.parallel_test_cases)
+        self._parallel_runs, self._key_locks = asyncio.Semaphore(at_a_time), KeyLocks()
+        self._allocator = BudgetAllocator(self._caps, list(self._runs), at_a_time, allotment.carried)
         self.folder = allotment.folder
         # When it finished, if it was only read back.
         self.stored_at: datetime | None = None
@@ -173,7 +175,9 @@ class Sweep:
         run.options = replace(run.options, progress=None, on_event=listen)
         async with self._parallel_runs:
             try:
-                result = await run.execute(SweepSlot(self._name, folder, self._fleet, open_gateway))
+                result = await run.execute(
+                    SweepSlot(self._name, folder, self._fleet, open_gateway, self._allocator.parallel_runs)
+                )
                 account.state, news = "finished", result.verdict
             except PausedError:
                 account.state, news = "paused", f"waits for money, {100 * standing:+.1f} points on train"
@@ -248,6 +252,11 @@ class Sweep:
                 stack.callback(logging.set_verbosity, logging.get_verbosity())
                 logging.set_verbosity(logging.ERROR)
             yield
+
+
+def _runs_at_a_time(in_flight: int) -> int:
+    """Enough to keep that many calls in flight, though some runs wait for their proposer."""
+    return min(_MOST_RUNS_AT_A_TIME, max(_FEWEST_RUNS_AT_A_TIME, math.ceil(in_flight / _CALLS_OF_A_RUN)))
 
 
 def _allot(entries: Sequence[MatrixEntry], request: Request, options: Options) -> Allotment:

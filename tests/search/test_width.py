@@ -1,0 +1,92 @@
+"""Trials that race side by side, and how the suite and the budget size the search."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import evaltune
+from benchmarks.simulated import search
+from benchmarks.simulated.world import REPORTED, World
+from evaltune.events import ProposeCompleted
+from tests.support.command import outcome_of, rows
+from tests.support.router import KEY, TOPICS, agent, chance, router, write_project
+from tests.support.server import Say
+
+
+def test_the_rewrites_of_one_step_are_combined_whatever_the_order_of_the_replies(server, tmp_path):
+    def run(delay):
+        server.handler = lambda request: (
+            router(request)
+            if request.role == "agent"
+            else Say(json.dumps(router(request)), delay=delay(chance(request.input)) / 20)
+        )
+        file = agent(server.url, max_cycles=1, textual_phase={"width": 4})
+        return evaltune.optimize(write_project(tmp_path, file, 72), workers=0, output_dir=tmp_path / str(delay(0)))
+
+    result, reversed_order = run(lambda share: share), run(lambda share: 1 - share)
+
+    trials = rows(result.folder / "trials.jsonl")
+    assert [trial["accepted"] for trial in trials[:4]].count(True) == 1
+    assert trials[4]["accepted"] and trials[4]["edit_summary"].count("(trial ") >= 2
+    assert [result.patch["instructions.inline"].count(topic) for topic in TOPICS] == [1] * len(TOPICS)
+    assert outcome_of(result.folder) == outcome_of(reversed_order.folder)
+
+
+@pytest.mark.parametrize(
+    ("cases", "in_flight", "settings", "widths"),
+    [
+        (1000, 256, {}, {"numeric": 8, "textual": 6}),
+        (1000, 16, {}, {"numeric": 8, "textual": 1}),
+        (100, 256, {}, {"numeric": 8, "textual": 1}),
+        (1000, 256, {"budget": {"max_calls": 1000}}, {"numeric": 4, "textual": 1}),
+        (1000, 256, {"textual_phase": {"max_trials": 5}}, {"numeric": 8, "textual": 1}),
+    ],
+)
+def test_width_follows_from_the_budget_the_suite_and_the_calls_in_flight(cases, in_flight, settings, widths):
+    found = dict.fromkeys(widths, 0)
+
+    def listen(event):
+        if isinstance(event, ProposeCompleted):
+            found[event.phase] = max(found[event.phase], event.proposals)
+
+    settings = {"budget": {"max_calls": 9400}} | settings
+    search.optimize(World(REPORTED["typical"], cases, 0), listeners=[listen], in_flight=in_flight, **settings)
+
+    assert found == widths
+
+
+def test_more_listed_candidates_than_the_budget_can_race_are_halved_and_the_last_can_win():
+    def target(text, config):
+        return "yes" if chance(text) < config.params["skill"] else "no"
+
+    suite = [{"input": f"{n} {chance(n)}", "ground_truth": "yes", "group": str(n)} for n in range(200)]
+    candidates = [{"params.skill": 0.3 + n / 1000} for n in range(1, 30)] + [{"params.skill": 0.9}]
+    search = {"candidates": candidates, "budget": {"max_calls": 600}}
+
+    result = evaltune.optimize(
+        target, cases=suite, metrics=["equality"], params={"skill": 0.3}, search=search, workers=0
+    )
+
+    cases = sorted(trial["cases"] for trial in rows(result.folder / "trials.jsonl"))
+    assert result.patch == candidates[-1] and len(cases) == 30 and cases[0] == 4 and cases[-1] >= 32
+
+
+@pytest.mark.parametrize(("cases", "sizes"), [(200, [80, 90, 30]), (800, [360, 300, 140]), (2000, [1000, 600, 400])])
+def test_with_no_split_a_smaller_suite_gives_more_to_the_gate_whatever_the_cap(cases, sizes):
+    world = World(REPORTED["typical"], cases, 0)
+    low, high = (search.splits_of(world, budget={"max_calls": cap}) for cap in (300, 30_000))
+
+    assert low == high and [len(low.train), len(low.validation), len(low.test)] == sizes
+
+
+def test_runs_that_go_on_from_one_of_format_1_keep_its_split(monkeypatch):
+    monkeypatch.setenv("ROUTER_KEY", KEY)
+    shutil.copytree(Path(__file__).parents[1] / "killed_run", "old")
+    [stored] = Path("old/runs").glob("*/splits.json")
+    sizes = {name: len(json.loads(stored.read_text())[name]) for name in ("train", "validation", "test")}
+
+    kept, anew = (evaltune.plan("old/agent.yaml", output_dir=folder).cases for folder in ("old/runs", "new"))
+
+    assert kept == sizes and anew["validation"] > sizes["validation"]
