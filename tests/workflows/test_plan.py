@@ -35,7 +35,7 @@ def test_only_a_cap_is_called_a_bound(server, tmp_path):
 
 def test_a_pilot_predicts_the_bill_and_the_run_reuses_it(server, tmp_path):
     server.handler = lambda r: Say(router(r), usage=(2000, 0, 0, 50)) if r.role == "agent" else router(r)
-    path = write_project(tmp_path, agent(server.url, budget={"max_calls": 300}), 300)
+    path = write_project(tmp_path, agent(server.url, budget={"max_calls": 330}), 300)
     plan = evaltune.plan(path, pilot=True, workers=0)
     assert plan.pilot["calls"] == len(server.requests) == 48
     assert plan.pilot["noise"] == 0

@@ -14,9 +14,9 @@ _CYCLES_WITHOUT_RECORD = 4
 # HoloDeck's defaults, as (max_trials, patience). A full pass costs too much for more.
 _RAW = {"numeric": (10, 5), "textual": (5, 3), "demos": (5, 3)}
 _UNLIMITED = 10_000
-_WAVE, _WIDEST, _MOST_LISTED = 4, 8, 256
+_WAVE, _WIDEST = 4, 8
 # For each trial of a wider wave: the answers that the search must be able to pay for.
-_ANSWERS_PER_POINT, _ANSWERS_PER_REWRITE = 1000, 1250
+_ANSWERS_PER_POINT, _ANSWERS_PER_REWRITE, _ANSWERS_PER_LISTED = 1000, 1250, 8
 # For each rewrite of a step: the cases that train must hold, and the calls that must be allowed in flight.
 _CASES_PER_REWRITE, _CALLS_PER_REWRITE = 30, 16
 # Of a textual phase, at least.
@@ -77,7 +77,8 @@ def min_sample(context: Context, lead: Sequence[Scored]) -> int:
 def phase_limits(spec: SearchSpec, phase: str, pace: Pace, moved_lead: bool | None) -> TrialLimits:
     """`moved_lead` is of this phase in the last cycle, if there was one."""
     if phase == "candidates":
-        return TrialLimits(_UNLIMITED, _UNLIMITED, 1 if spec.acceptance.rule == "raw" else _MOST_LISTED)
+        wave = 1 if spec.acceptance.rule == "raw" else max(1, int(pace.answers / _ANSWERS_PER_LISTED))
+        return TrialLimits(_UNLIMITED, _UNLIMITED, wave)
     written: PhaseLimits = getattr(spec, f"{phase}_phase", PhaseLimits())
     if spec.acceptance.rule == "raw":
         trials, patience = _RAW.get(phase, _RAW["textual"])
@@ -85,9 +86,8 @@ def phase_limits(spec: SearchSpec, phase: str, pace: Pace, moved_lead: bool | No
             trials if written.max_trials is None else written.max_trials, written.patience or patience, 1
         )
     wave = written.width or (_rewrites_at_once(spec, pace) if phase == "textual" else _wave(phase, pace))
-    trials = written.max_trials
-    if trials is None:
-        trials = _default_trials(spec, phase, pace.answers, wave, moved_lead)
+    usual = _default_trials(spec, phase, pace.answers, wave, moved_lead)
+    trials = usual if written.max_trials is None else written.max_trials
     is_written = written.max_trials is not None or written.patience is not None
     return TrialLimits(trials, written.patience or trials, wave, written.patience or _MOST_UNSCORED, is_written)
 

@@ -37,15 +37,17 @@ def doubtful_parts(context: Context, lead: Candidate, moves: Sequence[Move]) -> 
     spec = context.spec
     own = {path for move in moves if move.phase not in ("numeric", "textual", "demos") for path in move.changes}
     changed = lead.patch.keys() - own
+    # Without its only axis the lead would be the original, and that comparison is the gate's.
+    removable = changed if len(lead.patch) > 1 else set()
 
     def won(path: str) -> list[Case]:
         return [case for move in moves if path in move.changes for case in move.won]
 
-    parts = [Part(axis.path, won(axis.path)) for axis in spec.axes.numeric if axis.path in changed]
+    parts = [Part(axis.path, won(axis.path)) for axis in spec.axes.numeric if axis.path in removable]
     if spec.goal != "quality":
         # A longer text has been weighed against its cost already, and a lone setting is the saving itself.
         return parts if len(parts) > 1 else []
-    if DEMOS in changed and (gains := [move.gain for move in moves if DEMOS in move.changes]):
+    if DEMOS in removable and (gains := [move.gain for move in moves if DEMOS in move.changes]):
         whole = GainDistribution(sum(gain.mean for gain in gains), math.hypot(*(gain.spread for gain in gains)))
         parts.append(Part(DEMOS, won(DEMOS), whole, raced_alone=True))
     parts += [part for move in moves if move.phase == "textual" for part in _edits(move) if part.path in changed]

@@ -110,6 +110,7 @@ class Race(Selector):
             self._plan_batches(racers, phase)
         self._learn(racers, winner, self._history[phase])
         measured = sum(bool(racer.measured) for racer in racers)
+        # The best of several rewrites is luckier than a single winner.
         self._raced += measured if phase == "textual" else bool(measured)
         self._moves.record([Move(phase, r.trial, self.lead.values, r.posterior, r.won) for r in ahead])
         if winner:
@@ -259,7 +260,7 @@ class Race(Selector):
         # The correction is at most what the trial wins, so one that only does harm never leads.
         wins = sum(gain for gain in gains.values() if gain > 0) / max(1, len(gains))
         # On a larger suite, fresh cases soon remove the bias, and a correction would only let harmful trials through.
-        # A combination meets none of those, and races the luckiest of its wave.
+        # But a combination gets no fresh cases, and races the luckiest trial of its wave.
         is_lucky = len(self._window) <= 2 * self._min_sample or trial.proposal.prior
         correction = min(wins, self._bias.on({case.id for case in sample})) if is_lucky else 0.0
         racer.measured = measured = measured._replace(gain=measured.gain + correction)
@@ -314,7 +315,7 @@ class Race(Selector):
         # An original that is over a ceiling can never ship, so anything under it is a step forward.
         if self._over_ceiling(self.lead.scores):
             return not self._over_ceiling(trial.scores)
-        complete = racer.has_min_sample or trial.outcome == "cut_short"
+        complete = racer.has_min_sample or (trial.outcome == "cut_short" and not racer.ties)
         return complete and racer.is_ahead
 
     def _promote(self, racer: Racer) -> None:

@@ -28,7 +28,7 @@ from evaltune.tasks import together
 # Of the search's budget: for the numeric axes, for the edits, and if nothing else has a use for it.
 _SHARE_FOR_AXES, _SHARE_FOR_EDITS, _SPARE_SHARE = 0.1, 0.05, 0.25
 _FEWEST_CASES, _MOST_CASES = 16, 512
-_ROUNDS = 2
+_ROUNDS = 3
 # Of a loss, in standard errors. A clear one needs no more cases.
 _CLEAR, _LIKELY, _SIGNIFICANT = 2.5, 2.0, 1.5
 # What an edit must be expected to gain.
@@ -108,11 +108,14 @@ class _Trim:
     async def run(self, parts: Sequence[Part], left: int) -> Trimmed | None:
         """None if every part pays. `left` is the number of answers to use."""
         singles = [trimmed for part in parts if (trimmed := self._without([part]))]
-        # Half of the answers go to a first look at as many parts as they pay for.
-        singles = singles[: max(1, sum(not part.gain for part in parts), left // _ROUNDS // _FEWEST_CASES - 1)]
+        # A first look at them may take half of the answers.
+        singles = singles[: max(1, sum(not part.gain for part in parts), left // 2 // _FEWEST_CASES - 1)]
         for rounds_left in range(_ROUNDS, 0, -1):
             undecided = [each for each in singles if not each.clearly_loses]
-            if undecided and (more := left // rounds_left // (len(undecided) + 1)):
+            affordable = left // (len(undecided) + 1)
+            # Each round is twice as long as the one before.
+            more = min(affordable, max(_FEWEST_CASES, affordable // (2**rounds_left - 1)))
+            if undecided and more:
                 left -= await self._extend(undecided, min(_MOST_CASES, self._answered + more))
         strongest = max((each.loss for each in singles if each.loss > _LIKELY * each.error), default=0.0)
         idle = [each for each in singles if each.pairs and not self._pays(each, strongest)]
