@@ -16,7 +16,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.simulated.figures import table
-from evaltune.spec.cases import parse_cases
+from evaltune.spec.case_files.rows import parse_cases
 from evaltune.spec.files import MAX_FILE_BYTES
 from evaltune.spec.splits import clustered
 from tests.support.variants import CHANGES

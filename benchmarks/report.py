@@ -21,8 +21,8 @@ from tests.support import desk, router
 from tests.support.programs import chromium
 from tests.support.server import ModelServer
 
-_OPENINGS = 5
-_PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
+OPENINGS = 5
+PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
 
 
 def measure(label: str, folder: Path) -> None:
@@ -30,15 +30,15 @@ def measure(label: str, folder: Path) -> None:
     path = evaltune.build_report(folder)
     built, requests, times = time.perf_counter() - started, [], []
     with chromium() as browser:
-        for _ in range(_OPENINGS):
+        for _ in range(OPENINGS):
             page = browser.new_page()
             page.on("request", lambda request: requests.append(request.url))
             page.goto(path.as_uri())
-            times.append(page.evaluate(_PAINTED) / 1000)
+            times.append(page.evaluate(PAINTED) / 1000)
             page.close()
     print(
         f"{label}: {path.stat().st_size / 1e3:,.0f} kB, built in {built:.1f} s, opens in "
-        f"{statistics.median(times):.2f} s (median of {_OPENINGS}, {min(times):.2f} to {max(times):.2f}), "
+        f"{statistics.median(times):.2f} s (median of {OPENINGS}, {min(times):.2f} to {max(times):.2f}), "
         f"{sum(url != path.as_uri() for url in requests)} other requests"
     )
 

@@ -5,7 +5,7 @@ COPY . /source
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels /source
 
 FROM python:3.12-slim
-ARG EXTRAS=postgres,mcp,text
+ARG EXTRAS=bedrock,google,mcp,parquet,postgres,text
 # All nodes of a cluster need the same Ray. Keep rayVersion in kuberay/rayjob.yaml equal to it.
 ARG RAY=2.61.0
 # KubeRay's health probes call wget.

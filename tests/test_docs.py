@@ -8,7 +8,7 @@ import pytest
 
 import evaltune
 from evaltune.spec.agent_file import AgentFile
-from evaltune.spec.case_files import read_cases
+from evaltune.spec.case_files.reading import read_cases
 from evaltune.spec.schema.sweep import SweepSpec
 from evaltune.spec.yaml_file import parse_yaml
 from tests.support.command import cli, run_folders

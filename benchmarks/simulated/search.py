@@ -31,7 +31,7 @@ from evaltune.search.proposers.listed import ListedProposer
 from evaltune.search.proposers.numeric import NumericProposer
 from evaltune.search.proposers.textual import TextualProposer
 from evaltune.spec.candidate import ORIGINAL, Candidate
-from evaltune.spec.cases import parse_cases
+from evaltune.spec.case_files.rows import parse_cases
 from evaltune.spec.schema.search import SearchSpec
 from evaltune.spec.splits import clustered, exact_clusters
 from evaltune.spec.suite import Suite

@@ -14,7 +14,7 @@ from evaltune.models.calls import Reply
 from evaltune.models.catalog import Catalog
 from evaltune.models.local import DEFAULT_EMBEDDING_MODEL
 from evaltune.spec.agent_file import AgentFile
-from evaltune.spec.cases import parse_cases
+from evaltune.spec.case_files.rows import parse_cases
 from tests.support.server import ModelServer, Say
 from tests.support.tools import Embeddings, offered, results, write_agent
 

@@ -45,6 +45,9 @@ def test_a_holodeck_grader_gets_its_whole_context_without_holodeck():
         "turn_index": 1,
         "test_case_name": "talk",
         "turn_config": {"k": 1},
+        "inputs": {},
+        "history": [],
+        "any_of": [],
     }
 
 

@@ -116,7 +116,8 @@ def test_every_metric_and_tool_gives_the_same_on_ray_and_no_job_holds_a_secret(m
     def evaluated(workers):
         embeddings.requests, server.requests = [], []
         result = evaltune.evaluate(agent(server.url), workers=workers, output_dir=f"{workers}")
-        fields = {key: value for key, value in asdict(result).items() if key not in ("per_case", "folder")}
+        fields = {key: value for key, value in asdict(result).items() if key not in ("per_case", "folder", "rows")}
+        fields["rows"] = [(row["answer"], row["metrics"], row["reasons"]) for row in result.rows]
         asked = sorted(request.key for request in server.requests), sorted(embeddings.texts)
         return fields | {"usd": round(result.usd, 9)}, asked
 

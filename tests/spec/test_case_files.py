@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from evaltune.errors import InputError
-from evaltune.spec.case_files import read_cases
-from evaltune.spec.cases import ExpectedTool, Turn, parse_cases
-from evaltune.spec.identity import digest
+from evaltune.spec.case_files.reading import read_cases
+from evaltune.spec.case_files.rows import parse_cases
+from evaltune.spec.cases import ExpectedTool, Turn
 
 HEADER = ["input", "ground_truth"]
 ROWS = [["Where is it, please?", "007"], ['Café "crème"; yes', "1.50"], ["Two\nlines", "false"]]
@@ -154,8 +154,8 @@ def test_lists_in_cells(read):
         ("c.yaml", "- {input: a, turns: [{input: b}]}", "cannot have its own 'input'"),
         ("c.yaml", "- turns: [{input: a}, {input: b, expcted: c}]", "turn 2, .*Did you mean 'expected'"),
         ("c.yaml", "- {input: a, expected_tools: [{name: f, count: 0}]}", "whole number from 1"),
-        ("c.yaml", "- {input: a, files: [{path: a.pdf, type: pdf}]}", "type 'pdf' are not supported"),
-        ("c.yaml", "- {input: a, files: [{url: somewhere, type: text}]}", "`url` is not supported"),
+        ("c.yaml", "- {input: a, files: [{path: a.docx, type: word}]}", "type 'word' are not supported"),
+        ("c.yaml", '- {input: a, files: [{url: "http://127.0.0.1/a", type: text}]}', "`url` is not supported"),
         ("c.yaml", "- {input: a, files: [{path: gone.txt, type: text}]}", "case 1: .*gone.txt: there is no such"),
         ("c.xlsx", "input\na\n", "not a readable xlsx"),
         ("c.xls", "", "Save it as"),
@@ -237,7 +237,7 @@ def test_a_conversation(read, tmp_path):
         - {input: Sure?, expected: no, evaluations: [{type: code}], turn_config: {input: 1.5}}
     """
     [case] = read("cases.yaml", text)
-    assert (case.name, case.id) == ("1.10", digest(case.turns))
+    assert case.name == "1.10"
     assert case.turns == (
         Turn(
             "File: notes.txt (Hours)\nOpens at 9.\n\nWhen?",

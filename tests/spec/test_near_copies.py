@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import evaltune
-from evaltune.spec.case_files import read_cases
-from evaltune.spec.cases import parse_cases
+from evaltune.spec.case_files.reading import read_cases
+from evaltune.spec.case_files.rows import parse_cases
 from evaltune.spec.identity import digest
 from evaltune.spec.splits import clustered
 from tests.support import router

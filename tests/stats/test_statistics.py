@@ -11,7 +11,7 @@ from scipy.stats import binom, binomtest
 
 from benchmarks.simulated import search
 from benchmarks.simulated.world import REPORTED, World
-from evaltune.spec.cases import parse_cases
+from evaltune.spec.case_files.rows import parse_cases
 from evaltune.spec.splits import clustered, split_by_shares
 from evaltune.stats import macro_f1
 from evaltune.stats.intervals import estimate_gain, estimate_loss

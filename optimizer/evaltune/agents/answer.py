@@ -59,6 +59,8 @@ class Answer:
     steps: tuple[Step, ...] = ()
     # Whether the model's last reply ended at `max_tokens`.
     cut_off: bool = False
+    # The name and the text of each step that a target tells of in its reply.
+    reported_steps: tuple[tuple[str, str], ...] = ()
 
 
 class Agent(Protocol):

@@ -9,12 +9,13 @@ from evaltune.errors import InputError, counted
 from evaltune.models.calls import Caller, Failure
 from evaltune.models.catalog import Catalog
 from evaltune.models.chat import Completion, Message, Prompt, ToolRequest, ToolResult
-from evaltune.spec.cases import Case
+from evaltune.spec.cases import Case, Turn
 from evaltune.spec.identity import digest
 from evaltune.spec.schema.agent import AgentSpec
 from evaltune.spec.schema.backends import Backend
 from evaltune.spec.schema.model import ModelSpec
 from evaltune.spec.schema.tools import RetrievalSpec
+from evaltune.user_code.standalone.templates import filled, user_message
 
 
 @dataclass
@@ -42,13 +43,13 @@ class BuiltInAgent:
                 )
         self._model, self._max_turns = catalog.model(model, _tuned(catalog)), backend.max_turns
         self._toolbox = Toolbox(spec, backend, catalog)
-        self._system = spec.system_prompt
+        self._instructions, self._prompt = spec.system_prompt, spec.prompt
         schema = spec.response_format
         self._format = ResponseFormat(schema, source) if isinstance(schema, dict) else None
         self._demos: list[Message] = []
         for demo in spec.demos:
             output = self._format.as_reply(demo.output, model) if self._format else demo.output
-            self._demos += [Message("user", demo.input), Message("assistant", output)]
+            self._demos += [Message("user", user_message(spec.prompt, demo.input)), Message("assistant", output)]
 
     async def answer(self, case: Case, caller: Caller) -> tuple[Answer, ...]:
         conversation = _Conversation(caller, list(self._demos))
@@ -59,23 +60,25 @@ class BuiltInAgent:
                 continue
             conversation.uses.clear()
             try:
-                text, failure = await self._reply(turn.input, conversation)
+                text, failure = await self._reply(turn, conversation)
             except ToolFailedError as error:
                 text, failure = "", error.failure
             uses, retrieved = tuple(conversation.uses), tuple(conversation.retrieved)
             answers.append(Answer(text, uses, retrieved, failure, cut_off=conversation.cut_off))
         return tuple(answers)
 
-    async def _reply(self, question: str, conversation: _Conversation) -> tuple[str, Failure | None]:
-        caller, messages = conversation.caller, conversation.messages
+    async def _reply(self, turn: Turn, conversation: _Conversation) -> tuple[str, Failure | None]:
+        caller, messages, system = conversation.caller, conversation.messages, self._system(turn)
+        question = user_message(self._prompt, turn.inputs or turn.input, self._instructions)
+        messages += [Message(each.role, each.text, media=each.media) for each in turn.history if each.role != "system"]
         await self._toolbox.prepare(caller)
         offers = self._toolbox.offers if self._calls_tools else ()
         if not self._calls_tools:
             question = await self._with_passages(question, conversation)
-        messages.append(Message("user", question))
+        messages.append(Message("user", question, media=turn.media))
         schema = self._format.schema if self._format else None
         for calls in range(1, self._max_turns + 1):
-            prompt = Prompt(self._system, messages, len(self._demos), schema, offers)
+            prompt = Prompt(system, messages, len(self._demos), schema, offers, system == self._instructions)
             completion = await self._model.complete(caller, prompt, "agent")
             messages.append(completion.message)
             conversation.cut_off = completion.cut_off
@@ -99,6 +102,10 @@ class BuiltInAgent:
         return "", Failure(
             "max_turns", f"still calling tools after {counted(self._max_turns, 'model call')} (max_turns)"
         )
+
+    def _system(self, turn: Turn) -> str:
+        own = [each.text for each in turn.history if each.role == "system"]
+        return "\n\n".join([filled(self._instructions, turn.inputs) if turn.inputs else self._instructions, *own])
 
     async def _with_passages(self, question: str, conversation: _Conversation) -> str:
         """For a model that cannot call tools, each source is searched with the question itself."""

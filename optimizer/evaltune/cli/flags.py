@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -76,12 +76,18 @@ def show(result: Any, flags: Flags, *, json: bool = False) -> None:
     if json:
         import orjson
 
-        content = getattr(result, "summary", None) or asdict(result)
+        content = getattr(result, "summary", None) or _fields(result)
         if stored_at := getattr(result, "stored_at", None):
             content = content | {"stored_at": stored_at}
         typer.echo(escaped_json(orjson.dumps(content, default=str).decode()))
     else:
         echo(result, err=flags.get("progress") == "json")
+
+
+def _fields(result: Any) -> dict[str, Any]:
+    """The rows are in scores.jsonl."""
+    fields = asdict(replace(result, rows=[]) if hasattr(result, "rows") else result)
+    return {name: value for name, value in fields.items() if name != "rows"}
 
 
 def echo(text: object, *, err: bool = False) -> None:

@@ -1,14 +1,21 @@
 """demo, init, run, eval and compare."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 import evaltune
 from evaltune.cli.flags import RED_VERDICT, Agent, Flags, Json, OutputDir, echo, limits, shared, show, with_flags
+from evaltune.errors import InputError
+
+_SIDE_HELP = "An agent file, or a run's folder."
 
 commands = typer.Typer()
+
+
+def _column(flag: str, content: str) -> object:
+    return typer.Option(flag, metavar="COLUMN", help=f"The column, or path into a row, that holds {content}.")
 
 
 @commands.command()
@@ -26,12 +33,17 @@ def init(
     cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own case file.")] = None,
     target: Annotated[str | None, typer.Option(help='Your own agent: app.py:answer, "node agent.js" or a URL.')] = None,
     sheet: Annotated[str | None, typer.Option(help="The workbook's sheet that holds the cases.")] = None,
+    inputs: Annotated[list[str] | None, _column("--input", "an input. Repeat it for several")] = None,
+    ground_truth: Annotated[str | None, _column("--ground-truth", "the expected answer")] = None,
+    any_of: Annotated[str | None, _column("--any-of", "a list of answers, each of which is right")] = None,
+    files: Annotated[str | None, _column("--files", "images or PDFs")] = None,
     discover: Annotated[bool, typer.Option("--discover", help="Run a few cases to find the agent's prompts.")] = False,
     max_usd: Annotated[float | None, typer.Option(help="The most that --discover spends. Default: 0.50.")] = None,
     output_dir: OutputDir = Path("results/optimizer"),
 ) -> None:
     """Write a starting project."""
     flags: Flags = {"discover": discover, "max_usd": max_usd, "output_dir": output_dir}
+    flags |= {"inputs": inputs or (), "ground_truth": ground_truth, "any_of": any_of, "files": files}
     echo(evaltune.init(folder, cases=cases, target=target, sheet=sheet, announce=echo, **flags))
 
 
@@ -59,9 +71,18 @@ def evaluate(flags: Flags, agent: Agent = Path("agent.yaml"), json: Json = False
 
 @commands.command()
 @with_flags(shared)
-def compare(flags: Flags, a: Path, b: Path, json: Json = False) -> None:
+def compare(
+    flags: Flags,
+    a: Annotated[Path, typer.Argument(help=_SIDE_HELP)],
+    b: Annotated[Path, typer.Argument(help=_SIDE_HELP)],
+    require: Annotated[Literal["better", "same"] | None, typer.Option(help="Exit 3 unless B is at least this.")] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print the result for a pull request.")] = False,
+    json: Json = False,
+) -> None:
     """Test agent B against agent A, on those of A's cases that neither was tuned on. Exits 3 if B is worse."""
+    if markdown and json:
+        raise InputError("--markdown and --json both print the result. Give one: report.md is written either way.")
     result = evaltune.compare(a, b, **flags)
-    show(result, flags, json=json)
-    if result.verdict == "worse":
+    show(result.markdown if markdown else result, flags, json=json)
+    if result.verdict == "worse" or (require and result.verdict not in ("better", require)):
         raise typer.Exit(RED_VERDICT)

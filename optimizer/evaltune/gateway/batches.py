@@ -21,6 +21,7 @@ from evaltune.gateway.fleet import Fleet
 from evaltune.gateway.ledger import amounts_of, bill_of
 from evaltune.gateway.pending import PendingCall
 from evaltune.gateway.sender import Sender
+from evaltune.models.api import media_in
 from evaltune.models.calls import BATCH_PRICE, EVERY_ENTRY, UNMETERED, Call, Fault, Reply, Service
 from evaltune.spec.identity import digest
 
@@ -100,7 +101,7 @@ class Batches:
             batch = self._filling[service] = _Batch(service)
             batch.task = self._spawn(self._process(batch))
         batch.reservations[key], batch.payloads[key] = reservation, payload
-        batch.size += len(orjson.dumps(payload))
+        batch.size += len(orjson.dumps(payload)) + sum(4 * each["size"] // 3 for each in media_in(payload))
         assert batch.task
         try:
             await asyncio.shield(batch.task)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from evaltune.errors import EvaltuneError
 from evaltune.gateway.clock import Clock, default_clock
+from evaltune.gateway.media_store import MediaStore
 from evaltune.models.calls import CallError, Connection, Fault, Service, WorkerContext
 from evaltune.spec.redactor import Redactor
 from evaltune_cluster.objects import Packed, unpack
@@ -78,6 +79,7 @@ class Connections:
         self._opening = asyncio.Lock()
         self._resources = AsyncExitStack()
         self._hosts = Hosts(self._resources, lambda _: None)
+        self._media = MediaStore(place.ask_driver, self._resources)
 
     async def prepare(self) -> str | None:
         for index, member in enumerate(self._members):
@@ -115,8 +117,9 @@ class Connections:
         fault, message, retry_after, limit = None, "", None, service.time_limit(job.payload)
         try:
             connection = self._connections.get(job.service) or await self._open(job.service)
+            payload = await service.with_media(job.payload, self._media.path)
             async with self._clock.timeout(limit):
-                answer = await connection.send(job.payload, job.attempt)
+                answer = await connection.send(payload, job.attempt)
             value = redact.reply(answer)
         except CallError as error:
             fault, message, retry_after = error.fault, error.message, error.retry_after

@@ -15,6 +15,7 @@ from evaltune.errors import InputError, RunStoppedError
 from evaltune.gateway.code_log import CodeLog
 from evaltune.gateway.connections import FLEET, LOST, Hosts, Member, Outcome, Secrets, Send, Setup
 from evaltune.gateway.limiter.limiter import Limiter, Limits
+from evaltune.gateway.media_store import MEDIA, MediaSource
 from evaltune.gateway.shared_limits import sharing_limits
 from evaltune.models.calls import NESTED_CALLS, Call, Service
 from evaltune.models.catalog import Catalog
@@ -62,8 +63,11 @@ class Fleet:
         self._limits: dict[str, Limits] = {}
         self._add_to_sharing: Callable[[Service], None] | None = None
         self.number_services()
-        self._handlers: dict[int, Serve] = {FLEET: self._later_services}
-        self._handler_numbers = itertools.count(FLEET + 1)
+        self._handlers: dict[int, Serve] = {
+            FLEET: self._later_services,
+            MEDIA: MediaSource([each.file for each in catalogs]),
+        }
+        self._handler_numbers = itertools.count(max(self._handlers) + 1)
         in_flight = self.execution.parallel_test_cases
         self.limiter = Limiter(in_flight, self._limits)
         # Graders and tools must not take the slots of paid calls, nor wait for a provider's.

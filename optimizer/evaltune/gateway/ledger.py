@@ -67,6 +67,7 @@ class Ledger:
         self, path: Path | None, earlier: Iterable[Path] = (), *, fresh: bool = False, clock: Clock | None = None
     ) -> None:
         """`earlier` are other runs' ledgers, whose answers it reuses unless it is `fresh`."""
+        self.path = path
         self._db = db = sqlite3.connect(path or ":memory:", check_same_thread=False)
         try:
             db.executescript(_SCHEMA)

@@ -47,7 +47,7 @@ class CodeMetric(BaseMetric):
             }
             for tool in answer.tools
         ]
-        context = {
+        context: dict[str, Any] = {
             "turn_input": turn.input,
             "agent_response": answer.text,
             "ground_truth": turn.ground_truth,
@@ -57,6 +57,8 @@ class CodeMetric(BaseMetric):
             "test_case_name": attempt.case.name,
             "turn_config": turn.turn_config or {},
         }
+        history = [{"role": each.role, "content": each.text} for each in turn.history]
+        context |= {k: v for k, v in (("inputs", turn.inputs), ("history", history), ("any_of", turn.any_of)) if v}
         reply = await self._run(context, attempt, caller)
         value = reply.value
         if "invalid" in value:
@@ -83,7 +85,8 @@ class CodeMetric(BaseMetric):
                     f"{self._where} calls ctx.ask more often than `judge_calls` allows, which is {len(replies)}. "
                     "Set it to the most calls that one answer needs."
                 )
-            prompt, variant = Prompt("", [Message("user", text)]), (attempt.turn.input, len(replies))
+            prompt = Prompt("", [Message("user", text, media=attempt.media)])
+            variant = (attempt.turn.transcript, len(replies))
             completion = await self.judge.complete(caller, prompt, _REPLY_TOKENS, 1, variant)
             if failure := completion.failure:
                 return Reply({"error": f"no reply from {self.judge.name}: {failure.message}"})

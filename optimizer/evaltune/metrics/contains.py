@@ -42,7 +42,7 @@ class Contains(ExactMetric):
         expected = self.expected(attempt.turn)
         if not self.accepts(attempt.answer.text, expected):
             return Grade(0.0)
-        if others := self._alternatives(attempt, expected):
+        if others := self._alternatives(attempt, expected) - set(map(self.normalized, attempt.turn.any_of)):
             return Grade(0.0, f"the answer must give one result, and it also gives: {', '.join(sorted(others)[:5])}")
         return Grade(1.0)
 

@@ -11,15 +11,22 @@ from evaltune.metrics.tokens import read_number, with_plain_minus, without_punct
 from evaltune.models.calls import Caller
 from evaltune.models.json_text import EXACT, NOT_JSON, canonical_json, read_json, unfenced
 from evaltune.spec import patterns
-from evaltune.spec.cases import Turn
+from evaltune.spec.cases import Turn, WrittenList
 from evaltune.spec.schema.metrics import StandardSpec
 
 _MISSING_TRUTH = "has no ground_truth. Add one, or give the case `evaluations` of its own"
+_LIST_TRUTH = (
+    "has the list {} as its ground_truth, which can mean two things. If each item is a right answer, call it "
+    "`any_of`, or write `columns: {{any_of: COLUMN}}`. If the answer is the whole list, use the metric json_fields, "
+    "or add `response_format: {{type: array}}`"
+)
 
 
 class ExactMetric(BaseMetric):
     # Says why the agent can give no answer that matches what is expected. Set if it has a `response_format`.
     unreachable: Callable[[str], str | None] | None = None
+    # Whether a list as the ground truth is known to be one answer.
+    takes_lists = False
 
     def __init__(self, spec: StandardSpec) -> None:
         # `model` has no effect here, and workers need not get its key.
@@ -31,6 +38,8 @@ class ExactMetric(BaseMetric):
     def check(self, turn: Turn) -> str | None:
         if not self.spec.pattern and turn.ground_truth is None:
             return _MISSING_TRUTH
+        if isinstance(turn.ground_truth, WrittenList) and not (self.takes_lists or self.spec.pattern):
+            return _LIST_TRUTH.format(turn.ground_truth[:60])
         expected = self.expected(turn)
         problem = None if self.spec.response_path and may_be_absent(expected) else self.check_expected(expected)
         return problem or (self.unreachable(expected) if self.unreachable else None)
@@ -56,6 +65,11 @@ class ExactMetric(BaseMetric):
 
     async def compare(self, attempt: Attempt) -> Grade:
         return Grade(float(self.accepts(attempt.answer.text, self.expected(attempt.turn))))
+
+    def is_close(self, number: Decimal, truth: Decimal) -> bool:
+        # By way of their text, so that a tolerance of 0.1 is a tenth.
+        absolute, relative = Decimal(str(self.spec.absolute_tolerance)), Decimal(str(self.spec.relative_tolerance))
+        return EXACT.subtract(number, truth).copy_abs() <= max(absolute, EXACT.multiply(relative, truth.copy_abs()))
 
     def normalized(self, text: str, *, keep_punctuation: bool = False, keep_ends: bool = False) -> str:
         text = with_plain_minus(unicodedata.normalize("NFC", text))
@@ -133,11 +147,7 @@ class Numeric(ExactMetric):
 
     def accepts(self, answer: str, expected: str) -> bool:
         truth, number = self._truth(expected), self._read(answer)
-        if truth is None or number is None:
-            return False
-        # By way of their text, so that a tolerance of 0.1 is a tenth.
-        absolute, relative = Decimal(str(self.spec.absolute_tolerance)), Decimal(str(self.spec.relative_tolerance))
-        return EXACT.subtract(number, truth).copy_abs() <= max(absolute, EXACT.multiply(relative, truth.copy_abs()))
+        return truth is not None and number is not None and self.is_close(number, truth)
 
     def right_answers(self, expected: str) -> list[str]:
         if (truth := self._truth(expected)) is None:

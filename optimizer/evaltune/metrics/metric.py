@@ -7,6 +7,7 @@ from typing import Literal
 from evaltune.agents.answer import Answer
 from evaltune.models.calls import Caller, Failure
 from evaltune.spec.cases import Case, Turn
+from evaltune.spec.media import Media
 
 # How a judge sees a pair. The race takes each of the first two on half of its cases; a decision takes both.
 Order = Literal["forward", "backward", "both"]
@@ -26,6 +27,11 @@ class Attempt:
     @property
     def turn(self) -> Turn:
         return self.case.turns[self.turn_index]
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        """All that the agent had been shown."""
+        return tuple(each for turn in self.case.turns[: self.turn_index + 1] for each in turn.all_media)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +73,10 @@ class BaseMetric:
     def label(self, turn: Turn) -> str | None:
         """The expected label, for metrics that compare labels."""
         return None
+
+    def parts_of_a_failure(self, turn: Turn) -> Mapping[str, float]:
+        """The parts that an answer scores 0 on if it fails."""
+        return {}
 
     async def grade(self, attempt: Attempt, caller: Caller) -> Grade:
         raise NotImplementedError

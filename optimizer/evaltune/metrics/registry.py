@@ -3,6 +3,7 @@
 from evaltune.metrics import exact
 from evaltune.metrics.code import CodeMetric
 from evaltune.metrics.contains import Contains
+from evaltune.metrics.json_fields import JsonFields
 from evaltune.metrics.judges.choice import choose_judge
 from evaltune.metrics.judges.rubric_metric import RubricMetric
 from evaltune.metrics.judges.rubrics import RUBRICS, geval_rubric
@@ -22,6 +23,7 @@ _EXACT: dict[str, type[exact.ExactMetric]] = {
     "contains": Contains,
     "regex": exact.Regex,
     "numeric": exact.Numeric,
+    "json_fields": JsonFields,
 }
 
 
@@ -44,6 +46,8 @@ def build_metric(spec: MetricBase, catalog: Catalog) -> BaseMetric:
     if spec.metric in ("bleu", "rouge"):
         return TextMetric(spec, catalog)
     metric = _EXACT[spec.metric](spec)
+    metric.takes_lists |= bool(spec.response_path)
     if isinstance(schema := agent.response_format, dict):
+        metric.takes_lists |= schema.get("type") != "string"
         metric.unreachable = Reachability(metric, schema).problem
     return metric

@@ -64,7 +64,8 @@ class ResponsePath:
         if value is not _MISSING or (isinstance(data, dict) and self._steps[0] in keys):
             self._whole_keys |= keys
         if value is not _MISSING:
-            return replace(turn, ground_truth=as_answer(value))
+            others = (self.of_turn(replace(turn, ground_truth=each, any_of=())) for each in turn.any_of)
+            return replace(turn, ground_truth=as_answer(value), any_of=tuple(o.ground_truth or "" for o in others))
         return replace(turn, ground_truth=NULL) if keys & self._whole_keys else turn
 
     def _is_like(self, truth: Any, answer: Any) -> bool:

@@ -44,9 +44,24 @@ class NamedMetric:
 
     async def grade(self, attempt: Attempt, caller: Caller) -> Grade:
         if not (failure := attempt.answer.failure):
-            return await self.metric.grade(attempt, caller)
-        label = self.metric.label(attempt.turn)
-        return Grade(0.0, failure.message, labels=None if label is None else (label, NO_LABEL), failure=failure)
+            return await (self._grade_any_of if self._tries_each(attempt) else self.metric.grade)(attempt, caller)
+        label, parts = self.metric.label(attempt.turn), self.metric.parts_of_a_failure(attempt.turn)
+        return Grade(0.0, failure.message, parts, labels=None if label is None else (label, NO_LABEL), failure=failure)
+
+    def _tries_each(self, attempt: Attempt) -> bool:
+        """A metric that pays for a judge is shown all right answers at once."""
+        return len(attempt.turn.any_of) > 1 and not self.metric.calls_per_grade
+
+    async def _grade_any_of(self, attempt: Attempt, caller: Caller) -> Grade:
+        grades, case, index = [], attempt.case, attempt.turn_index
+        for turn in attempt.turn.alternatives():
+            turns = (*case.turns[:index], turn, *case.turns[index + 1 :])
+            grades.append(await self.metric.grade(replace(attempt, case=replace(case, turns=turns)), caller))
+            if grades[-1].score == 1:
+                # The case keeps one label, whichever answer was given.
+                first = grades[0].labels
+                return replace(grades[-1], labels=first and (first[0], first[0]))
+        return max(grades, key=lambda grade: grade.score or 0)
 
     async def grade_alone(self, attempt: Attempt, caller: Caller) -> Grade:
         """Like `grade`, but a verdict that is missing because of the answer counts against it."""
@@ -56,7 +71,7 @@ class NamedMetric:
         return grade
 
     async def grade_pair(self, a: Attempt, b: Attempt, caller: Caller, order: Order) -> tuple[Grade, Grade]:
-        if a.answer.failure or b.answer.failure:
+        if a.answer.failure or b.answer.failure or self._tries_each(a):
             grades = await self.grade_alone(a, caller), await self.grade_alone(b, caller)
         else:
             grades = await self.metric.grade_pair(a, b, caller, order)
@@ -152,8 +167,9 @@ class Scorecard:
             if entry.path:
                 self._paths.setdefault(entry.key, entry.path)
             turn = entry.turn(case.turns[index])
-            if problem := entry.metric.check(turn):
-                raise InputError(f"{self._source}: metric '{entry.key}': case '{case.name}' {problem}.")
+            for each in turn.alternatives() if turn.any_of else (turn,):
+                if problem := entry.metric.check(each):
+                    raise InputError(f"{self._source}: metric '{entry.key}': case '{case.name}' {problem}.")
             entry.metric.observe(turn)
 
     def _check_loss(self) -> None:

@@ -1,7 +1,7 @@
 """What the services of all providers have in common: an address, a key and a price."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -113,9 +113,14 @@ class ModelApi(Service):
         return headers
 
 
+def media_in(payload: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    return (each for message in payload.get("messages", ()) for each in message.get("media", ()))
+
+
 def most_tokens(payload: Mapping[str, Any]) -> Usage:
     # No token is shorter than a byte.
     size = len(orjson.dumps(payload)) + _PREAMBLE_TOKENS * ("tools" in payload or "schema" in payload)
+    size += sum(each["tokens"] for each in media_in(payload))
     return Usage(input=-(-size // _TOKEN_STEP) * _TOKEN_STEP, output=payload.get("max_tokens", 0))
 
 

@@ -111,6 +111,10 @@ class WorkerContext:
     redact: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict
 
 
+# On a worker: the file that holds an image or a PDF, by its hash and type.
+MediaPath = Callable[[str, str], Awaitable[Path]]
+
+
 class UserCode(NamedTuple):
     """Code of the user's that runs where it can be watched."""
 
@@ -190,6 +194,10 @@ class Service:
     async def open(self, context: WorkerContext) -> Connection:
         """Raises `InputError` for a missing key, package or file."""
         raise NotImplementedError
+
+    async def with_media(self, payload: Mapping[str, Any], path_of: MediaPath) -> Mapping[str, Any]:
+        """On a worker. A payload names images and PDFs by their hash until it is sent."""
+        return payload
 
     def identifying(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
         """The part of a payload that an answer depends on, which a key is not."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from evaltune.models.calls import FREE, Bill, Failure
+from evaltune.spec.media import Media
 
 
 class ToolRequest(NamedTuple):
@@ -33,6 +34,8 @@ class Message:
     # An assistant turn with its tool calls and thinking, which must go back unchanged.
     native: Any = None
     tool_results: tuple[ToolResult, ...] = ()
+    # They go before the text.
+    media: tuple[Media, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +46,8 @@ class Prompt:
     shared: int = 0
     schema: Mapping[str, Any] | None = None
     tools: Sequence[ToolOffer] = ()
+    # Not if `system` differs by case: a cache write costs extra, and nothing would read it.
+    cacheable: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,10 +9,11 @@ from typing import Any
 import orjson
 
 from evaltune.models import clients
-from evaltune.models.api import ModelApi, most_tokens
-from evaltune.models.calls import BATCHED, Bill, CallError, Connection, Failure, Fault, WorkerContext
+from evaltune.models.api import ModelApi, media_in, most_tokens
+from evaltune.models.calls import BATCHED, Bill, CallError, Connection, Failure, Fault, MediaPath, WorkerContext
 from evaltune.models.chat import Completion, Message, Prompt, ToolRequest
 from evaltune.models.json_text import NOT_JSON, is_storable, read_json
+from evaltune.models.media_tokens import most_media_tokens
 from evaltune.models.providers import PROVIDERS
 from evaltune.models.schemas import as_object
 from evaltune.models.usage import price_context
@@ -52,7 +53,7 @@ class ChatApi(ModelApi):
         """`tuned` names the settings that the search moves."""
         payload: dict[str, Any] = {"model": model.name, "max_tokens": model.max_tokens}
         payload |= _sampling(model, tuned)
-        payload["messages"] = _encode_messages(prompt.messages)
+        payload["messages"] = _encode_messages(prompt.messages, model.name)
         optional = {
             "effort": model.effort,
             "extra_body": model.extra_body,
@@ -62,7 +63,7 @@ class ChatApi(ModelApi):
         }
         payload |= {key: value for key, value in optional.items() if value}
         marks = PROVIDERS[self.provider].marks_cache or model.is_claude
-        if marks and _tokens(_prefix(payload, prompt.shared)) >= _SHORTEST_CACHED_TOKENS:
+        if marks and prompt.cacheable and _tokens(_prefix(payload, prompt.shared)) >= _SHORTEST_CACHED_TOKENS:
             # How many messages belong to the prefix that all cases share.
             payload["cached"] = prompt.shared
         return payload
@@ -84,6 +85,17 @@ class ChatApi(ModelApi):
             thought=len(text) < len(written) or "thought" in value,
             failure=Failure(stop, f"the model stopped: {detail}") if stop in _FAILED_STOPS else None,
         )
+
+    async def with_media(self, payload: Mapping[str, Any], path_of: MediaPath) -> Mapping[str, Any]:
+        if entries := payload.get("submit"):
+            return {**payload, "submit": {key: await self.with_media(each, path_of) for key, each in entries.items()}}
+        if not any(media_in(payload)):
+            return payload
+        messages = [dict(message) for message in payload["messages"]]
+        for message in filter(lambda message: "media" in message, messages):
+            paths = [await path_of(each["sha"], each["type"]) for each in message["media"]]
+            message["media"] = [each | {"path": str(path)} for each, path in zip(message["media"], paths, strict=True)]
+        return {**payload, "messages": messages}
 
     def identifying(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
         """More room than was asked for, as `Model` gives to one that it has seen think, makes no other call."""
@@ -172,7 +184,7 @@ def _sampling(model: ModelSpec, tuned: Collection[str]) -> dict[str, Any]:
     return sent | {key: value for key, value in notes.items() if value}
 
 
-def _encode_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+def _encode_messages(messages: Sequence[Message], model: str) -> list[dict[str, Any]]:
     encoded: list[dict[str, Any]] = []
     for message in messages:
         if message.tool_results:
@@ -181,6 +193,11 @@ def _encode_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
             encoded.append({"role": "user", "results": [result._asdict() | {"name": name} for result, name in results]})
         else:
             encoded.append({"role": message.role, **(message.native or {"content": message.text})})
+        if message.media:
+            encoded[-1]["media"] = [
+                {"sha": each.sha, "type": each.type, "size": each.size, "tokens": most_media_tokens(each, model)}
+                for each in message.media
+            ]
     return encoded
 
 

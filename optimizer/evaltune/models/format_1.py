@@ -5,6 +5,7 @@ from typing import Any
 
 import orjson
 
+from evaltune.models.api import media_in
 from evaltune.models.calls import BATCHED, UNMETERED, Call
 from evaltune.models.chat_api import ChatApi
 from evaltune.models.schemas import is_object
@@ -22,7 +23,7 @@ _CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 
 def old_keys(call: Call, salt: object) -> list[str]:
     """Those under which format 1 may have stored this call's answer."""
-    if not (isinstance(api := call.service, ChatApi) and "messages" in call.payload):
+    if not (isinstance(api := call.service, ChatApi) and "messages" in call.payload) or any(media_in(call.payload)):
         return []
     payload = api.identifying(call.payload)
     bodies = _anthropic(payload) if api.provider == "anthropic" else [_chat(api, payload)]

@@ -1,9 +1,10 @@
 """report.md: the essentials, for a pull request. Whatever users and models wrote stays text."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from evaltune.errors import counted
+from evaltune.report.case_results import TIE, is_broken, worst_first
 from evaltune.report.diffs import line_diff
 from evaltune.report.escapes import escaped
 from evaltune.report.record import Record, Row
@@ -19,6 +20,7 @@ from evaltune.report.wording import (
     printable,
     shown_value,
     stop_sentence,
+    suspects_sentence,
 )
 
 # GitHub takes 65,536 characters in a pull request.
@@ -39,10 +41,31 @@ def render_markdown(record: Record) -> str:
         *_change(record),
         *_metrics(record),
         *_cases(record),
+        *_suspects(record),
         *_judges(record),
         *_steps(record),
         *_cost(record),
         _closing(record),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def render_comparison(findings: Sequence[str], metrics: Mapping[str, Sequence[float]], rows: Sequence[Row]) -> str:
+    head, *rest = findings
+    scores = [[_cell(name), f"{a:.3f}", f"{b:.3f}", points(b - a)] for name, (a, b) in metrics.items()]
+    broken = [rows[index] for index in worst_first(rows) if is_broken(rows[index])]
+    fixed = sum((row["gain"] or 0) > TIE for row in rows)
+    texts = [
+        [_cell(text or "") for text in (row["name"], row["input"], row["expected"], row["a"]["answer"], row["answer"])]
+        for row in broken[:_MOST_ROWS]
+    ]
+    blocks = [
+        f"**{_text(head)}**",
+        _table(["Metric", "A", "B", "Change"], scores[: 5 * _MOST_ROWS]),
+        "\n".join(f"- {_text(line.strip())}" for line in rest),
+        f"B scores higher on {counted(fixed, 'case')} and lower on {len(broken):,}."
+        + " The worst of those:" * (len(broken) > _MOST_ROWS),
+        _table(["Case", "Input", "Expected", "A", "B"], texts) if texts else "",
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -100,6 +123,16 @@ def _cases(record: Record) -> Iterator[str]:
             f"Of {counted(len(record.pairs), 'case')} that both answered, {counted(len(fixed), 'is', 'are')} fixed and "
             f"{len(broken):,} broken{': ' * bool(broken)}{names}{', …' if len(broken) > _MOST_ROWS else '.'}"
         )
+
+
+def _suspects(record: Record) -> Iterator[str]:
+    if suspects := record.suspects:
+        rows = [
+            [*(_cell(row[key]) for key in ("name", "expected", "answer")), f"{row['agreeing']} of {row['candidates']}"]
+            for row in suspects[:_MOST_ROWS]
+        ]
+        yield f"## Labels to check\n\n{_text(suspects_sentence(len(suspects)))}"
+        yield _table(["Case", "Ground truth", "Their answer", "Candidates"], rows)
 
 
 def _judges(record: Record) -> Iterator[str]:

@@ -12,7 +12,7 @@ from evaltune.errors import counted
 from evaltune.gateway.ledger import LEDGER, Ledger
 from evaltune.report.advice import Step, change_lines, next_steps
 from evaltune.report.outcomes import changed_cases
-from evaltune.report.run_folder import EVENTS, PAIRS, STEPS, RunFolder
+from evaltune.report.run_folder import EVENTS, PAIRS, STEPS, SUSPECTS, RunFolder
 from evaltune.report.spending import spending
 from evaltune.report.wording import all_calls, cost_sentence, remarks, sweep_remarks, verdict_sentence
 
@@ -115,6 +115,10 @@ class Record:
     @property
     def stepped_cases(self) -> list[Row]:
         return self.folder.read_rows(STEPS) if self.summary else []
+
+    @cached_property
+    def suspects(self) -> list[Row]:
+        return self.folder.read_rows(SUSPECTS) if self.summary else []
 
     @cached_property
     def fixed(self) -> list[Row]:

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -19,7 +19,7 @@ from evaltune.spec.files import read_bytes
 from evaltune.spec.stored import MANIFEST, RUN_ID, Shape, parse, read_manifest
 
 SUMMARY, EVENTS, TRIALS, PAIRS = "summary.json", "events.jsonl", "trials.jsonl", "pairs.jsonl"
-STEPS = "steps.jsonl"
+STEPS, SUSPECTS = "steps.jsonl", "suspect_labels.jsonl"
 EVALS, ACCOUNT = ".evals", "account.json"
 # Marks the folder of a command that is no run, once it has ended.
 FINISHED = "finished"
@@ -43,6 +43,7 @@ _ROWS: dict[str, Shape] = {
     TRIALS: {"trial_id": int},
     PAIRS: {"name": str},
     STEPS: {"name": str},
+    SUSPECTS: {"name": str},
 }
 
 
@@ -88,6 +89,9 @@ class RunFolder:
 
     def write(self, name: str, content: bytes) -> None:
         write_whole(self.path / name, content)
+
+    def write_rows(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        self.write(name, b"".join(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in rows))
 
     def write_json(self, name: str, value: Mapping[str, Any]) -> None:
         self.write(name, orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))

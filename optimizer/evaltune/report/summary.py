@@ -14,6 +14,8 @@ from evaltune.report.steps import steps_of
 from evaltune.search.context import Context
 from evaltune.search.gate import HELD_OUT
 from evaltune.search.loop import SearchResult
+from evaltune.search.suspect_labels import Suspect
+from evaltune.spec.cases import Case
 from evaltune.spec.splits import SPLIT_NAMES, count_clusters
 from evaltune.stats.power import TYPICAL_VARIANCE, clusters_to_prove
 
@@ -75,6 +77,10 @@ def pair_rows(finding: SearchResult, loss: Loss) -> Iterator[dict[str, Any]]:
             yield _row(split, *pair, loss)
 
 
+def suspect_row(suspect: Suspect) -> dict[str, Any]:
+    return _about(suspect.case) | {key: getattr(suspect, key) for key in ("answer", "agreeing", "candidates")}
+
+
 def step_rows(finding: SearchResult, loss: Loss) -> list[dict[str, Any]]:
     """The cases whose steps are most worth reading. The kinds take turns, so that any start of the list has all."""
     cases: list[tuple[str, Scored, Scored | None]]
@@ -100,15 +106,17 @@ def step_rows(finding: SearchResult, loss: Loss) -> list[dict[str, Any]]:
 
 
 def _row(split: str, before: Scored, after: Scored | None, loss: Loss) -> dict[str, Any]:
-    case = before.case
+    sides = {"original": _side(before, loss), "lead": after and _side(after, loss)}
+    return {"split": split} | _about(before.case) | sides
+
+
+def _about(case: Case) -> dict[str, Any]:
+    expected = case.turns[-1].expected
     return {
-        "split": split,
         "name": case.name,
         "tags": case.tags,
-        "input": "\n".join(turn.input for turn in case.turns)[:_LONGEST_TEXT],
-        "expected": case.label and case.label[:_LONGEST_TEXT],
-        "original": _side(before, loss),
-        "lead": after and _side(after, loss),
+        "input": case.transcript[:_LONGEST_TEXT],
+        "expected": expected and expected[:_LONGEST_TEXT],
     }
 
 

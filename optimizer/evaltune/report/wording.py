@@ -283,6 +283,8 @@ def _cautions(summary: Mapping[str, Any]) -> list[str]:
     if pasted := summary["pasted_cases"]:
         names = ", ".join(pasted[:5]) + ", …" * (len(pasted) > 5)
         found.append(f"The lead's text has the input of {counted(len(pasted), 'train case')} pasted into it: {names}.")
+    if suspects := summary.get("suspect_labels"):
+        found.append(suspects_sentence(len(suspects)))
     if seen := summary["held_out_seen"]:
         found.append(
             f"{counted(seen, 'earlier run has', 'earlier runs have')} seen some of these held-out cases. "
@@ -299,6 +301,13 @@ def _cautions(summary: Mapping[str, Any]) -> list[str]:
     if lost := all_calls(summary["unconfirmed"]):
         found.append(f"The worst-case price counts for {counted(lost, 'call')} that crashed or got no reply.")
     return found
+
+
+def suspects_sentence(count: int) -> str:
+    return (
+        f"On {counted(count, 'train case')}, nearly every candidate agrees against the ground truth, "
+        "which may be wrong. They are listed in suspect_labels.jsonl."
+    )
 
 
 def sweep_remarks(manifest: Mapping[str, Any]) -> list[str]:

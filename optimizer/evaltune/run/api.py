@@ -6,9 +6,11 @@ An agent is an agent file's path, its content as a mapping, or a function `answe
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Unpack, cast
 
 from evaltune.errors import InputError, suggest
+from evaltune.report.run_folder import RunFolder
 from evaltune.run.blocking import finish
 from evaltune.run.compare import Comparison
 from evaltune.run.compare import compare as compare_files
@@ -20,6 +22,7 @@ from evaltune.run.options import AgentSource, Options, RunOptions
 from evaltune.run.result import RunResult
 from evaltune.search.proposers.custom import AnyProposer
 from evaltune.spec.agent_file import AgentFile, function_name
+from evaltune.spec.case_files.frames import rows_of
 from evaltune.user_code.standalone.config import Config
 
 # A pair gives the function settings of its own, such as a result's config.
@@ -37,9 +40,7 @@ def optimize(
 
     `proposer` is the model block of the Critic and the Applier, or a proposer of your own.
     """
-    model, custom = (proposer, None) if isinstance(proposer, Mapping) else (None, proposer)
-    (file,), options = prepare([agent], keywords, model)
-    return finish(Run(file, options, custom).execute())
+    return finish(prepare_run(agent, proposer, keywords).execute())
 
 
 def evaluate(agent: AnyAgent, **keywords: Unpack[AgentOptions]) -> Evaluation:
@@ -48,10 +49,19 @@ def evaluate(agent: AnyAgent, **keywords: Unpack[AgentOptions]) -> Evaluation:
     return finish(evaluate_file(file, options))
 
 
-def compare(a: AnyAgent, b: AnyAgent, **keywords: Unpack[AgentOptions]) -> Comparison:
-    """Gives a paired verdict on B against A, over those of A's cases that neither was tuned on."""
-    (first, second), options = prepare([a, b], keywords)
+def compare(a: AnyAgent | RunResult, b: AnyAgent | RunResult, **keywords: Unpack[AgentOptions]) -> Comparison:
+    """Gives a paired verdict on B against A, over those of A's cases that neither was tuned on.
+
+    A run, as a result or as its folder, stands for its best.yaml.
+    """
+    (first, second), options = prepare([_best_of(a), _best_of(b)], keywords)
     return finish(compare_files(first, second, options))
+
+
+def prepare_run(agent: Any, proposer: Mapping[str, Any] | AnyProposer | None, keywords: Mapping[str, Any]) -> Run:
+    model, custom = (proposer, None) if isinstance(proposer, Mapping) else (None, proposer)
+    (file,), options = prepare([agent], keywords, model)
+    return Run(file, options, custom)
 
 
 def prepare(
@@ -64,7 +74,7 @@ def prepare(
     if given and not any(map(is_function, agents)):
         raise InputError(f"`{min(given)}` goes with an agent that is a function. Write it in the agent file.")
     if hasattr(given.get("cases"), "__next__"):
-        given["cases"] = list(given["cases"])
+        given["cases"] = rows_of(given["cases"])
     files = [options.agent_file(_source(agent, given, proposer, options)) for agent in agents]
     functions = [function for file in files for function in functions_in(file.written)]
     if options.workers or options.address:
@@ -73,6 +83,15 @@ def prepare(
     elif functions:
         options = replace(options, workers=0)
     return files, options
+
+
+def _best_of(agent: Any) -> Any:
+    path = agent.folder if isinstance(agent, RunResult) else agent
+    if not (isinstance(path, str | os.PathLike) and os.path.isdir(path)):
+        return agent
+    if not (run := RunFolder.open(Path(path))).summary:
+        raise InputError(f"{run.path} has not finished. Resume it with the command that started it.")
+    return run.path / "best.yaml"
 
 
 def _source(agent: Any, given: Mapping[str, Any], proposer: Mapping[str, Any] | None, options: Options) -> AgentSource:

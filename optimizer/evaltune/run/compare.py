@@ -1,15 +1,20 @@
 """`compare`: a paired verdict on two agents, with no search."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
+from evaltune.agents.inputs import check_inputs
 from evaltune.agents.targets.service import Target
 from evaltune.agents.unshared import UnsharedAgent
 from evaltune.errors import InputError, counted
 from evaltune.gateway.gateway import Scope
 from evaltune.metrics.judges.choice import require_independent
+from evaltune.metrics.scored import Pair
 from evaltune.report.case_costs import compared_cost_lines
+from evaltune.report.case_results import PAGE, pair_row, worst_lines, write_case_results
 from evaltune.report.escapes import escaped
+from evaltune.report.markdown import render_comparison
 from evaltune.report.side_effects import fallen_groups, paired_change, paired_per_case
 from evaltune.report.wording import (
     cost_sentence,
@@ -18,11 +23,11 @@ from evaltune.report.wording import (
     red_guards,
 )
 from evaltune.run.checks.estimate import require_budget
-from evaltune.run.full_pass import FullPassRunner, spread_first
+from evaltune.run.full_pass import FullPassRunner, in_order, spread_first
 from evaltune.run.options import Options
 from evaltune.run.paid import Paid, paid_by
 from evaltune.run.project import Project
-from evaltune.run.session import one_off
+from evaltune.run.session import folder_of, one_off
 from evaltune.run.tuned_on import TunedOn, tuned_on, tuned_where
 from evaltune.search.evidence import Evidence, written_min_delta
 from evaltune.spec.agent_file import AgentFile
@@ -56,8 +61,29 @@ class Comparison(Paid):
     # How many cases were left out because A or B was tuned on them, and in which runs.
     left_out: int
     tuned_in: list[str]
+    # Holds report.html, report.md and scores.jsonl.
+    folder: Path
+    # Those of scores.jsonl, in the order of the cases: B's result, with A's under `a`.
+    rows: list[dict[str, Any]] = field(repr=False)
+
+    @property
+    def metrics(self) -> dict[str, list[float]]:
+        """A's and B's."""
+        after = self.b["metrics"]
+        return {name: [value, after[name]] for name, value in self.a["metrics"].items() if name in after}
+
+    @property
+    def markdown(self) -> str:
+        """For a pull request."""
+        return render_comparison(self.findings(), self.metrics, self.rows)
 
     def __str__(self) -> str:
+        head, *rest = self.findings()
+        metrics = [f"  {name}: {before:.3f} to {after:.3f}" for name, (before, after) in self.metrics.items()]
+        lines = [head, *metrics, *worst_lines(self.rows), *rest, f"Every case: {self.folder / PAGE}"]
+        return escaped("\n".join(lines))
+
+    def findings(self) -> list[str]:
         gain = gain_with_interval(vars(self))
         lines = [f"Verdict: {self.verdict}. B's gain over A is {gain} on {counted(self.cases, 'case')}."]
         if self.left_out:
@@ -65,14 +91,9 @@ class Comparison(Paid):
             lines.append(f"{cases} left out, because A or B was tuned on them ({tuned_where(self.tuned_in)}).")
         if self.verdict == "better" and self.low <= 0:
             lines.append("The test is one-sided. The interval is two-sided and more cautious, so it can include 0.")
-        lines += [
-            f"  {name}: {value:.3f} to {self.b['metrics'][name]:.3f}"
-            for name, value in self.a["metrics"].items()
-            if name in self.b["metrics"]
-        ]
         lines += harm_sentences(red_guards(vars(self)), self.fell)
         lines += compared_cost_lines(self.cost_usd, self.latency_ms, self.per_case)
-        return escaped("\n".join([*lines, cost_sentence(vars(self))]))
+        return [*lines, cost_sentence(vars(self))]
 
 
 async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
@@ -82,6 +103,7 @@ async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
         Project(b.with_settings({("evaluations", "optimizer", "budget"): _budget_for_b(a, b)})),
     )
     require_independent(first.scorecard.metrics, second.file)
+    check_inputs(second.file, first.suite.cases)
     agents = {ORIGINAL: first.agent_for(ORIGINAL), _SECOND: UnsharedAgent(second.agent_for(ORIGINAL))}
     salt = digest(first.agent_parts(), second.agent_parts())
     scoring = digest(first.scoring, second.agent_parts(), second.search.budget.model_dump(include={"prices"}))
@@ -91,8 +113,17 @@ async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
     async with one_off("compare", [first, second], options) as gateway:
         runner = FullPassRunner(agents.__getitem__, first.scorecard, gateway, spec.acceptance.repeats, scoring)
         pairs = await runner.duel(ORIGINAL, _SECOND, spread_first(cases), Scope("compare", salt=salt))
-        paid = paid_by(gateway, first, second)
-    evidence = Evidence(pairs, first.scorecard.loss, spec)
+        folder = folder_of(gateway)
+        known = paid_by(gateway, first, second) | {"folder": folder.path, "tuned_in": seen.runs}
+        result = _comparison(pairs, first, second, known)
+        page = {"title": f"{first.spec.name} against {second.spec.name}", "metrics": result.metrics}
+        write_case_results(folder, result.rows, cases, page | {"lines": result.findings()})
+        folder.write("report.md", result.markdown.encode())
+    return result
+
+
+def _comparison(pairs: list[Pair], first: Project, second: Project, known: dict[str, Any]) -> Comparison:
+    evidence = Evidence(pairs, first.scorecard.loss, first.search)
     shown = evidence.as_json()
     figures = {key: shown[key] for key in ("gain", "low", "high", "guards", "cases")}
     costs = paired_per_case(pairs)
@@ -100,7 +131,7 @@ async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
     usd, latency = ({name: side[key] for name, side in sides.items()} for key in ("usd", "latency_ms"))
     dearer = paired_change(pairs, lambda scored: scored.usd)
     return Comparison(
-        **paid,
+        **known,
         verdict=_verdict(evidence),
         **figures,
         a=shown["original"] | {"usd_per_case": usd["a"]},
@@ -109,8 +140,8 @@ async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
         per_case={**sides, "latency_changed": costs["latency_changed"]},
         cost_usd=usd | (dict.fromkeys(dearer) if None in usd.values() else dearer),
         latency_ms=latency | paired_change(pairs, lambda scored: 1000 * scored.seconds),
-        left_out=len(first.suite.cases) - len(cases),
-        tuned_in=seen.runs,
+        left_out=len(first.suite.cases) - len(pairs),
+        rows=[pair_row(pair, evidence.loss) for pair in in_order(pairs)],
     )
 
 

@@ -1,11 +1,15 @@
 """`evaluate`: one pass over all cases, with no search."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from evaltune.errors import counted
 from evaltune.gateway.gateway import Scope
+from evaltune.metrics.loss import Loss
+from evaltune.metrics.scored import Scored
+from evaltune.report.case_results import PAGE, score_row, worst_lines, write_case_results
 from evaltune.report.escapes import escaped
 from evaltune.report.side_effects import per_case
 from evaltune.report.wording import (
@@ -14,12 +18,12 @@ from evaltune.report.wording import (
     cost_sentence,
 )
 from evaltune.run.checks.estimate import require_budget
-from evaltune.run.full_pass import checked_runner, spread_first
+from evaltune.run.full_pass import checked_runner, in_order, spread_first
 from evaltune.run.options import Options
 from evaltune.run.paid import Paid, paid_by
 from evaltune.run.project import Project
-from evaltune.run.session import one_off
-from evaltune.run.tuned_on import tuned_on, tuned_where
+from evaltune.run.session import folder_of, one_off
+from evaltune.run.tuned_on import TunedOn, tuned_on, tuned_where
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.candidate import ORIGINAL
 
@@ -46,12 +50,21 @@ class Evaluation(Paid):
     tuned_on: int
     tuned_in: list[str]
     held_out_loss: float | None
+    # Holds report.html and scores.jsonl.
+    folder: Path
+    # Those of scores.jsonl, in the order of the cases.
+    rows: list[dict[str, Any]] = field(repr=False)
 
     def __str__(self) -> str:
+        head, *rest = self.findings()
+        metrics = [f"  {name}: {value:.3f}" for name, value in self.metrics.items()]
+        lines = [head, *metrics, *worst_lines(self.rows), *rest, f"Every case: {self.folder / PAGE}"]
+        return escaped("\n".join(lines))
+
+    def findings(self) -> list[str]:
         lines = [
             f"Loss {self.loss:.3f} (95% interval {self.low:.3f} to {self.high:.3f}) on {counted(self.cases, 'case')}."
         ]
-        lines += [f"  {name}: {value:.3f}" for name, value in self.metrics.items()]
         if self.tuned_on:
             rest = "" if self.held_out_loss is None else f" On the rest, its loss is {self.held_out_loss:.3f}."
             lines.append(
@@ -68,7 +81,7 @@ class Evaluation(Paid):
                 + "."
             )
         lines += case_cost_sentences({"original": self.per_case, "lead": None}, self.unpriced)
-        return escaped("\n".join([*lines, cost_sentence(vars(self))]))
+        return [*lines, cost_sentence(vars(self))]
 
 
 async def evaluate(file: AgentFile, options: Options) -> Evaluation:
@@ -78,8 +91,15 @@ async def evaluate(file: AgentFile, options: Options) -> Evaluation:
     seen = tuned_on([project], cases, options.output)
     async with one_off("eval", [project], options) as gateway:
         runner = checked_runner(project, gateway)
-        scores = await runner.score(ORIGINAL, spread_first(cases), Scope("eval"))
-        paid = paid_by(gateway, project)
+        scores = in_order(await runner.score(ORIGINAL, spread_first(cases), Scope("eval")))
+        folder = folder_of(gateway)
+        result = _evaluation(scores, loss, seen, paid_by(gateway, project) | {"folder": folder.path})
+        page = {"title": project.spec.name, "lines": result.findings()}
+        write_case_results(folder, result.rows, cases, page | {"metrics": {k: [v] for k, v in result.metrics.items()}})
+    return result
+
+
+def _evaluation(scores: list[Scored], loss: Loss, seen: TunedOn, known: dict[str, Any]) -> Evaluation:
     failures = [scored.failure for scored in scores if scored.failure]
     examples = dict(reversed(failures))
     misses = (
@@ -93,7 +113,8 @@ async def evaluate(file: AgentFile, options: Options) -> Evaluation:
     held_out = [scored for scored in scores if scored.case.group not in seen.clusters]
     low, high = loss.estimate(scores).interval(0.0, 1.0)
     return Evaluation(
-        **paid,
+        **known,
+        rows=[score_row(scored, loss) for scored in scores],
         cases=len(scores),
         loss=loss.of(scores),
         low=low,

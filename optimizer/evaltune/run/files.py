@@ -2,21 +2,20 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import orjson
-
-from evaltune.report.run_folder import PAIRS, STEPS, SUMMARY, RunFolder
-from evaltune.report.summary import pair_rows, step_rows, summarize
+from evaltune.report.run_folder import PAIRS, STEPS, SUMMARY, SUSPECTS, RunFolder
+from evaltune.report.summary import pair_rows, step_rows, summarize, suspect_row
 from evaltune.report.tuned_files import tuned_files
 from evaltune.run.caps import RAY_UPLOADS
 from evaltune.run.project import Project
 from evaltune.run.tuned_on import input_hashes
 from evaltune.search.context import Context
 from evaltune.search.loop import SearchResult
+from evaltune.search.suspect_labels import Suspect
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.paths import Location
 from evaltune.spec.splits import Splits
@@ -39,12 +38,16 @@ class RunFiles:
         tuned = {"parts": parts, "original": original, "matrix": list(self.matrix.items()), "flags": [*flags.items()]}
         self.folder.write_json(MANIFEST, names | self._origin() | tuned)
 
-    def write_results(self, finding: SearchResult, context: Context, more: dict[str, Any]) -> None:
+    def write_results(
+        self, finding: SearchResult, context: Context, suspects: Sequence[Suspect], more: dict[str, Any]
+    ) -> None:
         folder, summary = self.folder, summarize(finding, context)
         self._write_agents(summary)
-        folder.write(PAIRS, b"".join(orjson.dumps(row) + b"\n" for row in pair_rows(finding, context.loss)))
-        if stepped := step_rows(finding, context.loss):
-            folder.write(STEPS, b"".join(orjson.dumps(row) + b"\n" for row in stepped))
+        folder.write_rows(PAIRS, pair_rows(finding, context.loss))
+        for name, rows in ((STEPS, step_rows(finding, context.loss)), (SUSPECTS, [*map(suspect_row, suspects)])):
+            if rows:
+                folder.write_rows(name, rows)
+        summary["suspect_labels"] = [suspect.case.name for suspect in suspects]
         (folder.path / "report.md").unlink(missing_ok=True)
         names = {"format": FORMAT, "run_id": folder.run_id, "agent": self.project.spec.name}
         # Written last: it is what makes a run final.

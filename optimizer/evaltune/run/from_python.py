@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
 from evaltune.errors import InputError
-from evaltune.spec.agent_file import AgentFile
+from evaltune.spec.agent_file import AgentFile, json_schema
+from evaltune.spec.case_files.columns import ColumnsBlock
+from evaltune.spec.case_files.frames import rows_of
 from evaltune.spec.variables import escape, map_texts
 from evaltune.user_code.standalone.config import Config
 from evaltune.user_code.standalone.grading import Metric, grader_of
@@ -15,24 +17,26 @@ from evaltune.user_code.standalone.grading import Metric, grader_of
 Function = Callable[..., Any]
 
 _AXIS_KINDS = frozenset({"numeric", "textual"})
-_SETTINGS = ("instructions", "demos", "params", "model", "response_format")
+_SETTINGS = ("instructions", "prompt", "demos", "params", "model", "response_format")
 
 
 class Description(TypedDict, total=False):
     """What goes with an agent that is given as a function. Blocks are those of the agent file."""
 
-    # Mappings, (input, ground truth) pairs, or the path of a file.
+    # A data frame, the path of a file, or any iterable of mappings or of (input, ground truth) pairs.
     cases: Iterable[Any] | str | os.PathLike[str]
-    columns: Mapping[str, str]
+    columns: ColumnsBlock
     # Instances of metric classes, graders, names such as "equality", or blocks.
     metrics: Sequence[Metric | Function | str | Mapping[str, Any]]
     # A model block, a function from prompt to text, or a block with such a function under `python`.
     judge: Mapping[str, Any] | Function | str
     instructions: str
+    prompt: str
     demos: Sequence[Any]
     params: Mapping[str, Any]
     model: Mapping[str, Any]
-    response_format: Mapping[str, Any]
+    # A JSON Schema, or a Pydantic class.
+    response_format: Mapping[str, Any] | type
     axes: Mapping[str, Any] | Sequence[str]
     name: str
     # The other keys of `evaluations.optimizer` and of `target`.
@@ -49,7 +53,7 @@ def is_function(agent: Any) -> bool:
 def describe_agent(agent: Any, given: Mapping[str, Any], proposer: Mapping[str, Any] | None) -> AgentFile:
     function, own = agent if isinstance(agent, tuple) else (agent, {})
     own = map_texts(own.as_dict(), lambda _, text: escape(text)) if isinstance(own, Config) else own
-    if not isinstance(own, Mapping) or own.keys() - {*_SETTINGS, "history"}:
+    if not isinstance(own, Mapping) or own.keys() - {*_SETTINGS, "history", "files"}:
         raise InputError(f"A function pairs with a config, or with a mapping of {', '.join(_SETTINGS)}.")
     given = {**given, **own}
     # The cases may come from a file for each split.
@@ -64,8 +68,9 @@ def describe_agent(agent: Any, given: Mapping[str, Any], proposer: Mapping[str, 
         name=given.get("name") or name.strip("<>"),
         target=_block(given, "target") | {"python": function},
         instructions={"inline": instructions} if isinstance(instructions, str) else instructions,
-        demos=_pairs(given["demos"], "output") if given.get("demos") else None,
-        **{key: given.get(key) for key in ("params", "model", "response_format", "columns", "execution")},
+        demos=rows_of(given["demos"], "output") if given.get("demos") else None,
+        **{key: given.get(key) for key in ("prompt", "params", "model", "columns", "execution")},
+        response_format=json_schema(given.get("response_format")),
         evaluations=_present(**judge_block(given.get("judge")), metrics=_metrics(given["metrics"]), optimizer=search),
     )
     agent, cases = _plain(agent, ""), given.get("cases")
@@ -73,7 +78,7 @@ def describe_agent(agent: Any, given: Mapping[str, Any], proposer: Mapping[str, 
         return AgentFile.of(agent)
     if isinstance(cases, str | os.PathLike):
         return AgentFile.of(agent | {"test_cases_file": os.fspath(cases)})
-    return AgentFile.of(agent | {"test_cases": _pairs(cases, "ground_truth")})
+    return AgentFile.of(agent | {"test_cases": cases})
 
 
 def judge_block(judge: Any) -> dict[str, Any]:
@@ -96,20 +101,6 @@ def _block(given: Mapping[str, Any], key: str) -> dict[str, Any]:
     if not isinstance(block := given.get(key) or {}, Mapping):
         raise InputError(f"`{key}` must be a dict, with the keys of that block of the agent file.")
     return dict(block)
-
-
-def _pairs(rows: Any, second: str) -> list[Any]:
-    if isinstance(rows, Mapping) or not isinstance(rows, Iterable) or hasattr(rows, "columns"):
-        raise InputError(
-            f'Give a list of dicts or of (input, {second}) pairs. For a data frame, use .to_dict("records").'
-        )
-    return [_row(row, second) for row in rows]
-
-
-def _row(row: Any, second: str) -> Any:
-    if isinstance(row, tuple | list) and len(row) == 2:
-        return {"input": row[0], second: row[1]}
-    return {"input": row} if isinstance(row, str) else row
 
 
 def _metrics(metrics: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """A first pass, which ends early and with the cause if its first answers show a mistake."""
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from evaltune.agents.answer import Answer
 from evaltune.errors import InputError
@@ -17,13 +17,15 @@ from evaltune.spec.paths import Location
 if TYPE_CHECKING:
     from evaltune_cluster.studies import StudyStorage
 
+T = TypeVar("T")
+
 # If this many cases from all over the suite fail, the rest is not paid for.
 _SAMPLE = 24
 # This many are enough to show that the model has no room to answer.
 _EARLY_SAMPLE = 8
 
 
-def spread_first(cases: Sequence[Case]) -> list[Case]:
+def spread_first(cases: Sequence[T]) -> list[T]:
     """An even sample comes first, because a file may start with all its cases of one kind."""
     if len(cases) <= _SAMPLE:
         return list(cases)
@@ -31,6 +33,12 @@ def spread_first(cases: Sequence[Case]) -> list[Case]:
     # So is the start of the sample.
     ordered = [index for start in range(3) for index in sorted(sample)[start::3]]
     return [cases[index] for index in ordered] + [c for index, c in enumerate(cases) if index not in sample]
+
+
+def in_order(results: Sequence[T]) -> list[T]:
+    """Undoes `spread_first`."""
+    by_place = dict(zip(spread_first(range(len(results))), results, strict=True))
+    return [by_place[place] for place in range(len(results))]
 
 
 class FullPassRunner(Runner):

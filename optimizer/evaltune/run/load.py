@@ -8,7 +8,7 @@ from evaltune.agents.targets.settings import settings_of
 from evaltune.spec.agent_file import AgentFile
 from evaltune.user_code.standalone.config import Config
 
-_SETTINGS = ("instructions", "demos", "params", "model", "response_format")
+_SETTINGS = ("instructions", "prompt", "demos", "params", "model", "response_format")
 
 
 def load(path: str | os.PathLike[str]) -> Config:

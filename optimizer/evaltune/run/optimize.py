@@ -36,6 +36,7 @@ from evaltune.run.session import (
 from evaltune.search.context import Context
 from evaltune.search.loop import Search
 from evaltune.search.planner import BudgetPlanner
+from evaltune.search.suspect_labels import AnswerTally
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.paths import Location
 from evaltune.spec.space import Space
@@ -158,13 +159,14 @@ class Run:
         await require_reads(project, self.space, splits.train, runner, gateway)
         judging = JudgeMonitor(project, splits, runner, gateway)
         original, in_flight = dict(self.space.original), project.spec.execution.parallel_test_cases
+        tally = AnswerTally(runner, splits.train, project.scorecard)
         context = Context(
             spec=spec,
             splits=splits,
             original=original,
             loss=project.scorecard.loss,
             min_delta=await judging.start(),
-            rollouts=runner,
+            rollouts=tally,
             planner=BudgetPlanner(
                 gateway.budget, gateway.ledger, splits, spec, in_flight, self.identity.fingerprint, sharing
             ),
@@ -183,4 +185,4 @@ class Run:
         more = {"judges": judging.as_json(), "minutes": gateway.budget.paid.minutes, **finishing_now()}
         carried = gateway.budget.carried
         more["carried"] = {"calls": int(carried.calls), "usd": carried.usd, "tokens": int(carried.tokens)}
-        self._files(folder).write_results(finding, context, more)
+        self._files(folder).write_results(finding, context, tally.suspects(finding.lead.candidate), more)

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from evaltune.agents.answer import Agent
 from evaltune.agents.build import build_agent
+from evaltune.agents.inputs import check_inputs
 from evaltune.errors import InputError
 from evaltune.gateway.gateway import Gateway
 from evaltune.metrics.scorecard import Scorecard
@@ -49,6 +50,7 @@ class Project:
 
     @cached_property
     def scorecard(self) -> Scorecard:
+        check_inputs(self.file, self.suite.cases)
         return Scorecard(self.catalog, self.suite.cases)
 
     def under(self, caps: Mapping[str, float]) -> "Project":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from evaltune.gateway.gateway import Gateway, GatewayCaller, Scope
 from evaltune.models.calls import Call, Reply
 from evaltune.models.catalog import Model
 from evaltune.models.chat import Completion, Prompt
+from evaltune.models.media_tokens import unreadable
 from evaltune.run.options import SEARCH
 from evaltune.run.project import Project
 from evaltune.search.context import Context
@@ -179,4 +181,7 @@ class Proposers:
 
     async def _complete(self, prompt: Prompt, chars: int, variant: Variant) -> Completion:
         assert self._model
+        provider = self._model.spec.provider
+        messages = [replace(m, media=tuple(e for e in m.media if not unreadable(e, provider))) for m in prompt.messages]
+        prompt = replace(prompt, messages=messages)
         return await sized_for(self._model, chars).complete(self._caller, prompt, "proposer", variant)

@@ -156,6 +156,11 @@ async def one_off(job: str, projects: Sequence[Project], options: Options) -> As
         events.emit(JobCompleted(**names))
 
 
+def folder_of(gateway: Gateway) -> RunFolder:
+    assert gateway.ledger.path
+    return RunFolder(gateway.ledger.path.parent)
+
+
 def _set_aside(folder: RunFolder) -> None:
     """What an earlier command left here stays for its answers."""
     if (folder.path / LEDGER).exists():

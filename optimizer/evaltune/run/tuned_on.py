@@ -13,6 +13,7 @@ from evaltune.report.wording import shown_value
 from evaltune.run.options import Options
 from evaltune.run.project import Project
 from evaltune.spec.agent_file import AgentFile
+from evaltune.spec.case_files.values import as_text
 from evaltune.spec.cases import Case
 from evaltune.spec.identity import digest
 from evaltune.spec.paths import value_at
@@ -165,16 +166,16 @@ def input_hashes(splits: Splits) -> dict[str, list[str]]:
 
 
 def _input_hash(case: Case) -> str:
-    return digest([_plain(turn.input) for turn in case.turns])[:16]
+    return digest([_plain(turn.transcript) for turn in case.turns])[:16]
 
 
 def _shown(project: Project, cases: Sequence[Case]) -> Iterator[Case]:
     """Those that stand in the agent's demos, or in its instructions with their answer."""
     spec = project.spec
-    demos = {_plain(demo.input) for demo in spec.demos or ()}
+    demos = {_plain(as_text(demo.input) or "") for demo in spec.demos or ()}
     text = _plain(spec.instructions.inline or "") if spec.instructions else ""
     for case in cases if demos or len(text) >= _SHORTEST_PASTE else ():
-        asked = _plain(case.input)
+        asked = _plain(case.turns[0].transcript)
         if asked in demos or (len(asked) >= _SHORTEST_PASTE and asked in text and _plain(case.label or "") in text):
             yield case
 

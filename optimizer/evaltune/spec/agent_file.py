@@ -13,11 +13,13 @@ import orjson
 import yaml
 
 from evaltune.errors import InputError
-from evaltune.spec.case_files import read_yaml_with_cases
+from evaltune.spec.case_files.frames import rows_of
+from evaltune.spec.case_files.reading import read_yaml_with_cases
 from evaltune.spec.cases import Case
 from evaltune.spec.credentials import VARIABLE, is_ordinary
 from evaltune.spec.files import decoded, read_bytes
 from evaltune.spec.holodeck import config_origin, user_folder, with_project_config
+from evaltune.spec.media import Media
 from evaltune.spec.paths import Location, locate, value_at, with_value
 from evaltune.spec.redactor import Redactor
 from evaltune.spec.schema.agent import AgentSpec, Instructions
@@ -63,6 +65,8 @@ class AgentFile:
     literals: Mapping[str, str] = field(default_factory=dict, repr=False)
     # Filled in when its suite is read.
     cases_read: list[Case] = field(default_factory=list, repr=False, compare=False)
+    # The cases of calibration labels and of logged traffic, once they are read.
+    labelled_read: list[Case] = field(default_factory=list, repr=False, compare=False)
 
     @classmethod
     def read(cls, path: Path) -> "AgentFile":
@@ -85,7 +89,9 @@ class AgentFile:
     def of(cls, data: Mapping[str, Any]) -> "AgentFile":
         """From Python values. A function is written by its name in the files that a run hands back."""
         written, root = dict(data), Path.cwd()
-        cases = written.pop("test_cases", None)
+        cases = None if (rows := written.pop("test_cases", None)) is None else rows_of(rows)
+        if "response_format" in written:
+            written["response_format"] = json_schema(written["response_format"])
         own_keys = orjson.loads(_as_json(written, "agent"))
         content = yaml.safe_dump(own_keys, sort_keys=False, allow_unicode=True).encode()
         if keys := as_variables(own_keys)[1]:
@@ -131,6 +137,9 @@ class AgentFile:
     def harmless(self) -> frozenset[str]:
         """For a `Redactor`: what passes for a secret, but stands in the cases or the agent's own text."""
         return Redactor(self.environment, self.secrets + self.secrets_on_disk).held_by(self._texts())
+
+    def media_read(self) -> Iterator[Media]:
+        return (each for case in (*self.cases_read, *self.labelled_read) for each in case.media)
 
     def without_secrets(self, data: Any) -> Any:
         """Settings with each key masked, for hashing. It also knows the keys that this file's `${VAR}` bring in."""
@@ -273,6 +282,11 @@ def _as_json(written: Mapping[str, Any], source: str) -> bytes:
         return orjson.dumps(written, default=function_name)
     except TypeError as error:
         raise InputError(f"{source}: a setting cannot be stored ({error}). Put a long number in quotes.") from None
+
+
+def json_schema(response_format: Any) -> Any:
+    """That of a Pydantic class. Anything else is returned as it is."""
+    return response_format.model_json_schema() if hasattr(response_format, "model_json_schema") else response_format
 
 
 def function_name(value: Any) -> str:

@@ -15,11 +15,12 @@ from evaltune.spec.similar import FEWEST_WORDS, LARGE_SHARE, Similar
 from evaltune.spec.sketches import Sketches, sketch
 
 _ESTABLISHED_CLUSTER = 5
+_DIGITS_AS_LETTERS = str.maketrans("0123456789", "ghijklmnop")
 
 
 def near_copies(cases: Sequence[Case], *, within_passages: bool = True) -> Array:
     """For each case, the lowest index among its near-copies and itself."""
-    inputs = [case.input if len(case.turns) == 1 else "\n".join(t.input for t in case.turns) for case in cases]
+    inputs = [_asked(case) for case in cases]
     sketches = sketch(inputs, [_expected(case) for case in cases])
     # A single word that much of the suite has does not make a question.
     telling = (sketches.own != 1) | (sketches.rare_counts[:, 0] <= LARGE_SHARE * len(cases))
@@ -48,11 +49,20 @@ def near_copies(cases: Sequence[Case], *, within_passages: bool = True) -> Array
     return more if np.mean(cluster_sizes(more) > 1) > 0.5 else found
 
 
+def _asked(case: Case) -> str:
+    first = case.turns[0]
+    if first.inputs:
+        return "\n".join(map(str, first.inputs.values()))
+    return first.transcript if len(case.turns) == 1 else case.transcript
+
+
 def _expected(case: Case) -> str:
     last = case.turns[-1]
-    if last.expected_tools:
-        return " ".join([last.ground_truth or "", *(tool.name for tool in last.expected_tools)])
-    return last.ground_truth or ""
+    if not (last.expected_tools or last.media or last.history):
+        return last.ground_truth or ""
+    # The same words about another image are another question. Letters, because sketches pass over numbers and ids.
+    media = (each.sha.translate(_DIGITS_AS_LETTERS) for each in case.media)
+    return " ".join([last.ground_truth or "", *(tool.name for tool in last.expected_tools or ()), *media])
 
 
 def _same_wording(roots: Array, wording: Array, answer: Array, own: Array) -> Array:

@@ -17,6 +17,7 @@ from evaltune.spec.variables import SECRET_KEYS
 _TUNABLE = (
     "model",
     "instructions",
+    "prompt",
     "demos",
     "tools",
     "params",
@@ -67,7 +68,7 @@ def tunable_value(file: AgentFile, path: str) -> Any:
     if location[0] != "params" and SECRET_KEYS.intersection(location):
         raise InputError("this setting can hold a secret, so it cannot be tuned. Remove it from the search.")
     if location[0] not in _TUNABLE:
-        raise InputError(f"only the agent's own settings can be tuned: those under {', '.join(_TUNABLE[:6])}.")
+        raise InputError(f"only the agent's own settings can be tuned: those under {', '.join(_TUNABLE[:7])}.")
     if location[0] == "steps" and location[2:] not in (("instructions",), ("model",), ("temperature",)):
         raise InputError("of a step, `instructions`, `model` and `temperature` can be tuned.")
     if location[0] == "response_format" and isinstance(file.written.get("response_format"), str):

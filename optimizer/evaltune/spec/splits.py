@@ -60,7 +60,7 @@ def exact_clusters(cases: Sequence[Case]) -> list[str]:
             key = parents[key]
         return key
 
-    inputs = [digest([" ".join(turn.input.casefold().split()) for turn in case.turns]) for case in cases]
+    inputs = [digest([" ".join(turn.transcript.casefold().split()) for turn in case.turns]) for case in cases]
     for case, key in zip(cases, inputs, strict=True):
         if case.group is not None:
             # The smallest key names the cluster, whatever the order of the file.

@@ -6,8 +6,10 @@ from itertools import islice
 
 from evaltune.errors import InputError, counted
 from evaltune.spec.agent_file import AgentFile
-from evaltune.spec.case_files import read_cases
-from evaltune.spec.cases import Case, parse_cases
+from evaltune.spec.case_files.conversations import without_shared_system
+from evaltune.spec.case_files.reading import read_cases
+from evaltune.spec.case_files.rows import parse_cases
+from evaltune.spec.cases import Case
 from evaltune.spec.schema.search import SearchSpec
 from evaltune.spec.splits import (
     Splits,
@@ -46,13 +48,13 @@ class Suite:
         cases = _read(file, spec.test_cases_file, "test_cases_file") if spec.test_cases_file else _inline(file)
         if not cases:
             raise InputError(f"{file.source}: there are no cases. Add `test_cases` or `test_cases_file`.")
-        return cls(file.source, clustered(cases))
+        return cls(file.source, clustered(without_shared_system(cases)))
 
     @classmethod
     def _of_split_files(cls, file: AgentFile) -> "Suite":
         names = file.spec.evaluations.optimizer.split_files
         read = {part: _read(file, name, f"evaluations.optimizer.split.{part}") for part, name in names.items()}
-        cases = clustered([case for part in read.values() for case in part])
+        cases = clustered(without_shared_system([case for part in read.values() for case in part]))
         remaining = iter(cases)
         return cls(file.source, cases, {part: list(islice(remaining, len(read[part]))) for part in read})
 
@@ -77,11 +79,15 @@ def _read(file: AgentFile, name: str, key: str) -> list[Case]:
     path = file.root / name
     if not path.is_file():
         raise InputError(f"{file.source}: {key}: there is no file {path}. Paths start at the agent file's folder.")
-    return read_cases(path, columns=file.spec.columns, sheet=file.spec.sheet, base=file.root)
+    spec = file.spec
+    return read_cases(path, columns=spec.columns, sheet=spec.sheet, base=file.root, named=bool(spec.prompt))
 
 
 def _inline(file: AgentFile) -> list[Case]:
     rows = file.inline_cases or []
     if not isinstance(rows, list):
         raise InputError(f"{file.source}: test_cases: this must be a list. For a file, use `test_cases_file`.")
-    return parse_cases(rows, f"{file.source}: test_cases", base=file.root, columns=file.spec.columns)
+    spec = file.spec
+    return parse_cases(
+        rows, f"{file.source}: test_cases", base=file.root, columns=spec.columns, named=bool(spec.prompt)
+    )

@@ -14,7 +14,7 @@ MAX_ALIASED_VALUES = 2_000_000
 MAX_ALIASED_CHARS = 256_000_000
 
 # The keys that hold users' text.
-TEXT_LIST_KEYS = frozenset({"tags", "retrieval_context"})
+TEXT_LIST_KEYS = frozenset({"tags", "retrieval_context", "any_of"})
 TEXT_KEYS = TEXT_LIST_KEYS | {
     *("input", "output", "ground_truth", "expected", "reference", "name", "group"),
     *("inline", "description", "criteria", "pattern", "sheet"),

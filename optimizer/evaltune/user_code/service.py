@@ -24,6 +24,7 @@ from evaltune.user_code.hosts import ProcessHost, Seen, ThreadHost
 from evaltune.user_code.interpreter import Interpreter
 from evaltune.user_code.process_pool import ImportNeedsGatewayError, ProcessPool, message_of
 from evaltune.user_code.settings_lock import SettingsLock
+from evaltune.user_code.standalone.templates import placeholders
 from evaltune.user_code.values import Reachable
 
 Kind = Literal["tool", "grader", "target", "deploy", "judge"]
@@ -61,6 +62,8 @@ class PythonFunction(Service):
     interpreter: Interpreter | None = None
     # Whether it lives in the module of a target whose model calls are recorded.
     hooked: bool = False
+    # The names of the inputs that a target is given, if `columns` or `prompt` says them.
+    inputs: tuple[str, ...] = ()
 
     @property
     def needs_files(self) -> bool:  # type: ignore[override]
@@ -105,7 +108,14 @@ def find_function(
     exclusive = kind == "target" and not (file.spec.target and file.spec.target.overlap_candidates)
     where, seconds = (str(file.root), file.source), timeout or catalog.timeout
     service = PythonFunction(math.inf, kind, label, *where, seconds, processes, function, serial, id(same_name[serial]))
+    service = replace(service, inputs=_input_names(file) if kind == "target" else ())
     return replace(service, exclusive=exclusive, interpreter=interpreter, hooked=_is_hooked(module, file))
+
+
+def _input_names(file: AgentFile) -> tuple[str, ...]:
+    if isinstance(named := (file.spec.columns or {}).get("input"), dict):
+        return tuple(named)
+    return tuple(dict.fromkeys(name for name in placeholders(file.spec.prompt or "") if name != "input"))
 
 
 def _interpreter_of(module: str, kind: Kind, file: AgentFile) -> Interpreter | None:
@@ -221,7 +231,9 @@ class _FunctionConnection:
     async def check(self, route: Route | None = None, *, may_defer: bool = True) -> None:
         service = self._service
         try:
-            result = await self._run({"check": True, "may_defer": may_defer}, route, alone=False)
+            result = await self._run(
+                {"check": True, "may_defer": may_defer, "inputs": service.inputs}, route, alone=False
+            )
         except CallError as error:
             problem = error.message
         else:
@@ -288,7 +300,7 @@ class _FunctionConnection:
         service = self._service
         if not service.exclusive or (alone and not service.function):
             return nullcontext()
-        settings = {key: value for key, value in payload.items() if key not in ("input", "history")}
+        settings = {key: value for key, value in payload.items() if key not in ("input", "history", "files")}
         return self._module.lock.hold(digest(service.address, settings))
 
 

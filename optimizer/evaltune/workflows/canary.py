@@ -99,7 +99,9 @@ def canary(run: str | Path, log: str | Path | None = None, **keywords: Unpack[Ru
     if not (log or settings.log):
         raise InputError(f"Name the log of live traffic: evaltune canary {run} LOG, or add `canary: {{log: FILE}}`.")
     path = Path(log) if log else live.root / (settings.log or "")
-    check = _Check(project, read_traffic(path, settings.columns), path)
+    exchanges = read_traffic(path, settings.columns)
+    project.file.labelled_read.extend(exchange.case for exchange in exchanges)
+    check = _Check(project, exchanges, path)
     options = replace(options, output_dir=folder.path / "canary")
     allotment = check.allot(Request.of("canary", live, options), options.output)
     books = allotment.folder

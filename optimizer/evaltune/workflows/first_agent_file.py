@@ -4,23 +4,27 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 from evaltune.errors import InputError, counted
+from evaltune.metrics.json_fields import field_names
+from evaltune.models.json_text import read_json
 from evaltune.report.wording import clipped, printable
-from evaltune.spec.case_columns import Columns, propose_columns
-from evaltune.spec.case_files import case_records, read_cases
+from evaltune.spec.case_files.conversations import shared_system
+from evaltune.spec.case_files.reading import read_cases
 from evaltune.spec.cases import Case
 from evaltune.spec.schema.base import validate
 from evaltune.spec.schema.target import TargetSpec
+from evaltune.spec.variables import escape
 from evaltune.spec.yaml_write import flow
+from evaltune.workflows.column_choice import Choice, choose_columns
 
 _MOST_LABELS, _LONGEST_LABEL, _CASES_FOR_A_LABEL = 100, 60, 2
 _MOST_WORDS_TO_MATCH = 6
 _SHOWN_CHARS = 70
+_PLAIN_TASK = "Give only the answer."
 _NUMBER = re.compile(r"(.*####\s*)?-?\d+(,\d{3})*(\.\d+)?\s*", re.DOTALL)
 
 _KEY_FIRST = "# Put your key in .env (see .env.example), then:\n"
@@ -50,7 +54,10 @@ _OWN_JUDGE = """
 _INSTRUCTIONS = """\
 # Put your system prompt here. For a long one, write `file: prompt.md` instead.
 instructions:
-  inline: Give only the answer."""
+  inline: {text}"""
+_PROMPT = """\
+# The user's message, which each case's inputs are filled into.
+prompt: {template}"""
 _LABELS = """\
 # Holds every answer to one of these labels. Remove it if your agent answers in free text.
 response_format:
@@ -65,6 +72,10 @@ _METRICS = {
   # An answer must be the right number, and nothing else.
   metrics:
     - {type: standard, metric: numeric, accept_thousands_separators: true}""",
+    "json_fields": """\
+  # An answer is JSON, and scores the share of its fields that are right. Lists may be in any order.
+  metrics:
+    - {type: standard, metric: json_fields}""",
     "a judge": """\
   # The ground truths are free text or incomplete, so a judge grades the answers. Say what makes one good.
   model: JUDGE
@@ -77,9 +88,9 @@ _SEARCH = """\
     axes:
       textual:
         - {path: instructions.inline}"""
-_BUILT_IN_SEARCH = """\
-      demos: {max: 4} # few-shot examples, chosen from the train cases
-
+_PROMPT_AXIS = "        - {path: prompt}"
+_DEMOS_AXIS = "      demos: {max: 4} # few-shot examples, chosen from the train cases"
+_BUILT_IN_SEARCH = """
     # The run stops before it would pass either cap.
     budget: {max_usd: 5.00, max_calls: 2000}"""
 _TARGET_SEARCH = """
@@ -105,25 +116,40 @@ class Tuning(NamedTuple):
 class Wiring:
     """Paths start at the working directory. `copy` names the cases' copy in `folder`, if they get one."""
 
-    def __init__(self, folder: Path, cases_file: Path, target: str | None, sheet: str | None, copy: str | None) -> None:
-        columns = _columns(cases_file, sheet)
+    def __init__(
+        self,
+        folder: Path,
+        cases_file: Path,
+        target: str | None,
+        sheet: str | None,
+        copy: str | None,
+        choice: Choice,
+        *,
+        unchanged: bool,
+    ) -> None:
+        """An `unchanged` program is given a file's path as its input, as it is in production."""
+        columns, left_out = choose_columns(cases_file, sheet, choice, files_are_inputs=unchanged)
         cases = read_cases(cases_file, columns=columns, sheet=sheet, base=folder)
         truths = {turn.ground_truth for case in cases for turn in case.turns}
-        title = (columns or {}).get("ground_truth")
+        title = columns.get("ground_truth")
         if title and title in truths and len(truths) <= len(cases) / _CASES_FOR_A_LABEL:
             raise InputError(
                 f"{cases_file}: the first row looks like a case. Add a header, such as: input,ground_truth"
             )
+        self.system, self.has_media = shared_system(cases), any(case.media for case in cases)
+        self._inputs = list(cases[0].turns[0].inputs or ())
+        self._takes_demos = any(case.can_be_a_demo for case in cases)
         self._labels = _labels(truths, len(cases))
         self._metric = _metric(truths, self._labels)
+        self._fields = field_names(case.label or "" for case in cases) if self._metric == "json_fields" else []
         # What was guessed, for the user to check.
-        self.guesses = list(_guesses(cases, columns, self._metric))
+        self.guesses = list(_guesses(cases, columns, left_out, self._metric))
         self.settings: dict[str, Any] = {
             "name": folder.resolve().name or "agent",
             "target": target and _target(target, folder),
             "test_cases_file": copy or _from(folder, cases_file),
             "sheet": sheet,
-            "columns": columns,
+            "columns": columns or None,
         }
 
     def agent_file(self, found: Tuning | None = None) -> str:
@@ -133,42 +159,41 @@ class Wiring:
         if found:
             agent, search = [_PROGRAM.format(target=flow(found.target)), found.steps], found.search
         elif target:
-            agent, search = [_TARGET.format(target=flow(target)), _INSTRUCTIONS], f"{_SEARCH}\n{_TARGET_SEARCH}"
+            agent, search = [_TARGET.format(target=flow(target)), self._instructions], f"{_SEARCH}\n{_TARGET_SEARCH}"
         else:
             labels = [_LABELS.format(labels=flow(self._labels))] if self._labels and self._metric == "equality" else []
-            agent, search = [_MODEL, _INSTRUCTIONS, *labels], f"{_SEARCH}\n{_BUILT_IN_SEARCH}"
+            template = "\n".join(f"{name}: {{{{{name}}}}}" for name in self._inputs)
+            agent = [_MODEL, self._instructions, *[_PROMPT.format(template=flow(template))] * bool(template), *labels]
+            axes = [_SEARCH, *[_PROMPT_AXIS] * bool(template), *[_DEMOS_AXIS] * self._takes_demos]
+            search = "\n".join([*axes, _BUILT_IN_SEARCH])
         head = _HEAD.format(first="" if found else _KEY_FIRST, name=flow(name))
         source = "\n".join(_source(cases_file, columns, sheet))
         return "\n\n".join([head, *agent, source, f"evaluations:\n{metrics}", search]) + "\n"
 
+    @property
+    def _instructions(self) -> str:
+        fields = f"Reply with JSON alone, with these fields: {', '.join(self._fields)}"
+        return _INSTRUCTIONS.format(text=flow(escape(self.system or (fields if self._fields else _PLAIN_TASK))))
 
-def _guesses(cases: list[Case], columns: dict[str, str] | None, metric: str) -> Iterator[str]:
+
+def _guesses(cases: list[Case], columns: dict[str, Any], left_out: list[str], metric: str) -> Iterator[str]:
     yield f"Found {counted(len(cases), 'case')}, to be scored by {metric}. The first:"
-    for field, text in (("input", cases[0].input), ("ground_truth", cases[0].label or "(none)")):
-        yield f"  {field}: {clipped(printable(text), _SHOWN_CHARS)}"
+    first = cases[0].turns[0]
+    shown = [*(first.inputs or {"input": first.input}).items(), *(("file", each.title) for each in first.all_media)]
+    for field, text in (*shown, ("ground_truth", cases[0].label or "(none)")):
+        yield f"  {printable(field)}: {clipped(printable(str(text)), _SHOWN_CHARS)}"
     if columns:
-        yield printable(f"Check this guess in agent.yaml: columns: {flow(columns)}")
+        yield printable(f"Check this in agent.yaml: columns: {flow(columns)}")
+    if left_out:
+        yield clipped(printable(f"Not used: {', '.join(left_out)}"), 3 * _SHOWN_CHARS)
 
 
-def _columns(path: Path, sheet: str | None) -> dict[str, str] | None:
-    """None if the file's own names will do."""
-    defaults = Columns(None, str(path))
-    # Whatever else is wrong with the file comes up when it is read in full.
-    with suppress(InputError):
-        next(case_records(path, defaults, sheet), None)
-    known = {field for name in defaults.seen for field in defaults.fields_of(name)}
-    if "turns" in known:
-        return None
-    proposal = propose_columns([name for name in defaults.seen if not {*defaults.fields_of(name)} - {"input"}])
-    return {field: name for field, name in proposal.items() if field not in known} or None
-
-
-def _source(name: str, columns: dict[str, str] | None, sheet: str | None) -> Iterator[str]:
+def _source(name: str, columns: dict[str, Any] | None, sheet: str | None) -> Iterator[str]:
     yield f"test_cases_file: {flow(name)}"
     if sheet:
         yield f"sheet: {flow(sheet)}"
     if columns:
-        yield f"# Guessed from the names of your columns. Check it.\ncolumns: {flow(columns)}"
+        yield f"# Which of your columns holds what. Check it.\ncolumns: {flow(columns)}"
 
 
 def _labels(truths: set[str | None], cases: int) -> list[str]:
@@ -185,8 +210,10 @@ def _metric(truths: set[str | None], labels: list[str]) -> str:
         return "a judge"
     if all(map(_NUMBER.fullmatch, texts)):
         return "numeric"
-    # No agent matches a sentence word for word. JSON is compared by its content.
-    prose = median(0 if text.startswith(("{", "[")) else len(text.split()) for text in texts) > _MOST_WORDS_TO_MATCH
+    if all(text.startswith(("{", "[")) and isinstance(read_json(text), dict | list) for text in texts):
+        return "json_fields"
+    # No agent matches a sentence word for word.
+    prose = median(len(text.split()) for text in texts) > _MOST_WORDS_TO_MATCH
     return "a judge" if prose and not labels else "equality"
 
 

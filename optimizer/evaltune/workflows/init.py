@@ -3,17 +3,19 @@
 import json
 import math
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from evaltune.errors import InputError
 from evaltune.spec.schema.for_editors import agent_schema
+from evaltune.workflows.column_choice import Choice
 from evaltune.workflows.first_agent_file import Tuning, Wiring
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
 _CASES, _SCHEMA = "cases.csv", "agent.schema.json"
+_PUT_PROMPT = "Put your prompt under `instructions` in agent.yaml."
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ def init(
     cases: str | Path | None = None,
     target: str | None = None,
     sheet: str | None = None,
+    inputs: str | Sequence[str] = (),
+    ground_truth: str | None = None,
+    any_of: str | None = None,
+    files: str | None = None,
     discover: bool = False,
     max_usd: float | None = None,
     output_dir: str | Path = "results/optimizer",
@@ -44,26 +50,30 @@ def init(
 ) -> NewProject:
     """Writes a starting project, around the user's own `cases` and `target` if given. It never replaces a file.
 
+    `inputs`, `ground_truth`, `any_of` and `files` name columns of the cases, where their own names do not tell.
     With `discover`, it runs the target on a few cases to find its steps. `announce` is first told what that may cost.
     """
     _check_flags(cases, target, sheet, discover=discover, max_usd=max_usd)
+    choice = Choice([inputs] if isinstance(inputs, str) else inputs, ground_truth, any_of, files)
+    if any(choice) and not cases:
+        raise InputError("--input, --ground-truth, --any-of and --files name columns. Give their file with --cases.")
     folder = Path(folder)
-    files, agent, notes = _files("starter", folder), folder / "agent.yaml", []
+    written, agent, notes = _files("starter", folder), folder / "agent.yaml", []
     if cases:
-        del files[folder / _CASES]
-    if taken := [str(path) for path in files if path.exists() and path.name in (agent.name, _CASES)]:
+        del written[folder / _CASES]
+    if taken := [str(path) for path in written if path.exists() and path.name in (agent.name, _CASES)]:
         raise InputError(f"{', '.join(taken)} would be replaced. Give `evaltune init` a new folder.")
     if cases or target:
         source, copy = (Path(cases), None) if cases else (_EXAMPLES / "starter" / _CASES, _CASES)
-        wiring, found = Wiring(folder, source, target, sheet, copy), None
+        wiring, found = Wiring(folder, source, target, sheet, copy, choice, unchanged=discover), None
         if discover:
             found = _discover(folder, wiring, output_dir, max_usd, announce)
-            del files[folder / ".env.example"]
-        files[agent] = wiring.agent_file(found).encode()
+            del written[folder / ".env.example"]
+        written[agent] = wiring.agent_file(found).encode()
         notes = [*wiring.guesses, *(found.notes if found else _advice(wiring))]
-    files[agent] = f"# yaml-language-server: $schema={_SCHEMA}\n".encode() + files[agent]
-    files[folder / _SCHEMA] = schema_text().encode()
-    return NewProject(agent, _write_missing(files), notes, discover)
+    written[agent] = f"# yaml-language-server: $schema={_SCHEMA}\n".encode() + written[agent]
+    written[folder / _SCHEMA] = schema_text().encode()
+    return NewProject(agent, _write_missing(written), notes, discover)
 
 
 def _check_flags(
@@ -82,7 +92,9 @@ def _check_flags(
 
 
 def _advice(wiring: Wiring) -> Iterator[str]:
-    yield "Put your prompt under `instructions` in agent.yaml."
+    yield "The conversations' system message is now `instructions`." if wiring.system else _PUT_PROMPT
+    if wiring.settings["target"] and wiring.has_media:
+        yield "Your agent finds each case's images and PDFs in `files`, beside the instructions."
     if wiring.settings["target"] and "http" not in wiring.settings["target"]:
         yield "Your program must take its prompt from there. To tune it as it is, give `init` the flag --discover."
 

@@ -19,7 +19,7 @@ from evaltune.rollouts.worker import Worker
 from evaltune.run.blocking import finish
 from evaltune.run.from_python import judge_block
 from evaltune.spec.agent_file import AgentFile
-from evaltune.spec.cases import parse_cases
+from evaltune.spec.case_files.rows import parse_cases
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """`plan`: what a run would cost and could prove, before it is started."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median, pvariance
 from typing import Any, NamedTuple, Unpack
@@ -12,14 +12,15 @@ from evaltune.gateway.gateway import Scope
 from evaltune.metrics.scored import Scored
 from evaltune.report.wording import dollars
 from evaltune.rollouts.failures import may_be_mended, require_scores, total_failure
+from evaltune.run.api import AgentOptions, AnyAgent, prepare_run
 from evaltune.run.blocking import finish
 from evaltune.run.checks.estimate import CHARS_PER_TOKEN, CasePrice
 from evaltune.run.checks.preflight import require_run_budget, run_warnings
 from evaltune.run.optimize import Run
-from evaltune.run.options import AgentSource, Options, RunOptions
 from evaltune.run.proposers import study_database
 from evaltune.run.session import one_off
 from evaltune.search.planner import FIRST_BATCH
+from evaltune.search.proposers.custom import AnyProposer
 from evaltune.spec.candidate import ORIGINAL
 from evaltune.spec.splits import count_clusters, distinct
 from evaltune.stats.power import TYPICAL_VARIANCE, smallest_provable_gain
@@ -111,10 +112,15 @@ class Plan:
         return f"The smallest {what} that {counted(self.gate_cases, 'validation case')} can prove is about {size}."
 
 
-def plan(agent: AgentSource, *, pilot: bool = False, **keywords: Unpack[RunOptions]) -> Plan:
-    """Checks the agent as a run would. It makes no call and writes no file, unless `pilot` is set."""
-    options = Options.of(keywords)
-    return finish(_plan(Run(options.agent_file(agent), options).allotted(), pilot=pilot))
+def plan(
+    agent: AnyAgent,
+    *,
+    pilot: bool = False,
+    proposer: Mapping[str, Any] | AnyProposer | None = None,
+    **keywords: Unpack[AgentOptions],
+) -> Plan:
+    """Checks the agent as `optimize` would, from the same arguments. Without `pilot`, it spends and writes nothing."""
+    return finish(_plan(prepare_run(agent, proposer, keywords).allotted(), pilot=pilot))
 
 
 async def _plan(run: Run, *, pilot: bool) -> Plan:

@@ -11,9 +11,12 @@ from typing import Any
 from evaltune.agents.answer import Answer
 from evaltune.errors import InputError
 from evaltune.models.calls import Failure
-from evaltune.spec.case_columns import Columns, fold
-from evaltune.spec.case_files import case_records
-from evaltune.spec.cases import Case, Record, as_text, build_cases
+from evaltune.spec.case_files.column_names import fold
+from evaltune.spec.case_files.columns import Columns, Record
+from evaltune.spec.case_files.reading import case_records
+from evaltune.spec.case_files.rows import build_cases
+from evaltune.spec.case_files.values import as_text
+from evaltune.spec.cases import Case
 from evaltune.spec.files import read_bytes
 from evaltune.spec.identity import digest
 
@@ -51,7 +54,9 @@ def read_traffic(path: Path, columns: Mapping[str, str]) -> list[Exchange]:
     source = str(path)
     records = _finished_records(path, _LogColumns(columns, source))
     # Users do send empty messages, and one of those must not stand in the way of every later check.
-    records = [row for row in records if as_text(row[1].get("input")) or "turns" in row[1]] or records
+    records = [
+        row for row in records if as_text(row[1].get("input")) or row[1].keys() & {"turns", "messages"}
+    ] or records
     if not records:
         return []
     for field, instead in ((_COHORT, _COHORT), (_OUTPUT, _ERROR)):
@@ -61,7 +66,7 @@ def read_traffic(path: Path, columns: Mapping[str, str]) -> list[Exchange]:
                 f"For other names, add to the agent file: canary: {{columns: {{{field}: NAME}}}}"
             )
     found, copies, groups = [], Counter[str](), set()
-    for (place, fields), case in zip(records, build_cases(records, source, path.parent), strict=True):
+    for (place, fields), case in zip(records, build_cases(records, source, [path.parent]), strict=True):
         canary = _COHORTS.get(fold(str(fields.get(_COHORT))))
         if canary is None:
             raise InputError(

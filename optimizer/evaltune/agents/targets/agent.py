@@ -37,7 +37,15 @@ class TargetAgent:
             if last.failure:
                 answers.append(Answer(failure=last.failure))
                 continue
-            payload = {"input": turn.input, **self._settings, "history": history, "turns": len(case.turns)}
+            history = history + [{"role": each.role, "content": each.text} for each in turn.history]
+            payload = {
+                "input": turn.inputs or turn.input,
+                **self._settings,
+                "history": history,
+                "turns": len(case.turns),
+            }
+            if media := turn.all_media:
+                payload["files"] = [{"sha": each.sha, "type": each.type} for each in media]
             reply = await caller.call(Call(self.service, payload, "agent", settings=self._settings_id))
             answer = Answer(failure=reply.failure) if reply.failure else self._read(reply.value, turn, last)
             if calls := recorded_calls(reply.value):
@@ -66,4 +74,5 @@ class TargetAgent:
         elif self._format:
             text, failure = self._format.read(text)
         tools = tuple(ToolUse(**tool) for tool in value["tools"])
-        return Answer(text, tools, (*last.retrieved, *value["retrieved"]), failure, stored["read"])
+        retrieved = (*last.retrieved, *value["retrieved"])
+        return Answer(text, tools, retrieved, failure, stored["read"], reported_steps=tuple(value["steps"]))

@@ -23,6 +23,7 @@ from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.identity import digest
 from evaltune.user_code.folder_watch import SCRIPTS, FolderWatch, Watched
 from evaltune.user_code.hosts import how_it_ended, kill_group
+from evaltune.user_code.standalone.templates import filled_settings, user_message
 
 _STDERR_BYTES_KEPT = 600
 # An argument that stands for the case's input, and the longest one that Linux takes.
@@ -107,7 +108,9 @@ class _Launcher:
         return {"reply": reply, "seconds": stopwatch.seconds}
 
     async def _run(self, payload: Mapping[str, Any], environment: Mapping[str, str]) -> Any:
-        pipe, text, argv = asyncio.subprocess.PIPE, payload.get("input", ""), self.command.argv
+        pipe, argv = asyncio.subprocess.PIPE, self.command.argv
+        text = user_message(payload.get("prompt"), payload.get("input", ""))
+        payload = filled_settings(payload, payload["input"]) if "input" in payload else payload
         # Without the space it would be read as an option.
         argument = f" {text}" if text.startswith("-") and "--" not in argv else text
         if _INPUT in argv and ("\0" in text or len(text.encode()) > _LONGEST_ARGUMENT):

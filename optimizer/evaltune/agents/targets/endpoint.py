@@ -20,6 +20,7 @@ from evaltune.spec.schema.target import HttpSpec
 from evaltune.spec.variables import expand_text
 from evaltune.user_code.standalone.calling import shortened
 from evaltune.user_code.standalone.config import Config
+from evaltune.user_code.standalone.templates import filled_settings
 
 _FIELDS = ("input", *Config.__annotations__)
 _PLACEHOLDER = re.compile(r"\{\{\s*([\w.]+)\s*\}\}")
@@ -80,7 +81,8 @@ class _HttpConnection:
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
         endpoint = self._endpoint
-        request = orjson.dumps(payload if self._body is None else _filled(self._body, payload))
+        payload = filled_settings(payload, payload["input"]) if "input" in payload else payload
+        request = orjson.dumps(payload if self._body is None else _filled(self._body, {"files": [], **payload}))
         try:
             # A redirect could carry the headers to another host.
             async with self._session.post(endpoint.url, data=request, allow_redirects=False) as response:

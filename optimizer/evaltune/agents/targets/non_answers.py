@@ -21,7 +21,7 @@ from evaltune.spec.schema.agent import AgentSpec
 from evaltune.user_code.standalone.calling import shortened
 
 # What a payload holds beside the candidate's settings.
-CASE_FIELDS = ("input", "history", "turns")
+CASE_FIELDS = ("input", "history", "turns", "files")
 _ERROR_KEYS = frozenset({"error", "errors", "errormessage", "error_message", "error_msg", "err", "exception", "fault"})
 _NO_ERROR = ("none", "null", "false", "ok")
 # What stands beside an error, and is no answer.
@@ -58,6 +58,13 @@ def own_fields(spec: AgentSpec, response_format: Any) -> frozenset[str]:
 
 def parsed_truth(turn: Turn) -> Any:
     return parse(turn.ground_truth or "")
+
+
+def _turn_after(case: Case, messages: int) -> Turn:
+    for turn in case.turns:
+        if (messages := messages - len(turn.history) - 2) < 0:
+            break
+    return turn
 
 
 def error_keys(reply: Any) -> set[str]:
@@ -103,7 +110,7 @@ class ReplyCheck:
 
     def check(self, payload: Mapping[str, Any], value: Mapping[str, Any], case: Case | None) -> None:
         """Raises `CallError` unless the reply is an answer."""
-        turn = case.turns[len(payload["history"]) // 2] if case else Turn(payload["input"])
+        turn = _turn_after(case, len(payload["history"])) if case else Turn(str(payload["input"]))
         settings = {key: value for key, value in payload.items() if key not in CASE_FIELDS}
         own = own_fields(self._file.spec, payload["response_format"])
         reply, lacks = value["reply"], value.get("lacks")

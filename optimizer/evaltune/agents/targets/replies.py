@@ -2,17 +2,20 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import orjson
 
 from evaltune.models.calls import CallError, Fault
 from evaltune.models.json_text import is_storable
+from evaltune.spec.clipping import clipped
 
 MAX_REPLY_BYTES = 16 * 2**20
+_MOST_STEPS, _LONGEST_STEP = 24, 4000
 
 ANSWER_KEYS = ("output", "answer", "text", "response")
-_EXTRA_KEYS = frozenset({"usage", "tool_calls", "retrieval_context", "retrieved"})
+_EXTRA_KEYS = frozenset({"usage", "tool_calls", "retrieval_context", "retrieved", "steps"})
 
 
 async def read_limited(stream: Any) -> bytes:
@@ -41,6 +44,7 @@ def read_reply(reply: Any, own_fields: Collection[str] = (), truth: Any = None) 
         "text": _text(answer),
         "tools": [_tool(call) for call in _listed(extras.get("tool_calls"))],
         "retrieved": [_text(passage) for passage in retrieved],
+        "steps": _steps(extras.get("steps")),
     }
 
 
@@ -121,6 +125,17 @@ def _tool(call: Any) -> dict[str, Any]:
         "result": _text(call.get("result")),
         "error": _text(call.get("error")) or None,
     }
+
+
+def _steps(steps: Any) -> list[tuple[str, str]]:
+    """A list of anything, or a mapping by name."""
+    numbered = ((str(number), step) for number, step in enumerate(_listed(steps), 1))
+    found = []
+    for name, step in islice(steps.items() if isinstance(steps, dict) else numbered, _MOST_STEPS):
+        if isinstance(step, dict) and isinstance(step.get("name"), str):
+            name, step = step["name"], {key: value for key, value in step.items() if key != "name"}
+        found.append((" ".join(name[:80].split()), clipped(_text(step), _LONGEST_STEP)))
+    return found
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """A target as a billed service, whichever way it is reached."""
 
+from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -7,12 +8,13 @@ from typing import Any, Literal, NamedTuple
 import orjson
 
 from evaltune.agents.targets.cost_check import CostCheck
+from evaltune.agents.targets.endpoint import Endpoint
 from evaltune.agents.targets.non_answers import CASE_FIELDS, ReplyCheck
 from evaltune.agents.targets.pricing import Pricing, recorded_calls
 from evaltune.agents.targets.replies import read_usage
 from evaltune.agents.targets.step_check import StepCheck
 from evaltune.gateway.proxy.recorded_api import Address, RecordedApi
-from evaltune.models.calls import Bill, BilledService, Call, Connection, NestedAnswer, Service, WorkerContext
+from evaltune.models.calls import Bill, BilledService, Call, Connection, MediaPath, NestedAnswer, Service, WorkerContext
 from evaltune.models.json_text import MAX_DEPTH, is_storable
 from evaltune.spec.cases import Case
 from evaltune.spec.identity import digest
@@ -73,6 +75,15 @@ class Target(BilledService):
                 payload = with_value(payload, location, masked)
         return payload
 
+    async def with_media(self, payload: Mapping[str, Any], path_of: MediaPath) -> Mapping[str, Any]:
+        files = []
+        for each in payload.get("files", ()):
+            path = await path_of(each["sha"], each["type"])
+            remote = isinstance(self.inner, Endpoint)
+            place = {"data": b64encode(path.read_bytes()).decode()} if remote else {"path": str(path)}
+            files.append({"type": each["type"], **place})
+        return {**payload, "files": files} if files else payload
+
     def model_at(self, address: Address) -> RecordedApi:
         assert self.checks
         self.checks.costs.require_price(model := self.pricing.model_at(address), self.pricing)
@@ -80,7 +91,10 @@ class Target(BilledService):
 
     def case_of(self, payload: Mapping[str, Any]) -> str:
         # A hook changes what stands behind an address, and no request shows that.
-        return digest(self.version, self.identifying(payload) if self.hook else [payload[key] for key in CASE_FIELDS])
+        return digest(
+            self.version,
+            self.identifying(payload) if self.hook else [payload[key] for key in CASE_FIELDS if key in payload],
+        )
 
     def nested_answers(self, value: Mapping[str, Any]) -> Iterator[NestedAnswer]:
         for call in value.get("calls", ()):

@@ -9,6 +9,7 @@ def settings_of(spec: AgentSpec) -> dict[str, Any]:
     """Plain JSON, with no key in it."""
     return {
         "instructions": spec.system_prompt,
+        **({"prompt": spec.prompt} if spec.prompt else {}),
         **spec.model_dump(mode="json", include={"demos", "params", "response_format"}),
         "model": spec.model and spec.model.model_dump(exclude={"api_key", "api", "headers", "extra_body"}),
     }

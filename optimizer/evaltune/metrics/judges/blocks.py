@@ -43,10 +43,10 @@ def lay_out(answers: Sequence[Blocks], salt: str = "") -> str:
 def question(attempt: Attempt) -> dict[str, str]:
     """The input, after the conversation that this very rollout had before it."""
     earlier = [
-        f"User: {turn.input}\nAgent: {answer.text}"
+        f"User: {turn.transcript}\nAgent: {answer.text}"
         for turn, answer in zip(attempt.case.turns, attempt.earlier, strict=False)
     ]
-    return ({"conversation": "\n".join(earlier)} if earlier else {}) | {"input": attempt.turn.input}
+    return ({"conversation": "\n".join(earlier)} if earlier else {}) | {"input": attempt.turn.transcript}
 
 
 def numbered(passages: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ from evaltune.models.calls import Call, Caller, Reply
 from evaltune.models.catalog import Model
 from evaltune.models.chat import Completion, Message, Prompt
 from evaltune.models.json_text import sole_object
+from evaltune.spec.media import Media
 
 T = TypeVar("T")
 
@@ -71,6 +72,7 @@ class Question(Generic[T]):
     # Raises `ValueError` for an object of another shape.
     read: Callable[[Mapping[str, Any]], T]
     attempts: int = len(_REMINDERS)
+    media: tuple[Media, ...] = ()
 
 
 @dataclass
@@ -101,7 +103,7 @@ async def _ask(judge: Judge, question: Question[T], caller: Caller) -> T:
     schema: Mapping[str, Any] | None = question.schema
     growth, problem = 1, ""
     for attempt in range(question.attempts):
-        message = Message("user", question.material + _REMINDERS[attempt])
+        message = Message("user", question.material + _REMINDERS[attempt], media=question.media)
         prompt = Prompt(question.system, [message], schema=schema)
         completion = await judge.complete(caller, prompt, question.tokens, growth, (question.case, attempt))
         if failure := completion.failure:

@@ -56,7 +56,7 @@ class JudgedMetric(BaseMetric, Generic[V]):
         shown = self.blocks(attempt)
         if shown is None:
             return _NO_PASSAGES
-        return (await self._grade([shown], (1,), attempt.turn.input, caller, salt))[0]
+        return (await self._grade([shown], (1,), attempt, caller, salt))[0]
 
     async def grade_pair(self, first: Attempt, second: Attempt, caller: Caller, order: Order) -> tuple[Grade, Grade]:
         one, other = self.blocks(first), self.blocks(second)
@@ -65,21 +65,21 @@ class JudgedMetric(BaseMetric, Generic[V]):
             return grade, grade
         if one is None or other is None:
             return await super().grade_pair(first, second, caller, order)
-        grades = await self._grade([one, other], _STEPS[order], first.turn.input, caller)
+        grades = await self._grade([one, other], _STEPS[order], first, caller)
         return grades[0], grades[1]
 
     async def grades_pairs(self, attempt: Attempt, caller: Caller) -> bool:
         """Whether the judge gives a verdict on this answer beside itself."""
-        grades = await self._grade([self.blocks(attempt) or {}] * 2, (1,), attempt.turn.input, caller)
+        grades = await self._grade([self.blocks(attempt) or {}] * 2, (1,), attempt, caller)
         return grades[0].score is not None
 
     async def _grade(
-        self, answers: list[Blocks], steps: Sequence[int], case: str, caller: Caller, salt: str = ""
+        self, answers: list[Blocks], steps: Sequence[int], attempt: Attempt, caller: Caller, salt: str = ""
     ) -> list[Grade]:
         async def ask_judge(preface: str) -> list[list[V]]:
             # One order without the other would carry the judge's bias, so either one's failure is the pair's.
             by_order = await wait_for_all(
-                [ask(self.judge, self._question(answers[::step], preface, case, salt), caller) for step in steps]
+                [ask(self.judge, self._question(answers[::step], preface, attempt, salt), caller) for step in steps]
             )
             in_order = [verdicts[::step] for verdicts, step in zip(by_order, steps, strict=True)]
             return [list(verdicts) for verdicts in zip(*in_order, strict=True)]
@@ -89,7 +89,7 @@ class JudgedMetric(BaseMetric, Generic[V]):
         except NoVerdictError as error:
             return [Grade(None, str(error))] * len(answers)
 
-    def _question(self, answers: list[Blocks], preface: str, case: str, salt: str) -> Question[list[V]]:
+    def _question(self, answers: list[Blocks], preface: str, attempt: Attempt, salt: str) -> Question[list[V]]:
         paired = len(answers) > 1
         shape = f'{{"first": {self._shape}, "second": {self._shape}}}' if paired else self._shape
         system = [
@@ -113,8 +113,9 @@ class JudgedMetric(BaseMetric, Generic[V]):
             "\n\n".join(filter(None, material)),
             record(**dict.fromkeys(SIDES, self._schema)) if paired else self._schema,
             self._tokens * len(answers),
-            case,
+            attempt.turn.transcript,
             read,
+            media=attempt.media if "input" in answers[0] else (),
         )
 
 

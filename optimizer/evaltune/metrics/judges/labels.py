@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from evaltune.errors import InputError
 from evaltune.spec.agent_file import AgentFile
-from evaltune.spec.case_files import read_cases
-from evaltune.spec.cases import Case, parse_cases
+from evaltune.spec.case_files.reading import read_cases
+from evaltune.spec.case_files.rows import parse_cases
+from evaltune.spec.cases import Case
 
 MOST_LABELS = 40
 # A label is read as a case, so it may come in every format that cases do.
@@ -34,14 +35,15 @@ def read_labels(
             if isinstance(source, str)
             else parse_cases(source, "the list", base=file.root, columns=_COLUMNS)
         )
-        by_input = {case.input: case for case in suite if len(case.turns) == 1}
-        labels = [_label(row, number, by_input.get(row.input)) for number, row in enumerate(rows, 1)]
+        file.labelled_read.extend(rows)
+        by_input = {case.transcript: case for case in suite if len(case.turns) == 1}
+        labels = [_label(row, number, by_input.get(row.transcript)) for number, row in enumerate(rows, 1)]
     except InputError as error:
         raise InputError(f"{where}: {error}\n{_FORMAT}") from None
     if len({label.score for label in labels}) < 2:
         raise InputError(f"{where}: all answers have the same score. Add both better and worse ones.")
-    held_out = {case.input for case in suite} - {case.input for case in train}
-    labels = [label for label in labels if label.case.input not in held_out]
+    held_out = {case.transcript for case in suite} - {case.transcript for case in train}
+    labels = [label for label in labels if label.case.transcript not in held_out]
     if len({label.score for label in labels}) < 2:
         raise InputError(
             f"{where}: labels for validation and test cases are left out, and no two of the others differ in "

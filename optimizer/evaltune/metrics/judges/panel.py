@@ -69,7 +69,7 @@ class Panel(JudgedMetric[Opinion]):
         passages = self._sources.passages(attempt)
         results = [f"{use.name}: {use.result}" for use in attempt.answer.tools if not use.error]
         texts = {
-            "expected": turn.ground_truth,
+            "expected": turn.expected,
             "retrieved": numbered(passages),
             "tool_results": "\n".join(r for r in results if not any(passage in r for passage in passages)),
             "rival": turn.reference,

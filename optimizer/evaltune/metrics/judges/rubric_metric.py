@@ -43,7 +43,7 @@ class RubricMetric(JudgedMetric[Verdict]):
         if "retrieved" in self._needs and not passages:
             return None
         texts = {
-            "expected": turn.ground_truth,
+            "expected": turn.expected,
             "context": numbered(turn.retrieval_context or passages) or "(none)",
             "retrieved": numbered(passages),
             "rival": turn.reference,

@@ -1,9 +1,11 @@
 """From a payload to pydantic-ai's messages, and from its response to a value that can be stored."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic_ai.messages import (
+    BinaryContent,
     CachePoint,
     ModelMessage,
     ModelRequest,
@@ -44,8 +46,10 @@ def messages_of(request: Request, model: Model) -> list[ModelMessage]:
             continue
         if "results" in message:
             pending += map(_tool_return, message["results"])
-        elif number and number == request.get("cached"):
-            pending.append(UserPromptPart([CachePoint(), message["content"]]))
+        elif "media" in message or (number and number == request.get("cached")):
+            mark = [CachePoint()] if number and number == request.get("cached") else []
+            media = [_binary(each) for each in message.get("media", ())]
+            pending.append(UserPromptPart([*mark, *media, *filter(None, [message["content"]])]))
         else:
             pending.append(UserPromptPart(message["content"]))
         messages.append(ModelRequest(pending))
@@ -96,6 +100,10 @@ def _stored_parts(response: ModelResponse, turn: int) -> Iterator[dict[str, Any]
         if "provider_details" in stored:
             stored["provider_details"] = to_jsonable_python(stored["provider_details"])
         yield {"kind": part.part_kind, **stored}
+
+
+def _binary(media: Mapping[str, Any]) -> BinaryContent:
+    return BinaryContent(Path(media["path"]).read_bytes(), media_type=media["type"])
 
 
 def _tool_return(result: Mapping[str, Any]) -> ToolReturnPart:

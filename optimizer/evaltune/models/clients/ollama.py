@@ -1,8 +1,10 @@
 """Ollama's own API. Its Chat Completions, which pydantic-ai speaks, cut a long prompt and take no context size."""
 
 import re
+from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import openai
@@ -22,6 +24,7 @@ _OPTIONS = {"max_tokens": "num_predict", "temperature": "temperature", "top_p": 
 _BYTES_PER_TOKEN = 3
 _DIGIT = re.compile(rb"\d")
 _TOO_LONG = re.compile("exceeds the context length|longer than the context length")
+_IMAGE_TOKENS = 2000
 _NO_ROUTE = re.compile(r"HTTP 40[45]:")
 _NO_MODEL = re.compile(r"HTTP 404: .*model .* not found")
 _NO_MEMORY = re.compile("requires more system memory|out of memory|unable to allocate")
@@ -183,7 +186,9 @@ def _messages(request: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         elif "parts" in message:
             yield _assistant(message["parts"])
         else:
-            yield {"role": message["role"], "content": message.get("content", "")}
+            images = [b64encode(Path(each["path"]).read_bytes()).decode() for each in message.get("media", ())]
+            said = {"role": message["role"], "content": message.get("content", "")}
+            yield said | ({"images": images} if images else {})
 
 
 def _assistant(parts: list[Mapping[str, Any]]) -> dict[str, Any]:
@@ -214,9 +219,11 @@ def _parts(message: Mapping[str, Any], turn: int) -> Iterator[dict[str, Any]]:
 
 def _likely_tokens(body: Mapping[str, Any]) -> int:
     """Of the prompt and the answer. The worst case would take three times the memory."""
-    prompt = orjson.dumps([body["messages"], body.get("tools")])
+    messages = [{key: value for key, value in message.items() if key != "images"} for message in body["messages"]]
+    prompt = orjson.dumps([messages, body.get("tools")])
     digits = len(_DIGIT.findall(prompt))
-    return digits + (len(prompt) - digits) // _BYTES_PER_TOKEN + int(body["options"]["num_predict"])
+    images = _IMAGE_TOKENS * sum(len(message.get("images", ())) for message in body["messages"])
+    return images + digits + (len(prompt) - digits) // _BYTES_PER_TOKEN + int(body["options"]["num_predict"])
 
 
 def _round_up(tokens: int) -> int:

@@ -22,25 +22,27 @@ _HERE = Path(__file__).parent
 
 
 def render_html(record: Record) -> str:
-    style, script = ((_HERE / name).read_text(encoding="utf-8") for name in ("report.css", "report.js"))
-    return (
-        _environment()
-        .get_template("report.html.j2")
-        .render(
-            record=record,
-            summary=record.summary,
-            knobs=knobs(record),
-            fixed=record.fixed,
-            broken=record.broken,
-            confusion=Confusion.of(record.pairs),
-            step_costs=steps.step_costs(record.spending),
-            case_steps=steps.case_steps(record.stepped_cases, record.lead),
-            style=style,
-            script=script,
-            policy=f"default-src 'none'; style-src {_allowed(style)}; script-src {_allowed(script)}; "
-            "img-src data:; base-uri 'none'; form-action 'none'",
-        )
+    return render_page(
+        "report",
+        record=record,
+        summary=record.summary,
+        knobs=knobs(record),
+        fixed=record.fixed,
+        broken=record.broken,
+        confusion=Confusion.of(record.pairs),
+        step_costs=steps.step_costs(record.spending),
+        case_steps=steps.case_steps(record.stepped_cases, record.lead),
     )
+
+
+def render_page(name: str, images: str = "", **values: object) -> str:
+    """`images` are the sources that the page may load pictures from."""
+    style, script = ((_HERE / file).read_text(encoding="utf-8") for file in ("report.css", f"{name}.js"))
+    policy = (
+        f"default-src 'none'; style-src {_allowed(style)}; script-src {_allowed(script)}; "
+        f"img-src {f'data: {images}'.strip()}; base-uri 'none'; form-action 'none'"
+    )
+    return _environment().get_template(f"{name}.html.j2").render(style=style, script=script, policy=policy, **values)
 
 
 def render_sweep_svg(summary: Json) -> str:

@@ -10,7 +10,7 @@ from evaltune.agents.answer import Answer
 from evaltune.errors import InputError
 from evaltune.gateway.budget import NOTHING, Spend
 from evaltune.metrics.scored import Scored, total
-from evaltune.models.api import ModelApi
+from evaltune.models.api import ModelApi, media_in
 from evaltune.models.calls import BATCH_PRICE, NOT_SENT, Bill, Call, Reply, Usage
 from evaltune.run.project import Project
 from evaltune.spec.candidate import ORIGINAL, Candidate
@@ -162,4 +162,5 @@ def _prompt_tokens(payload: Mapping[str, Any]) -> int:
             return sum(map(chars, value.values()))
         return sum(map(chars, value)) if isinstance(value, list | tuple) else len(str(value))
 
-    return chars(payload) // CHARS_PER_TOKEN
+    # An image mostly costs about half of its worst case.
+    return chars(payload) // CHARS_PER_TOKEN + sum(each["tokens"] for each in media_in(payload)) // 2

@@ -4,9 +4,11 @@ import random
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
+from typing import Any
 
 from evaltune.errors import counted
 from evaltune.metrics.loss import Loss
+from evaltune.search.leaks import demo_input
 from evaltune.search.proposal import Lead, PhaseProposer, Proposal
 from evaltune.spec.candidate import DEMOS
 from evaltune.spec.cases import Case
@@ -21,7 +23,7 @@ _DRAWS_FOR_A_NEW_SET = 8
 # An answer that has this many characters more than the ground truth shows how it was reached.
 _WORKING_CHARS = 20
 
-Demo = dict[str, str]
+Demo = dict[str, Any]
 
 
 class DemosProposer(PhaseProposer):
@@ -29,7 +31,7 @@ class DemosProposer(PhaseProposer):
 
     def __init__(self, train: Sequence[Case], most: int, loss: Loss, seed: int, *, show_truth: bool) -> None:
         """`show_truth` says that a ground truth is a model answer, and not a pattern or a note to a judge."""
-        self._train = [case for case in distinct(train) if len(case.turns) == 1]
+        self._train = [case for case in distinct(train) if case.can_be_a_demo]
         # Demos cannot measure their own candidate, so enough clusters must be left to race on.
         self._most = min(most, count_clusters(self._train) // 3)
         self._loss, self._seed, self._show_truth = loss, seed, show_truth
@@ -87,17 +89,17 @@ class DemosProposer(PhaseProposer):
     def _demos(self, outputs: Mapping[str, str]) -> dict[str, Demo]:
         # A patch is written as the agent file is.
         return {
-            case.id: {"input": escape(case.input), "output": escape(output)}
+            case.id: {"input": demo_input(case), "output": escape(output)}
             for case in self._train
             if (output := outputs.get(case.id)) and len(case.input + output) <= _LONGEST_DEMO_CHARS
         }
 
 
-def _balanced(ordered: Sequence[Mapping[str, str]], most: int) -> list[Demo]:
+def _balanced(ordered: Sequence[Mapping[str, Any]], most: int) -> list[Demo]:
     by_output: dict[str, list[Demo]] = defaultdict(list)
     inputs: set[str] = set()
     for demo in ordered:
-        if demo["input"] not in inputs:
-            inputs.add(demo["input"])
+        if (key := digest(demo["input"])) not in inputs:
+            inputs.add(key)
             by_output[demo["output"]].append(dict(demo))
     return [demo for demo in chain(*zip_longest(*by_output.values())) if demo][:most]

@@ -12,6 +12,7 @@ from evaltune.metrics.scored import NO_LABEL, Scored
 from evaltune.search.ceilings import mean_latency_ms, mean_usd
 from evaltune.search.proposers.traces import Traces, describe_step_costs, steps_of
 from evaltune.spec.clipping import clipped
+from evaltune.spec.media import Media
 
 _MOST_CASES = 20
 # Each rewrite of a wave is shown at least this many failures, though others are shown some of them too.
@@ -21,6 +22,8 @@ _MOST_PASSED, _PASSED_CHARS = 6, 200
 _FULL_TRACES, _BRIEF_REPLY_CHARS = 5, 90
 _SHORTEST_CASE_CHARS = 1200
 _MOST_CONFUSIONS = 12
+# Images and pages of PDFs.
+_MOST_PICTURES, _MOST_MEDIA_BYTES = 6, 12 * 2**20
 LONGEST_LABEL = 60
 
 
@@ -38,6 +41,16 @@ def samples(failed: Sequence[Scored], count: int) -> list[list[Scored]]:
     size = min(len(worst), max(_FEWEST_CASES, len(worst) // count))
     starts = (number * len(worst) // count for number in range(count))
     return [(worst * 2)[start : start + size] for start in starts]
+
+
+def media_of(failures: Sequence[Scored]) -> tuple[Media, ...]:
+    """Those of the first failures, as far as they fit."""
+    chosen: dict[Media, None] = {}
+    for scored in failures[:_MOST_PICTURES]:
+        more = chosen | dict.fromkeys(scored.case.media)
+        if sum(each.pages or 1 for each in more) <= _MOST_PICTURES and sum(e.size for e in more) <= _MOST_MEDIA_BYTES:
+            chosen = more
+    return tuple(chosen)
 
 
 def describe_scores(scores: Sequence[Scored], loss: Loss) -> str:
@@ -65,7 +78,7 @@ def describe_passed(scores: Sequence[Scored], shown: Sequence[Scored], loss: Los
 
 def in_one_line(scored: Scored, chars: int) -> str:
     last = scored.answers[-1]
-    asked, answer = (clipped(" ".join(text.split()), chars) for text in (scored.case.turns[-1].input, last.text))
+    asked, answer = (clipped(" ".join(text.split()), chars) for text in (scored.case.turns[-1].transcript, last.text))
     tools = ", ".join(use.name for use in last.tools)
     return f"{asked!r}, answered {answer!r}" + f" after calling {tools}" * bool(tools)
 
@@ -148,15 +161,16 @@ def _brief(steps: Sequence[Step]) -> Iterator[tuple[str, str]]:
 
 def _fields(scored: Scored, traces: Traces | None) -> Iterator[tuple[str, str]]:
     for turn, answer in zip(scored.case.turns, scored.answers, strict=True):
-        yield "input", turn.input
+        yield "input", turn.transcript
         yield from traces.fields(answer.steps, turn.input) if traces else _brief(answer.steps)
+        yield from ((f"step {name}", text) for name, text in answer.reported_steps)
         for use in answer.tools:
             yield f"called {use.name}", f"{orjson.dumps(use.args).decode()} -> {use.error or use.result}"
         if answer.retrieved and not answer.tools:
             yield "retrieved", "\n".join(answer.retrieved)
         yield "answer", answer.text
-        if turn.ground_truth is not None:
-            yield "expected", turn.ground_truth
+        if turn.expected is not None:
+            yield "expected", turn.expected
         if turn.expected_tools:
             yield "expected tools", ", ".join(tool.name for tool in turn.expected_tools)
     if scored.failure:

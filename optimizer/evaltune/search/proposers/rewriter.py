@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from evaltune.models.calls import FREE, Bill
@@ -13,6 +13,7 @@ from evaltune.search.proposers.language import changes_language
 from evaltune.search.proposers.notes import Topic, with_notes, without_notes
 from evaltune.search.proposers.placeholders import escaping_rule, placeholder_change, placeholders
 from evaltune.search.proposers.text_edits import GAP, Edited, apply_edits
+from evaltune.spec.media import Media
 from evaltune.spec.step_templates import fixed_parts, variables
 
 Json = Mapping[str, Any]
@@ -44,6 +45,8 @@ _BLAME = """
 The agent has several texts. First find where the trouble starts: a step that is given bad input is not to blame. \
 If it starts with one of these texts, and not with the one in <text>, begin the gradient with that path and a colon, \
 and say what to change in that text instead: {paths}"""
+
+_ATTACHED = "\n\nThe attached files are, in this order: {}"
 
 _VARIABLES = "In a step's prompt, {{name}} marks a part that the program fills in for each call."
 
@@ -114,11 +117,14 @@ class Rewriter:
     refused_notes: bool = False
     _calls: int = 0
 
-    async def criticize(self, path: str, text: str, feedback: str, goal: str, others: Sequence[str] = ()) -> Critique:
+    async def criticize(
+        self, path: str, text: str, feedback: str, goal: str, others: Sequence[str] = (), media: tuple[Media, ...] = ()
+    ) -> Critique:
         """`others` are the paths of the texts that the Critic may blame instead."""
         system = _CRITIC.format(aim=_AIMS[goal]) + _BLAME.format(paths=", ".join(others)) * bool(others)
         request = f"The text is the agent's `{path}`:\n<text>\n{text}\n</text>\n\n{feedback}"
-        reply = await self._ask("Critic", system, request, _CRITIQUE, _GRADIENT_CHARS, _is_critique)
+        request += _ATTACHED.format(", ".join(map(str, media))) * bool(media)
+        reply = await self._ask("Critic", system, request, _CRITIQUE, _GRADIENT_CHARS, _is_critique, media)
         if reply.get("done") is True:
             return Critique(reply["gradient"], done=True)
         if not reply["gradient"].strip():
@@ -169,9 +175,16 @@ class Rewriter:
         return new_text, f"Rules for {', '.join(labels)}" if labels else " ".join(new_text.removeprefix(text).split())
 
     async def _ask(
-        self, role: str, system: str, request: str, schema: Json, chars: int, is_usable: Callable[[Json], bool]
+        self,
+        role: str,
+        system: str,
+        request: str,
+        schema: Json,
+        chars: int,
+        is_usable: Callable[[Json], bool],
+        media: tuple[Media, ...] = (),
     ) -> Json:
-        prompt = Prompt(system, [Message("user", request)], schema=schema)
+        prompt = Prompt(system, [Message("user", request, media=media)], schema=schema)
         for _ in range(2):
             self.suspect.append(variant := (self.step, self._calls))
             self._calls += 1
@@ -182,10 +195,12 @@ class Rewriter:
             reply = sole_object(completion.text)
             if reply and is_usable(reply):
                 return reply
-            # A server that rejects the request may just not know structured output.
+            # A server that rejects the request may just not know structured output, or images.
             rejected = completion.failure and completion.failure.kind == "rejected"
             reminder = Message("user", f"{request}\n\nReply with the JSON object and nothing else.")
-            prompt = Prompt(system, [reminder], schema=None if rejected else schema)
+            prompt = Prompt(
+                system, [reminder if rejected else replace(reminder, media=media)], schema=None if rejected else schema
+            )
         cause = completion.failure.message if completion.failure else "it holds no such JSON object"
         raise UnusableError(f"the {role}'s reply is not usable: {cause}")
 

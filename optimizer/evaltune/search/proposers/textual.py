@@ -187,7 +187,8 @@ class TextualProposer(PhaseProposer):
                 new_text, summary = await rewriter.add_notes(text, original, question.topics, self._max_chars[path])
                 self._weakness.can_write_notes &= not rewriter.refused_notes
             else:
-                gradient, done = await rewriter.criticize(path, text, question.feedback, goal, question.others)
+                media = feedback.media_of(question.failures)
+                gradient, done = await rewriter.criticize(path, text, question.feedback, goal, question.others, media)
                 if other := blamed(gradient, question.others):
                     path, text = other, self._lead.values[other]
                 elif done:

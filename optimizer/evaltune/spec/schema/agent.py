@@ -29,7 +29,8 @@ class Instructions(Block):
 
 
 class Demo(Block):
-    input: str
+    # A mapping holds named inputs.
+    input: str | dict[str, Any]
     output: str
 
 
@@ -86,6 +87,8 @@ class AgentSpec(Block):
     author: str | None = None
     model: ModelSpec | None = None
     instructions: Instructions | None = None
+    # The template of the user's message.
+    prompt: str | None = Field(None, min_length=1)
     demos: list[Demo] = Field(default_factory=list)
     response_format: dict[str, Any] | str | None = None
     tools: list[ToolSpec] = Field(default_factory=list, max_length=50)
@@ -94,7 +97,7 @@ class AgentSpec(Block):
     params: dict[str, Any] = Field(default_factory=dict)
     steps: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], StepSpec] = Field(default_factory=dict)
     test_cases_file: str | None = None
-    columns: dict[str, str] | None = None
+    columns: dict[str, str | dict[str, str]] | None = None
     sheet: str | None = None
     execution: Execution = Field(default_factory=Execution)
     observability: ObservabilitySpec = Field(default_factory=ObservabilitySpec)

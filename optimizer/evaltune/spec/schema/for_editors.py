@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from evaltune.spec.case_columns import CASE_FIELDS, OTHER_NAMES
+from evaltune.spec.case_files.columns import CASE_FIELDS, OTHER_NAMES
 from evaltune.spec.schema.agent import AgentSpec
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{\w+\}"}

@@ -12,7 +12,9 @@ from evaltune.spec.schema.metric_base import MetricBase
 
 class StandardSpec(MetricBase):
     type: Literal["standard"]
-    metric: Literal["equality", "numeric", "contains", "regex", "macro_f1", "expected_tools", "bleu", "rouge"]
+    metric: Literal[
+        "equality", "numeric", "contains", "regex", "macro_f1", "json_fields", "expected_tools", "bleu", "rouge"
+    ]
     case_insensitive: bool = False
     # Unset, only the ends of a text are stripped.
     strip_whitespace: bool | None = None
@@ -22,6 +24,8 @@ class StandardSpec(MetricBase):
     accept_percent: bool = False
     accept_thousands_separators: bool = False
     pattern: str | None = None
+    # Fields that `json_fields` does not score, such as items[].note.
+    ignore: list[str] = Field(default_factory=list)
 
     @property
     def default_name(self) -> str:
@@ -36,6 +40,8 @@ class StandardSpec(MetricBase):
 
     @model_validator(mode="after")
     def _check_pattern(self) -> Self:
+        if self.ignore and self.metric != "json_fields":
+            raise ValueError("`ignore` goes with the json_fields metric. Remove it.")
         if self.pattern is not None and self.metric not in ("regex", "contains"):
             raise ValueError("`pattern` goes with the regex and contains metrics. Remove it.")
         if self.pattern is not None and self.metric == "regex" and (error := syntax_error(self.pattern)):

@@ -143,6 +143,9 @@ class Audit:
             if self._packages and name and path.endswith(".py"):
                 self.note(PACKAGE, name)
             return None
+        # A case's own image, which its id covers. The folder is the `MediaStore`'s.
+        if f"{os.sep}evaltune-media-" in path:
+            return None
         if os.path.join(path, "").startswith(self._root):
             name = os.path.relpath(path, self._root)
         elif path.startswith(_SYSTEM):

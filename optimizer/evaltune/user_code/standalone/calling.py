@@ -16,6 +16,7 @@ from typing import Any, cast
 from .config import Config
 from .grading import GraderContext, ReplyNeeded, grader_arguments, verdict
 from .signatures import parameters_schema, typed_arguments
+from .templates import filled_settings
 
 Finish = Callable[[Any], dict[str, Any]]
 
@@ -27,7 +28,7 @@ _CONFIG_NAMES = ("config", "cfg")
 def begin(function: Any, kind: str, payload: dict[str, Any]) -> tuple[Any, Finish]:
     """Calls the function. What it returns, once awaited, goes through the second item."""
     if payload.get("check"):
-        return {"problem": _signature_problem(function, kind)}, dict
+        return {"problem": _signature_problem(function, kind, payload.get("inputs"))}, dict
     if payload.get("describe"):
         return {"parameters": parameters_schema(function)}, plain
     if kind == "tool":
@@ -38,9 +39,9 @@ def begin(function: Any, kind: str, payload: dict[str, Any]) -> tuple[Any, Finis
         return function(*arguments, **keywords), lambda result: plain(verdict(result))
     if kind == "judge":
         return function(payload["prompt"]), lambda reply: {"text": _text(reply)}
-    config = Config.of(payload)
     if kind == "deploy":
-        return function(config), lambda _: {}
+        return function(Config.of(payload)), lambda _: {}
+    config = Config.of(filled_settings(payload, payload["input"]))
 
     def finish(reply: Any) -> dict[str, Any]:
         # A streaming agent yields its answer in pieces.
@@ -51,16 +52,25 @@ def begin(function: Any, kind: str, payload: dict[str, Any]) -> tuple[Any, Finis
     return function(*arguments, **keywords), finish
 
 
-def _target_arguments(function: Any, text: str, config: Config | None) -> tuple[list[Any], dict[str, Any]]:
+def _target_arguments(function: Any, given: Any, config: Config | None) -> tuple[list[Any], dict[str, Any]]:
     """In `answer(question, top_k=3)`, the second parameter is not for the config."""
-    later: list[inspect.Parameter] = []
+    parameters: list[inspect.Parameter] = []
     with suppress(TypeError, ValueError):
-        later = list(inspect.signature(function).parameters.values())[1:]
-    for each in later:
-        if each.name in _CONFIG_NAMES and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
-            return [text], {each.name: config}
-    has_default = bool(later) and later[0].default is not later[0].empty
-    return [text, config] if _accepts(function, 2) and not has_default else [text], {}
+        parameters = list(inspect.signature(function).parameters.values())
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    for_config = {name: config for name in _CONFIG_NAMES if name in names and name != parameters[0].name}
+    if isinstance(given, dict):
+        if given.keys() <= set(names):
+            return [], {**for_config, **given}
+        if taken := [each.name for each in parameters[1:] if each.name in given]:
+            raise TypeError(
+                f"it takes the input '{taken[0]}' by name, but not '{min(given.keys() - set(names))}'. "
+                "Give it a parameter for each input, or one for them all"
+            )
+    if for_config:
+        return [given], for_config
+    has_default = len(parameters) > 1 and parameters[1].default is not parameters[1].empty
+    return [given, config] if _accepts(function, 2) and not has_default else [given], {}
 
 
 def plain(value: Any) -> Any:
@@ -117,12 +127,16 @@ def _http_reply(error: BaseException) -> dict[str, Any] | None:
     return None
 
 
-def _signature_problem(function: Any, kind: str) -> str | None:
+def _signature_problem(function: Any, kind: str, inputs: list[str] | None) -> str | None:
     if not callable(function):
         return "it is not a function" + ", and has no `score` method" * (kind == "grader")
     if kind == "target":
-        arguments, keywords = _target_arguments(function, "", None)
-        return None if _accepts(function, len(arguments), **keywords) else "a target takes (input, config)"
+        try:
+            arguments, keywords = _target_arguments(function, dict.fromkeys(inputs) if inputs else "", None)
+        except TypeError as error:
+            return str(error)
+        by_name = f", or ({', '.join(inputs)})" if inputs else ""
+        return None if _accepts(function, len(arguments), **keywords) else f"a target takes (input, config){by_name}"
     if kind == "judge" and not _accepts(function, 1):
         return "a judge takes (prompt)"
     if kind == "deploy" and not _accepts(function, 1):

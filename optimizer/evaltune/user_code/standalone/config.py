@@ -6,6 +6,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from .templates import filled_settings
+
 Path = tuple[str, ...]
 # In a path: all that lies under the step before.
 _ALL = "*"
@@ -73,6 +75,10 @@ class Config:
     response_format: Values | None
     # The conversation before this input. Each message has `role` and `content`.
     history: list[Values]
+    # The agent file's `prompt`, if it has one. In a call, it and the instructions are filled in for the case.
+    prompt: str | None
+    # The case's images and PDFs. Each has `path` and `type`.
+    files: list[Values]
 
     def __init__(
         self,
@@ -82,6 +88,8 @@ class Config:
         model: Any = None,
         response_format: Any = None,
         history: Any = (),
+        prompt: str | None = None,
+        files: Any = (),
     ) -> None:
         self._read: set[Path] = set()
         fields = {
@@ -92,6 +100,8 @@ class Config:
             "model": model,
             "response_format": response_format,
             "history": [Values(message) for message in history],
+            "prompt": prompt,
+            "files": [Values(file) for file in files],
         }
         self._fields = Values(fields, (), self._read)
 
@@ -119,6 +129,10 @@ class Config:
         text = ", ".join(f"{name}={value!r}" for name, value in self._fields.items())
         self._read &= before
         return f"Config({text})"
+
+    def filled(self, inputs: str | Mapping[str, Any]) -> Config:
+        """With one case's inputs in the instructions and the prompt, as a call gets them in a search."""
+        return Config.of(filled_settings(self.as_dict(), inputs))
 
     def as_dict(self) -> dict[str, Any]:
         return dict(_unwrapped(self._fields))

@@ -9,13 +9,14 @@ import sys
 import textwrap
 import types
 from abc import abstractmethod
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from typing import Any, Protocol, Union
 
 _HOLODECK_MODULE = "holodeck.lib.test_runner.code_grader"
 _ARGUMENTS = {
     "input": "turn_input",
+    "inputs": "inputs",
     "output": "agent_response",
     "answer": "agent_response",
     "expected": "ground_truth",
@@ -49,6 +50,12 @@ class GraderContext:
     turn_config: dict[str, Any] = field(default_factory=dict)
     # What `ask` returns, in order.
     replies: InitVar[Iterable[str]] = ()
+    # The named inputs, of which `turn_input` is the JSON.
+    inputs: dict[str, Any] = field(default_factory=dict)
+    # The logged messages before the input. Each has `role` and `content`.
+    history: Sequence[dict[str, str]] = ()
+    # Every right answer, if the case lists several.
+    any_of: Sequence[str] = ()
 
     def __post_init__(self, replies: Iterable[str]) -> None:
         vars(self)["replies"] = iter(replies)
@@ -112,7 +119,8 @@ def grader_arguments(function: Any, payload: Mapping[str, Any]) -> tuple[list[An
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     required = {parameter.name for parameter in named if parameter.default is parameter.empty}
     if required and required <= _ARGUMENTS.keys():
-        return [], {p.name: getattr(context, _ARGUMENTS[p.name]) for p in named if p.name in _ARGUMENTS}
+        fields = {**_ARGUMENTS, "input": "inputs"} if context.inputs else _ARGUMENTS
+        return [], {p.name: getattr(context, fields[p.name]) for p in named if p.name in fields}
     if len(required) > 1 or not parameters:
         raise TypeError("a grader takes (ctx), or arguments named `output`, `expected` and `input`")
     return [context], {}

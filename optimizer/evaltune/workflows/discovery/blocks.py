@@ -67,7 +67,7 @@ def tuning(probe: Probe) -> Tuning:
 
 
 def _calls(scored: Scored, number: int, redact: Redactor) -> Iterator[SeenCall]:
-    own = [turn.input for turn in scored.case.turns]
+    own = [str(text) for turn in scored.case.turns for text in (turn.inputs or {"": turn.input}).values() if text]
     for step in steps_of(scored):
         if step.request and step.request["prompts"]:
             prompts = [Sample(redact(text), number, tuple(own)) for text in step.request["prompts"]]

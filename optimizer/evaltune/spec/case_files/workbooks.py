@@ -19,9 +19,10 @@ import openpyxl
 from openpyxl.utils import get_column_letter, range_boundaries
 
 from evaltune.errors import InputError, suggest
-from evaltune.spec.case_columns import Columns, fold
-from evaltune.spec.case_tables import HEADER_ROWS, Header, Row, find_header, table_records
-from evaltune.spec.cases import MAX_CASES, Record, check_count
+from evaltune.spec.case_files.column_names import fold
+from evaltune.spec.case_files.columns import Columns, Record
+from evaltune.spec.case_files.rows import MAX_CASES, check_count
+from evaltune.spec.case_files.tables import HEADER_ROWS, Header, Row, find_header, table_records
 from evaltune.spec.files import MAX_FILE_BYTES, MB, read_bytes
 
 _NUMBER_FORMAT = re.compile(

@@ -1,9 +1,8 @@
 """Turns a table into cases' fields, and reads the tables that are saved as text."""
 
-import ast
 import csv
-import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -11,8 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evaltune.errors import InputError
-from evaltune.spec.case_columns import Columns, reads_like_a_header
-from evaltune.spec.cases import MAX_CASE_CHARS, MAX_CASES, Record, check_count
+from evaltune.spec.case_files.column_names import fold, reads_like_a_header
+from evaltune.spec.case_files.columns import Columns, Record, gives_input
+from evaltune.spec.case_files.conversations import is_conversation, unwrapped
+from evaltune.spec.case_files.rows import MAX_CASE_CHARS, MAX_CASES, check_count, is_list_of_answers
+from evaltune.spec.case_files.values import looks_structured, structure_in
+from evaltune.spec.cases import WrittenList
 from evaltune.spec.files import read_text
 
 # How far down the header may stand, below titles and notes.
@@ -24,8 +27,9 @@ _SPREADSHEET_ERRORS = frozenset({"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!",
 _TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 # What Markdown and database shells draw under a header.
 _RULE = re.compile(r"[: ]*--[-:+ ]*")
-_LIST_FIELDS = ("tags", "expected_tools", "retrieval_context")
-_JSON_FIELDS = ("turns", "evaluations", "files", "turn_config")
+_LIST_FIELDS = ("tags", "expected_tools", "retrieval_context", "any_of", "files")
+_JSON_FIELDS = ("turns", "evaluations", "turn_config", "messages")
+_ASSERTION = re.compile(r"[a-z][a-z-]*(\([\d.]+\))?:|(not-)?(is|contains)-\w+$")
 # Only long names are checked for typing errors: 'tag' or 'file' may well be the user's own column.
 _DISTINCT_FIELDS = ("ground_truth", "expected", "expected_tools", "retrieval_context")
 
@@ -38,27 +42,30 @@ class Header(NamedTuple):
     known: int
     number: int
     names: list[str]
+    # How many rows near the top are as wide as it is. 0 if most have one cell.
+    alike: int = 0
 
     @property
-    def rank(self) -> tuple[int, int, bool]:
-        return (
-            (self.known, 0, False) if self.known else (0, sum(map(bool, self.names)), reads_like_a_header(self.names))
-        )
+    def rank(self) -> tuple[int, int]:
+        return self.known, self.alike
 
 
 def find_header(rows: Iterable[Row], columns: Columns) -> Header:
-    """The row near the top that names most fields, or failing that the likeliest of the widest."""
+    """The row near the top that names most fields, or failing that the first that is as wide as most rows."""
+    top = [(number, [cell.strip() for cell in cells]) for number, cells in islice(rows, HEADER_ROWS)]
+    widths = {number: sum(map(bool, names)) for number, names in top}
+    counts = Counter(filter(None, widths.values()))
+    usual = max(counts, key=lambda width: (counts[width], width), default=1)
     best, widest = Header(0, 0, []), 0
-    for number, cells in islice(rows, HEADER_ROWS):
-        names = [cell.strip() for cell in cells]
+    for number, names in top:
         known = sum(bool(columns.fields_of(name)) for name in names) if columns.starts_a_case(names) else 0
-        width = sum(map(bool, names))
         # Below a row as wide as itself, a lone 'input' is a value in a table with other names.
-        if known == 1 and widest >= max(width, 2):
-            known = 0
-        widest = max(widest, width)
-        best = max(best, Header(known, number, names), key=lambda header: header.rank)
-    return best
+        if known > best.known and not (known == 1 and widest >= max(widths[number], 2)):
+            best = Header(known, number, names)
+        widest = max(widest, widths[number])
+    if not best.known and (wide := [row for row in top if widths[row[0]] >= usual]):
+        best = Header(0, *next((row for row in wide[:3] if reads_like_a_header(row[1])), wide[0]))
+    return best._replace(alike=counts[usual] * (usual > 1))
 
 
 def table_records(
@@ -73,7 +80,11 @@ def table_records(
         return
     positions = _positions(header, columns, source)
     titles = {field: header.names[index].lstrip("\ufeff") for field, index in positions.items()}
-    structured = [field for field in positions if field in _LIST_FIELDS + _JSON_FIELDS]
+    # A path is followed first, and what it leads to is no cell.
+    whole = [field for field in positions if fold(columns.mapped.get(field, titles[field])) == fold(titles[field])]
+    structured = [field for field in whole if field in _LIST_FIELDS + _JSON_FIELDS]
+    either = [field for field in whole if field in ("input", "ground_truth")]
+    from_promptfoo = titles.get("ground_truth", "").startswith("__expected")
     last: Record | None = None
     for number, cells in rows:
         if number <= header.number:
@@ -91,6 +102,14 @@ def table_records(
             for field in structured:
                 if field in fields:
                     fields[field] = _structure(field, fields[field])
+            for field in either:
+                if fields.get(field, "").startswith(("[", "{")):
+                    fields[field] = _text_or_structure(field, fields[field])
+            if from_promptfoo and _ASSERTION.match(truth := fields.get("ground_truth", "")):
+                raise ValueError(
+                    f"{truth[:60]!r} is one of promptfoo's assertions, and not an answer. Put the bare answers "
+                    "in a column called ground_truth, and choose a metric, such as contains."
+                )
         except ValueError as error:
             raise InputError(f"{source}, row {number}: {error}") from None
         last = f"row {number}", fields
@@ -105,13 +124,13 @@ def _repeats(fields: Mapping[str, str], titles: Mapping[str, str]) -> bool:
 
 def _is_total(fields: Mapping[str, Any]) -> bool:
     has_label = any(map(str.isalpha, fields.get("ground_truth", "")))
-    return not has_label and bool(_TOTAL.fullmatch(fields.get("input", "")))
+    return not has_label and bool(_TOTAL.fullmatch(str(fields.get("input", ""))))
 
 
 def _positions(header: Header, columns: Columns, source: str) -> dict[str, int]:
     try:
         if not header.known:
-            raise ValueError(columns.missing("input", header.names))
+            raise ValueError(columns.missing(next(filter(gives_input, columns.mapped), "input"), header.names))
         found = columns.match(header.names)
         for field in columns.mapped:
             if field not in found:
@@ -124,25 +143,33 @@ def _positions(header: Header, columns: Columns, source: str) -> dict[str, int]:
 
 def _structure(field: str, text: str) -> Any:
     """A cell that stands for a list or a mapping."""
-    if field in _JSON_FIELDS or re.match(r"""\s*(\[\s*["'{\]]|\{\s*")""", text):
-        with suppress(ValueError, RecursionError):
-            return json.loads(text, strict=False)
-        try:
-            return ast.literal_eval(text)  # Data frames save lists in Python's own spelling.
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    if field in _JSON_FIELDS or looks_structured(text) or (field == "any_of" and text.startswith("[")):
+        if (found := structure_in(text)) is None:
             raise ValueError(
                 f"the {field} cell is not valid JSON. Write it as JSON, with double quotes, "
                 "or rename the column if it means something else."
-            ) from None
+            )
+        return found
     if field == "retrieval_context":
         return [text]
-    return [item.strip() for item in re.split(r"[,;\n]", text.strip("[]")) if item.strip()]
+    # Answers and paths can hold commas.
+    items = text.split("\n") if field in ("any_of", "files") else re.split(r"[,;\n]", text.strip("[]"))
+    if field == "any_of" and len(items) == 1 and re.search(r"[;|]", text):
+        raise ValueError(f'the any_of cell {text[:60]!r} may be one answer or several. Write it as ["a", "b"].')
+    return [item.strip() for item in items if item.strip()]
+
+
+def _text_or_structure(field: str, text: str) -> Any:
+    found = structure_in(text) if looks_structured(text) else None
+    if field == "ground_truth":
+        return WrittenList(text) if is_list_of_answers(found) else text
+    return found if is_conversation(unwrapped(found)) else text
 
 
 def csv_records(path: Path, columns: Columns) -> Iterator[Record]:
     text = read_text(path)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CASE_CHARS))
-    # The right separator is the one that reveals the header.
+    # The right separator reveals the header, or else gives most rows one width.
     separators = _SEPARATORS if path.suffix.lower() == ".csv" else "\t" + _SEPARATORS
     headers = {s: find_header(_top_rows(text, s), columns) for s in separators}
     separator = max(headers, key=lambda s: headers[s].rank)
@@ -184,8 +211,8 @@ def _top_rows(text: str, separator: str) -> Iterator[Row]:
 def _checked_rows(text: str, separator: str, header: Header, columns: Columns, path: Path) -> Iterator[Row]:
     width = max((index + 1 for index, name in enumerate(header.names) if name), default=0)
     # A row that stops short of these is a footer, a broken line or the end of a file that was cut off.
-    essential = {"input", "ground_truth"}
-    needed = max((n for n, name in enumerate(header.names, 1) if essential & {*columns.fields_of(name)}), default=0)
+    fields = ((n, field) for n, name in enumerate(header.names, 1) for field in columns.fields_of(name))
+    needed = max((n for n, field in fields if field.partition(".")[0] in ("input", "ground_truth")), default=0)
     quoting = csv.QUOTE_NONE if separator == "\t" and _has_bare_quotes(text) else csv.QUOTE_MINIMAL
     number = 0
     try:

@@ -1,18 +1,22 @@
-"""Reads cases from a file: YAML, JSON, JSON Lines, CSV, TSV or xlsx."""
+"""Reads cases from a file: YAML, JSON, JSON Lines, CSV, TSV, xlsx or Parquet."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from evaltune.errors import InputError
-from evaltune.spec.case_columns import Columns
-from evaltune.spec.case_tables import csv_records
-from evaltune.spec.cases import MAX_CASES, Case, Record, build_cases, check_count, keyed_records
+from evaltune.spec.case_files.columns import Columns, ColumnsBlock, Record
+from evaltune.spec.case_files.conversations import is_conversation
+from evaltune.spec.case_files.parquet import parquet_rows
+from evaltune.spec.case_files.rows import MAX_CASES, build_cases, check_count, keyed_records
+from evaltune.spec.case_files.tables import csv_records
+from evaltune.spec.case_files.values import shape_of
+from evaltune.spec.cases import Case
 from evaltune.spec.files import read_text
-from evaltune.spec.yaml_file import MAX_YAML_BYTES, parse_yaml
+from evaltune.spec.yaml_file import MAX_YAML_BYTES, TypedNumber, parse_yaml
 
 _BETWEEN_LINES = re.compile(r"\}[ \t]*+\n\s*+\{")
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
@@ -21,9 +25,10 @@ _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 def read_cases(
     path: Path,
     *,
-    columns: Mapping[str, str] | None = None,
+    columns: ColumnsBlock | None = None,
     sheet: str | None = None,
     base: Path | None = None,
+    named: bool = False,
 ) -> list[Case]:
     """The cases of a file, whose ending gives its format.
 
@@ -31,7 +36,7 @@ def read_cases(
     Paths under `files` start at `base`, or else beside the file.
     """
     records = case_records(path, Columns(columns, str(path)), sheet, strict=not columns)
-    return build_cases(records, str(path), base or path.parent)
+    return build_cases(records, str(path), [base or path.parent, path.parent], named=named)
 
 
 def case_records(
@@ -40,11 +45,11 @@ def case_records(
     sheet: str | None = None,
     *,
     strict: bool = False,
-) -> Iterator[Record]:
+) -> Iterable[Record]:
     """With `strict`, a YAML file may hold no key that is not a field."""
     source, ending = str(path), path.suffix.lower()
     if ending in (".xlsx", ".xlsm"):
-        from evaltune.spec.case_workbooks import workbook_records
+        from evaltune.spec.case_files.workbooks import workbook_records
 
         records = workbook_records(path, names, sheet)
     elif sheet is not None:
@@ -53,21 +58,23 @@ def case_records(
         records = csv_records(path, names)
     elif ending in (".json", ".jsonl", ".ndjson"):
         records = keyed_records(_json_rows(path, names), source, names, strict=False)
+    elif ending in (".parquet", ".pq"):
+        records = keyed_records(parquet_rows(path, names), source, names, strict=False)
     elif ending in (".yaml", ".yml"):
         records = keyed_records(_yaml_rows(path, names), source, names, strict=strict)
     else:
         raise InputError(
             f"{source}: cases cannot be read from a '{ending}' file. "
-            "Save it as .yaml, .json, .jsonl, .csv, .tsv or .xlsx."
+            "Save it as .yaml, .json, .jsonl, .csv, .tsv, .xlsx or .parquet."
         )
-    return records
+    return names.narrowed(records)
 
 
 def _yaml_rows(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
-    return _numbered(read_yaml_with_cases(path, columns.standard_name), path, columns)
+    return _numbered(read_yaml_with_cases(path, columns.standard_name, all_cases=True), path, columns)
 
 
-def read_yaml_with_cases(path: Path, meaning: Callable[[str], str] = str) -> Any:
+def read_yaml_with_cases(path: Path, meaning: Callable[[str], str] = str, *, all_cases: bool = False) -> Any:
     """Counts the cases first, because parsing too many would take a minute."""
     text = read_text(path, limit=MAX_YAML_BYTES)
     if text.count("-") > MAX_CASES:
@@ -76,7 +83,7 @@ def read_yaml_with_cases(path: Path, meaning: Callable[[str], str] = str) -> Any
             indent = len(first[1])
             end = re.compile(rf"\n {{0,{indent}}}[^\s#-]").search(text, first.end())
             check_count(text.count(f"\n{first[1]}-", first.end(), end.start() if end else None) + 1, str(path))
-    return parse_yaml(text, str(path), meaning=meaning)
+    return parse_yaml(text, str(path), meaning=meaning, all_cases=all_cases)
 
 
 def _numbered(data: Any, path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
@@ -92,26 +99,22 @@ def _case_list(data: Any, path: Path, columns: Columns) -> list[Any]:
     if "test_cases" in data:
         return _case_list(data["test_cases"], path, columns)
     if columns.starts_a_case(data):
-        if "turns" not in data and all(isinstance(value, list | dict) for value in data.values()):
+        sizes = {len(value) if isinstance(value, list | dict) else None for value in data.values()}
+        is_one_case = columns.has_paths or "turns" in data or any(map(is_conversation, data.values()))
+        if len(sizes) == 1 and None not in sizes and not is_one_case:
             raise InputError(
                 f"{path}: the data is laid out by column. Save a list with one mapping for each case "
                 "(in pandas: orient='records')."
             )
         return [data]
-    lists = [key for key, value in data.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    lists = [k for k, value in data.items() if isinstance(value, list) and value and isinstance(value[0], dict | list)]
     if len(lists) > 1:
-        raise InputError(f"{path}: there are several lists ({', '.join(lists)}). Name one `test_cases`.")
+        raise InputError(
+            f"{path}: there are several lists: {shape_of(data)}. Save each as a file of its own, with a mapping "
+            "such as {input: ..., ground_truth: ...} for each case, and name the files under `split`. "
+            "Or call the one to use `test_cases`."
+        )
     return list(data[lists[0]]) if lists else [data]
-
-
-class _TypedNumber(float):
-    """A JSON number that prints as it was typed."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def __str__(self) -> str:
-        return self._text
 
 
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -127,7 +130,7 @@ def _json_rows(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
     text = read_text(path)
     if text.count("\n") >= MAX_CASES:
         check_count(len(_BETWEEN_LINES.findall(text)) + 1, str(path))
-    decoder = json.JSONDecoder(parse_float=_TypedNumber, object_pairs_hook=_json_object, strict=False)
+    decoder = json.JSONDecoder(parse_float=TypedNumber, object_pairs_hook=_json_object, strict=False)
     line, previous, start = 1, 0, _next_value(text, 0)
     first = start
     while start < len(text):

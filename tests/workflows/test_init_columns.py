@@ -1,0 +1,98 @@
+"""`init` reads a file rightly, or refuses it by name."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import evaltune
+from evaltune.spec.agent_file import AgentFile
+from evaltune.spec.suite import Suite
+from tests.support import invoices
+from tests.support.command import cli, run_folders
+
+TALK = [{"role": role, "content": text} for role, text in [("system", "Cost: ${X}"), ("user", "Q"), ("assistant", "A")]]
+SQUAD = {
+    "data": [{"title": "t", "paragraphs": [{"context": "C", "qas": [{"question": "Q", "answers": [{"text": "A"}]}]}]}]
+}
+
+
+def started(content, **choice):
+    name = "a.csv" if isinstance(content, str) else "a.json"
+    Path(name).write_text(content if isinstance(content, str) else json.dumps(content))
+    file = AgentFile.read(evaltune.init(cases=name, **choice).agent)
+    return file.spec, Suite.of(file).cases[0].turns[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "given", "truth"),
+    [
+        ("question,A,B,C,D,answer\nQ,a,b,c,d,B\n", {"question": "Q", "A": "a", "B": "b", "C": "c", "D": "d"}, "B"),
+        ("question,context,explanation,answer,annotator\nQ,C,E,A,x\n", {"question": "Q", "context": "C"}, "A"),
+        ("question,answer\nQ,A\nColours?,blue; green; pink; grey; teal\n", "Q", "A"),
+        ("review,label\nQ,A\n", "Q", "A"),
+        ("input,__expected\nQ,A\n", "Q", "A"),
+        ([{"fields": {"input": "Q"}, "answer": "A"}], "Q", "A"),
+        ([{"id": 1, "inputs": {"q": "Q", "c": "C"}, "outputs": {"a": "A"}, "metadata": {}}], {"q": "Q", "c": "C"}, "A"),
+        ('input,expected_output\n"{""q"": ""Q"", ""c"": ""C""}",A\n', {"q": "Q", "c": "C"}, "A"),
+        ([{"messages": TALK}], "Q", "A"),
+        ([{"id": 1, "conversations": TALK}], "Q", "A"),
+        ([{"input": TALK[:2], "ideal": ["A", "B"]}], "Q", "A"),
+        ([{"question": "Q", "answers": {"text": ["A"], "answer_start": [0]}}], "Q", "A"),
+        (SQUAD, {"context": "C", "question": "Q"}, "A"),
+    ],
+)
+def test_what_is_read(content, given, truth):
+    spec, turn = started(content)
+    assert (turn.inputs or turn.input, turn.ground_truth, turn.history) == (given, truth, ())
+    assert spec.prompt == ("\n".join(f"{name}: {{{{{name}}}}}" for name in given) if turn.inputs else None)
+
+
+def test_a_fine_tuning_files_system_message_becomes_the_instructions():
+    assert started([{"messages": TALK}])[0].system_prompt == "Cost: ${X}"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("What is the answer to this question?,42\nAnd to that one?,43\n", "Add a header"),
+        ("Paris,France\nRome,Italy\n", "Add a header"),
+        ("Frage,Antwort\nQ,A\n", "--input COLUMN --ground-truth COLUMN"),
+        ("question,country,answer\nQ,Peru,A\n", "--input question --input country --ground-truth answer"),
+        ("text,label,category\nQ,A,B\n", "'label' or 'category'"),
+        ("input,__expected\nHi,icontains:hello\n", "promptfoo"),
+        ([{"vars": {"q": "Q"}, "assert": [{"type": "equals"}]}], "promptfoo"),
+        ([{"question": "Q", "answer": ["Pier 3", "Dock 3"]}], "--any-of answer"),
+        ([{"story": [{"turns": [1]}], "x": 1}], r"story: \[\{turns"),
+        ({"train": [["Q", "A"]], "val": [["R", "B"]]}, r"\{train: \[\[text, text\]\]"),
+    ],
+)
+def test_what_is_refused(content, message):
+    with pytest.raises(evaltune.InputError, match=message):
+        started(content)
+    assert not Path("agent.yaml").exists()
+
+
+def test_the_user_can_say_which_column_is_which():
+    _, turn = started("Nr,Frage,Land,Antwort\n1,Q,Peru,A\n", inputs=["Frage", "Land"], ground_truth="Antwort")
+    assert (turn.inputs, turn.ground_truth) == ({"Frage": "Q", "Land": "Peru"}, "A")
+
+
+def test_invoices_go_from_init_to_apply_under_a_cap(server, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "test")
+    server.handler = invoices.reader
+
+    assert cli("init", "--cases", invoices.write_invoices(90)).returncode == 0
+    done = cli("run", "--workers", 1, "--max-usd", 0.4)
+
+    assert done.stdout.startswith("Improved"), done.stderr
+    (run,) = run_folders()
+    # Claude Haiku 4.5 costs $1 and $5 for a million tokens.
+    billed = sum(request.usage[0] + 5 * request.usage[3] for request in server.answered) / 1e6
+    assert json.loads((run / "summary.json").read_text())["usd"] == pytest.approx(billed) and billed <= 0.4
+    critic = server.of_role("critic")[0]
+    assert "json_fields.date: 0.00" in critic.input and invoices.images_in(critic)
+    assert "json_fields.items[].price" in (run / "report.html").read_text()
+    assert cli("apply", run, "--yes").returncode == 0
+    assert evaltune.evaluate("agent.yaml", workers=0).loss == 0
