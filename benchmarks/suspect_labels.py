@@ -12,6 +12,7 @@ import json
 import random
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,17 +21,15 @@ import evaltune
 from tests.support.command import rows
 
 CASES, LABELS, FLIPPED, CANDIDATES = 1000, 8, 0.05, 24
-# The cases that were asked in the run under way. A list that the agent could reach would be part of its identity.
-ASKED = Path(tempfile.mkdtemp(), "asked")
 
 
-def simulated(dice: random.Random, hard: float) -> tuple[list[int], list[list[int]], int]:
+def simulated(dice: random.Random, hard: float, confusions: int) -> tuple[list[int], list[list[int]], int]:
     """The true labels, each candidate's answers, and the number of labels."""
     truths = [dice.randrange(LABELS) for _ in range(CASES)]
     lures = [(truth + dice.choice([1, 1, 2, 3])) % LABELS for truth in truths]
     # How often a candidate falls for the lure. Most cases are easy, and a few are near a boundary.
     risks = [1.0 if dice.random() < hard else dice.betavariate(0.25, 2.5) for _ in truths]
-    confused = dice.sample(range(LABELS), 2)
+    confused = dice.sample(range(LABELS), confusions)
     answers = []
     for candidate in range(CANDIDATES):
         unknown = [label for label in confused if not candidate or dice.random() < 0.6]
@@ -57,14 +56,12 @@ def recorded(dice: random.Random, table: np.ndarray) -> tuple[list[int], list[li
 def one_run(dice: random.Random, truths: list[int], answers: list[list[int]], labels: int) -> Counter[str]:
     flipped = set(dice.sample(range(len(truths)), round(FLIPPED * len(truths))))
     written = [(t + dice.randrange(1, labels)) % labels if n in flipped else t for n, t in enumerate(truths)]
-    asked = str(ASKED)
+    asked: set[int] = set()
 
     def answer(input, config):
-        with open(asked, "a") as file:
-            print(input, file=file)
+        asked.add(int(input))
         return f"label {answers[config.params['prompt']][int(input)]}"
 
-    ASKED.write_text("")
     with tempfile.TemporaryDirectory() as output:
         result = evaltune.optimize(
             answer,
@@ -79,7 +76,7 @@ def one_run(dice: random.Random, truths: list[int], answers: list[list[int]], la
         train = set(map(int, json.loads((result.folder / "splits.json").read_text())["train"]))
         path = result.folder / "suspect_labels.jsonl"
         listed = {int(row["name"]) for row in rows(path)} if path.exists() else set()
-    met = train & set(map(int, ASKED.read_text().split()))
+    met = train & asked
     return Counter(met=len(met & flipped), found=len(listed & flipped), listed=len(listed))
 
 
@@ -89,7 +86,12 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--first-seed", type=int, default=100)
     arguments = parser.parse_args()
-    worlds = {f"simulated, {hard:.0%} hard": lambda dice, hard=hard: simulated(dice, hard) for hard in (0.01, 0.05)}
+    worlds = {
+        f"simulated, {hard:.0%} hard, {confusions} labels confused": partial(
+            simulated, hard=hard, confusions=confusions
+        )
+        for hard, confusions in ((0.01, 0), (0.01, 2), (0.05, 2))
+    }
     if arguments.recorded:
         pools = np.load(arguments.recorded / "pools.npz")
         tables = [pools[name] for name in pools if "copa" in name or "subj" in name]

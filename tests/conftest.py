@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,9 @@ from tests.support.router import router
 from tests.support.server import ModelServer
 
 _OUTSIDE_SETTINGS = ("ANTHROPIC_", "OPENAI_", "AZURE_OPENAI_", "OTEL_", "RAY_ADDRESS", "EVALTUNE_STORAGE")
+
+# As the command does. With every SDK imported, the default spends much of a test looking for garbage.
+gc.set_threshold(50_000)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

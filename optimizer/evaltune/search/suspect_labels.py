@@ -16,7 +16,7 @@ from evaltune.rollouts.runner import Rollouts
 from evaltune.spec.candidate import Candidate
 from evaltune.spec.cases import Case
 
-_AGREEMENT = 0.8
+_AGREEMENT = 0.75
 # Candidates that make one mistake on this share of a label's other cases have not understood that label.
 _HABIT = 1 / 3
 # Nor is their word worth anything if they are this often wrong. A race asks hard cases about half of the time.
