@@ -34,7 +34,7 @@ def main():
     parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--calls", type=int, default=1500)
     arguments, seeds = parser.parse_args(), Seeds(1)
-    results = {name: seeds(arguments.runs, ships, *row, arguments.calls).T for name, row in ROWS.items()}
+    results = {name: seeds(arguments.runs, ships, *row, arguments.calls, first=1000).T for name, row in ROWS.items()}
     rows = [[name, share(idle), mean(gains)] for name, (idle, gains) in results.items()]
     table(["beside", "the idle knob ships", "true gain that ships"], rows)
 

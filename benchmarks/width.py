@@ -49,7 +49,7 @@ def main():
     parser.add_argument("--real-time", action="store_true")
     arguments, seeds, rows = parser.parse_args(), Seeds(1), []
     for name in arguments.rows:
-        times, busy, gains = seeds(arguments.runs, timed if arguments.real_time else counted, *ROWS[name]).T
+        times, busy, gains = seeds(arguments.runs, timed if arguments.real_time else counted, *ROWS[name], first=1000).T
         rows.append([f"{ROWS[name][0]:,}", ROWS[name][1], name, mean(times, 1), f"{np.mean(busy):.0f}", mean(gains)])
     unit = "seconds" if arguments.real_time else "round trips"
     table(["cases", "allowed in flight", "search", unit, "in flight on average", "true gain"], rows)

@@ -37,7 +37,7 @@ def test_the_rewrites_of_one_step_are_combined_whatever_the_order_of_the_replies
 @pytest.mark.parametrize(
     ("cases", "in_flight", "settings", "widths"),
     [
-        (1000, 256, {}, {"numeric": 8, "textual": 6}),
+        (1000, 256, {}, {"numeric": 8, "textual": 7}),
         (1000, 16, {}, {"numeric": 8, "textual": 1}),
         (100, 256, {}, {"numeric": 8, "textual": 1}),
         (1000, 256, {"budget": {"max_calls": 1000}}, {"numeric": 4, "textual": 1}),

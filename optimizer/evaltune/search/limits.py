@@ -16,7 +16,7 @@ _RAW = {"numeric": (10, 5), "textual": (5, 3), "demos": (5, 3)}
 _UNLIMITED = 10_000
 _WAVE, _WIDEST = 4, 8
 # For each trial of a wider wave: the answers that the search must be able to pay for.
-_ANSWERS_PER_POINT, _ANSWERS_PER_REWRITE, _ANSWERS_PER_LISTED = 1000, 1250, 8
+_ANSWERS_PER_POINT, _ANSWERS_PER_REWRITE, _ANSWERS_PER_LISTED = 1000, 1100, 8
 # For each rewrite of a step: the cases that train must hold, and the calls that must be allowed in flight.
 _CASES_PER_REWRITE, _CALLS_PER_REWRITE = 30, 16
 # Of a textual phase, at least.

@@ -117,7 +117,7 @@ class _Trim:
             more = min(affordable, max(_FEWEST_CASES, affordable // (2**rounds_left - 1)))
             if undecided and more:
                 left -= await self._extend(undecided, min(_MOST_CASES, self._answered + more))
-        strongest = max((each.loss for each in singles if each.loss > _LIKELY * each.error), default=0.0)
+        strongest = max((each.loss for each in singles if each.loss > _SIGNIFICANT * each.error), default=0.0)
         idle = [each for each in singles if each.pairs and not self._pays(each, strongest)]
         needed = await together([self._loses_what_it_won(each) for each in idle])
         idle = sorted((each for each, kept in zip(idle, needed, strict=True) if not kept), key=lambda each: each.loss)
@@ -143,7 +143,9 @@ class _Trim:
             # A few cases that differ understate the error.
             return known.posterior(trimmed.loss, math.hypot(trimmed.error, 1 / len(trimmed.pairs))).mean > _LEAST_GAIN
         # If another axis explains the gain, this one must show its own. If none does, any gain will do.
-        return trimmed.loss > min(_SIGNIFICANT * trimmed.error, strongest / 2)
+        # A noisy agent's lead is the luckiest of many trials, so it takes more to show that.
+        needed = _CLEAR if trimmed.wins_a_case else _SIGNIFICANT
+        return trimmed.loss > min(needed * trimmed.error, strongest / 2)
 
     async def _loses_what_it_won(self, trimmed: Trimmed) -> bool:
         """If no case goes its way, the agent may have little noise, and the sample may just lack the cases it mends."""
