@@ -40,7 +40,8 @@ def measure(folder: Path, kills: int, workers: int, cases: int = 240, seed: int 
     dice = random.Random(seed)
     with ModelServer(_slowly) as server:
         top = {"execution": {"parallel_test_cases": IN_FLIGHT}}
-        path = write_project(folder, agent(server.url, top=top, axes=TEXT | HEAT | DEMOS, max_cycles=2), cases)
+        search = {"axes": TEXT | HEAT | DEMOS, "max_cycles": 2, "textual_phase": {"width": 2}}
+        path = write_project(folder, agent(server.url, top=top, **search), cases)
         calm = evaltune.optimize(path, workers=0, output_dir=folder / "calm")
         needed, server.requests = Counter(request.key for request in server.requests), []
         command, killed = ["run", path, "--workers", workers, "-o", folder / "killed"], 0

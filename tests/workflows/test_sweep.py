@@ -259,3 +259,11 @@ def test_a_bad_sweep_file_costs_nothing(server, tmp_path, matrix, budget, messag
         evaltune.sweep(write_sweep(tmp_path, server, matrix, budget), workers=0)
     assert not server.requests
     assert not (tmp_path / "results").exists()
+
+
+def test_more_calls_in_flight_let_more_runs_work_at_a_time(server, tmp_path):
+    server.handler, events = router, []
+    top, search = {"execution": {"parallel_test_cases": 36}}, {"max_cycles": 1, "textual_phase": {"max_trials": 1}}
+    path = write_sweep(tmp_path, server, {"seed": [1, 2, 3, 4, 5, 6]}, {"max_calls": 2000}, 12, top=top, **search)
+    evaltune.sweep(path, workers=0, on_event=events.append)
+    assert [event.name for event in events if event.name in ("run_started", "run_completed")][:6] == ["run_started"] * 6
