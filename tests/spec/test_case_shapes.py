@@ -113,17 +113,63 @@ def test_a_final_assistant_message_is_the_ground_truth(ending, key):
         {"input": [{"role": "user", "parts": [{"text": "Q"}]}, {"role": "model", "parts": [{"text": "A"}]}]},
         {"input": {"messages": [{"type": "human", "content": "Q"}]}, "expected": "A"},
         {"messages": says([{"type": "text", "text": "Q"}], "what some model said"), "ground_truth": "A"},
-        {"input": "Q", "messages": 12, "ground_truth": "A"},
+        {"input": "Q", "messages": 12, "system": "crm", "ground_truth": "A"},
+        {"input": [{"type": "human", "data": {"content": "Q"}}], "expected": {"type": "ai", "data": {"content": "A"}}},
+        {"input": [{"lc": 1, "type": "constructor", "kwargs": {"type": "human", "content": "Q"}}], "expected": "A"},
+        {"messages": says("Q", "what some model said"), "expected": says("Q", "A")},
     ],
 )
 def test_other_spellings_of_a_conversation(row):
     assert [(case.input, case.label) for case in read_cases(saved([row]))] == [("Q", "A")]
 
 
-def test_tool_calls_after_the_question_are_expected():
-    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": '{"a": 1}'}}]}
-    [case] = suite([{"messages": [*says("Q"), call, {"role": "tool", "content": "7"}, says("", "A")[1]]}])
+@pytest.mark.parametrize(
+    ("call", "result"),
+    [
+        (
+            {
+                "role": "assistant",
+                "content": None,
+                "tool_calls": [{"function": {"name": "f", "arguments": '{"a": 1}'}}],
+            },
+            {"role": "tool", "content": "7"},
+        ),
+        (
+            {"type": "function_call", "name": "f", "arguments": '{"a": 1}'},
+            {"type": "function_call_output", "output": 7},
+        ),
+        (
+            {"role": "assistant", "content": [{"toolUse": {"name": "f", "input": {"a": 1}}}]},
+            {"role": "user", "content": [{"toolResult": {"content": []}}]},
+        ),
+    ],
+)
+def test_tool_calls_after_the_question_are_expected(call, result):
+    [case] = suite([{"messages": [*says("Q"), call, result, says("", "A")[1]]}])
     assert (case.label, case.turns[0].expected_tools) == ("A", (ExpectedTool("f", {"a": 1}),))
+
+
+def test_bedrocks_images_are_read():
+    image = {"image": {"format": "png", "source": {"bytes": base64.b64encode(png(1)).decode()}}}
+    assert suite([{"messages": says([{"text": "Q"}, image])}])[0].media[0].read() == png(1)
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "message"),
+    [
+        ({"input": "Q", "system": "S"}, None, "`system` goes only with `messages`"),
+        ({"input": "Q", "s": "S"}, {"system": "s"}, "`system` goes only with `messages`"),
+        ({"input": "Q", "messages": says("Q")}, None, "'messages' stands in place of the input"),
+    ],
+)
+def test_a_field_that_would_be_dropped_is_refused(row, columns, message):
+    with pytest.raises(InputError, match=message):
+        suite([row], columns=columns)
+
+
+def test_a_column_called_any_of_does_not_add_to_a_named_ground_truth():
+    [case] = read_cases(saved([{"q": "Q", "a": "A", "any_of": "B"}]), columns={"input": "q", "ground_truth": "a"})
+    assert (case.label, case.turns[0].any_of) == ("A", ())
 
 
 def test_only_a_system_message_that_all_share_gives_way_to_the_instructions():

@@ -40,6 +40,13 @@ def started(content, **choice):
         ([{"input": TALK[:2], "ideal": ["A", "B"]}], "Q", "A"),
         ([{"question": "Q", "answers": {"text": ["A"], "answer_start": [0]}}], "Q", "A"),
         (SQUAD, {"context": "C", "question": "Q"}, "A"),
+        ("source,target\nQ,A\n", "Q", "A"),
+        ([{"item": {"ticket_text": "Q", "correct_label": "A"}}], "Q", "A"),
+        ([{"instruction": "I", "input": "Q", "output": "A", "text": "I Q A"}], {"instruction": "I", "input": "Q"}, "A"),
+        ([{"prompt": "Q", "messages": TALK, "category": "Chat"}], "Q", "A"),
+        ([{"prompt": TALK[:2], "completion": TALK[2:]}], "Q", "A"),
+        ([{"inputs": {"messages": TALK[1:2]}, "outputs": {"messages": TALK[1:]}}], "Q", "A"),
+        ([{"inputs": {"past": TALK[1:], "q": "R"}, "outputs": {"a": "B"}}], {"past": TALK[1:], "q": "R"}, "B"),
     ],
 )
 def test_what_is_read(content, given, truth):
@@ -48,8 +55,11 @@ def test_what_is_read(content, given, truth):
     assert spec.prompt == ("\n".join(f"{name}: {{{{{name}}}}}" for name in given) if turn.inputs else None)
 
 
-def test_a_fine_tuning_files_system_message_becomes_the_instructions():
-    assert started([{"messages": TALK}])[0].system_prompt == "Cost: ${X}"
+@pytest.mark.parametrize(
+    "row", [{"messages": TALK}, {"systemInstruction": {"parts": [{"text": "Cost: ${X}"}]}, "contents": TALK[1:]}]
+)
+def test_a_fine_tuning_files_system_message_becomes_the_instructions(row):
+    assert started([row])[0].system_prompt == "Cost: ${X}"
 
 
 @pytest.mark.parametrize(
@@ -60,6 +70,16 @@ def test_a_fine_tuning_files_system_message_becomes_the_instructions():
         ("Frage,Antwort\nQ,A\n", "--input COLUMN --ground-truth COLUMN"),
         ("question,country,answer\nQ,Peru,A\n", "--input question --input country --ground-truth answer"),
         ("text,label,category\nQ,A,B\n", "'label' or 'category'"),
+        ("user_input,response,reference\nQ,A,B\n", "--ground-truth response or --ground-truth reference"),
+        ("question,category,resolution\nQ,A,B\n", "'category' or 'resolution'"),
+        ("text,expected_date,expected_total\nQ,A,B\n", "'expected_date' or 'expected_total'"),
+        ("source_text,target_language,translation\nQ,A,B\n", "--input source_text --ground-truth COLUMN"),
+        ("text,product,score\nQ,A,1\n", "--input text --ground-truth COLUMN"),
+        ("title,comment,label\nT,Q,A\n", "--input title --input comment"),
+        ("clinical_note,question,answer\nN,Q,A\n", "--input clinical_note --input question"),
+        ("system,instruction,output\nS,Q,A\n", "--input system --input instruction"),
+        ("image,label\ngone/1.png,A\n", "names files such as gone/1.png"),
+        ("question,land,scan,answer\nQ,Peru,https://x/1.png,A\n", "--input land --files scan --ground-truth answer"),
         ("input,__expected\nHi,icontains:hello\n", "promptfoo"),
         ([{"vars": {"q": "Q"}, "assert": [{"type": "equals"}]}], "promptfoo"),
         ([{"question": "Q", "answer": ["Pier 3", "Dock 3"]}], "--any-of answer"),

@@ -3,31 +3,28 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from evaltune.errors import InputError
 from evaltune.report.wording import clipped, printable
-from evaltune.spec.case_files.column_names import Role, fold, role_of
-from evaltune.spec.case_files.columns import NAMED, Columns
-from evaltune.spec.case_files.conversations import is_conversation, unwrapped
+from evaltune.spec.case_files.column_names import Role, fold
+from evaltune.spec.case_files.columns import Columns
+from evaltune.spec.case_files.conversations import is_answered
 from evaltune.spec.case_files.reading import case_records
 from evaltune.spec.case_files.rows import is_list_of_answers
-from evaltune.spec.case_files.values import as_text, listed, looks_structured, shape_of, structure_in
+from evaltune.spec.case_files.values import as_text, listed, shape_of
 from evaltune.spec.media import names_media
+from evaltune.workflows.column_samples import Column, sampled_columns
 
-_SAMPLE_ROWS = 200
 _SQUAD = {
     "input": {"context": "paragraphs[].context", "question": "paragraphs[].qas[].question"},
     "any_of": "paragraphs[].qas[].answers[*].text",
 }
-# Tracing tools keep a case's inputs, and its expected outputs, in a mapping of their own.
-_HOLDS_INPUTS, _HOLDS_OUTPUTS = ("input", "inputs", "fields", "vars"), ("outputs", "referenceoutputs")
 _HOLDS_ALTERNATIVES = ("ideal", "answers", "aliases", "acceptedanswers")
-_FEWEST_TO_BE_CONSTANT = 5
+_HOLDS_SYSTEM = ("system", "systemprompt", "systeminstruction", "systemmessage")
+_MAY_BE_ANYTHING = {"input", "messages", "system", "ground_truth", "any_of"}
 
 
 class Choice(NamedTuple):
@@ -37,12 +34,6 @@ class Choice(NamedTuple):
     ground_truth: str | None = None
     any_of: str | None = None
     files: str | None = None
-
-
-class _Column(NamedTuple):
-    path: str
-    role: Role | None
-    values: list[Any]
 
 
 def choose_columns(
@@ -65,70 +56,102 @@ def choose_columns(
             f"{path}: '{promptfoo[0]}' holds promptfoo's assertions, and not answers. Put the bare answers in a "
             "column called ground_truth, and choose a metric, such as contains."
         )
-    free = [n for n in names if not {*defaults.fields_of(n)} - {"input", "messages", "ground_truth", "any_of"}]
-    columns = list(_columns(path, sheet, free))
+    free = [n for n in names if not {*defaults.fields_of(n)} - _MAY_BE_ANYTHING]
+    columns = list(sampled_columns(path, sheet, free))
     if not any(choice) and any(_is_squad(column) for column in columns):
         return dict(_SQUAD), []
-    chooser = _Chooser(path, columns, choice, has_files="files" in own, files_are_inputs=files_are_inputs)
+    chooser = _Chooser(path, columns, choice, own=own, files_are_inputs=files_are_inputs)
     block = {field: name for field, name in chooser.block.items() if name and not _is_default(defaults, field, name)}
+    if "ground_truth" in block and choice.any_of:
+        block["any_of"] = choice.any_of
     # With no block at all, the reader refuses a key that it does not know.
     return block or ({"input": chooser.block["input"]} if chooser.left_out else {}), chooser.left_out
 
 
 class _Chooser:
     def __init__(
-        self, path: Path, columns: list[_Column], choice: Choice, *, has_files: bool, files_are_inputs: bool
+        self, path: Path, columns: list[Column], choice: Choice, *, own: set[str], files_are_inputs: bool
     ) -> None:
-        self._path, self._columns = path, columns
+        """`own` are the fields that the file has under their own names."""
+        self._path, self._columns, self._own = path, columns, own
         chosen = {*choice.inputs, *choice[1:]}
         spare = [column for column in columns if column.path not in chosen and column.role != "aside"]
-        files = choice.files
-        if not (files or has_files or files_are_inputs or choice.inputs):
-            files = self._only([c for c in spare if _holds_files(c, path)], "holds the images or PDFs", "--files")
-            spare = [column for column in spare if column.path != files]
-        alone = bool(files or has_files)
-        talks = any(is_conversation(unwrapped(column.values[0])) for column in columns if column.values)
-        truth = choice.any_of or choice.ground_truth or self._truth(spare, choice, alone=alone, talks=talks)
-        inputs = list(choice.inputs) or self._inputs(spare, truth, alone=alone, with_files=files_are_inputs)
-        self.block: dict[str, Any] = {"input": _named(inputs), "files": files}
+        self._files = choice.files
+        if not (self._files or "files" in own or files_are_inputs or choice.inputs):
+            self._files = self._only([c for c in spare if _holds_files(c, path)], "holds the images or PDFs", "--files")
+            spare = [column for column in spare if column.path != self._files]
+        self._has_files = bool(self._files or "files" in own)
+        talks = [column for column in columns if column.talk and column.path in (choice.inputs or [column.path])]
+        system = next((column.path for column in spare if talks and fold(column.path) in _HOLDS_SYSTEM), None)
+        spare = [column for column in spare if column.path != system]
+        truth = choice.any_of or choice.ground_truth or self._truth(spare, choice, talks)
+        inputs = list(choice.inputs) or self._inputs(spare, truth, with_files=files_are_inputs)
+        self.block: dict[str, Any] = {"input": _named(inputs), "files": self._files}
+        self.block["system"] = system if len(inputs) == 1 else None
         if choice.any_of or choice.ground_truth:
             self.block |= {"ground_truth": choice.ground_truth, "any_of": choice.any_of}
         elif truth:
             self.block |= self._answers(next(column for column in columns if column.path == truth))
-        self.left_out = [column.path for column in columns if column.path not in {*inputs, *chosen, truth, files}]
+        used = {*inputs, *chosen, truth, self._files, self.block["system"]}
+        self.left_out = [column.path for column in columns if column.path not in used]
 
-    def _truth(self, spare: list[_Column], choice: Choice, *, alone: bool, talks: bool) -> str | None:
-        by_role = {role: [c for c in spare if c.role == role] for role in ("expected", "label", "input", None)}
-        exact = [c for c in by_role["expected"] if fold(c.path) in ("groundtruth", "expected", "anyof")]
-        answers = [column for column in by_role["label"] if fold(column.path) in ("answer", "answers")]
-        if found := exact or by_role["expected"] or answers or by_role["label"]:
+    def _truth(self, spare: list[Column], choice: Choice, talks: list[Column]) -> str | None:
+        def having(*roles: Role | None) -> list[Column]:
+            return [column for column in spare if column.role in roles]
+
+        found = [column for column in having("expected") if fold(column.path) in ("groundtruth", "expected", "anyof")]
+        found = found or having("expected")
+        # Beside a conversation that ends with its answer, a label says something about it.
+        if not (found or any(is_answered(c.talk) for c in talks if c.role not in ("expected", "label"))):
+            found = having("label", "kind")
+            if [fold(column.path) for column in having("label")] in (["answer"], ["answers"]):
+                found = having("label")
+            elif found and not having("label") and having("input"):
+                found += [column for column in having(None) if not column.is_constant]
+            # Ragas and others call the ground truth that, and what a model said the response.
+            found += [Column("reference", None, [])] * bool(found and "reference" in self._own)
+        if found:
             return self._only(found, "holds the expected answer", "--ground-truth")
-        if talks or choice.inputs or not by_role[None]:
+        others = having(None, "rating")
+        if talks or choice.inputs or not others:
             return None
         # Beside the one input, the only other column can be nothing else.
-        if len(by_role[None]) == 1 and (by_role["input"] or alone):
-            return by_role[None][0].path
-        raise self._unsure("the input and the expected answer")
+        if others == having(None) and len(others) == 1 and (having("input") or self._has_files):
+            return others[0].path
+        raise self._unsure("the input and the expected answer", [column.path for column in having("input", "context")])
 
-    def _inputs(self, spare: list[_Column], truth: str | None, *, alone: bool, with_files: bool) -> list[str]:
+    def _inputs(self, spare: list[Column], truth: str | None, *, with_files: bool) -> list[str]:
         paths = [column.path for column in self._columns]
         spare = [column for column in spare if column.path != truth]
         inputs = [c for c in spare if c.role in ("input", "context") or (with_files and _holds_files(c, self._path))]
-        if talks := [column for column in spare if column.values and is_conversation(unwrapped(column.values[0]))]:
-            return [self._only(talks, "holds the conversation", "--input") or ""]
+        if talk := self._only([c for c in spare if c.talk and c.role != "label"], "holds the conversation", "--input"):
+            whole = next(column for column in spare if column.path == talk)
+            # A question beside the messages that came before it.
+            rest = [c.path for c in inputs if c.text and not whole.quotes(c)]
+            return [talk, *rest]
+        # Sets for fine-tuning add the finished prompt, with the answer in it.
+        answer = next((column for column in self._columns if column.path == truth), None)
+        inputs = [c for c in inputs if not (c.quotes(answer) and any(c.quotes(o) for o in inputs if o is not c))]
+        if missing := [c for c in spare if c.text and names_media(c.text) and not with_files]:
+            raise InputError(
+                printable(f"{self._path}: '{missing[0].path}' names files such as {missing[0].text[:80]}, ")
+                + "and there is none in this folder or beside the cases. Put them there. "
+                "If the agent does not need them, name the inputs with --input."
+            )
         # What stands after the answer is a remark on the case. What stands before it may well be needed.
         end = paths.index(truth) if truth in paths and inputs else len(paths)
-        unknown = [c for c in spare if c.role is None and c not in inputs and paths.index(c.path) < end]
-        if len(unknown) == 1 and not (inputs or alone) and self._role(truth):
+        roles = (None,) if inputs or self._has_files else (None, "remark")
+        unknown = [c for c in spare if c.role in roles and c not in inputs and paths.index(c.path) < end]
+        if len(unknown) == 1 and not (inputs or self._has_files) and self._role(truth):
             return [unknown[0].path]
-        if unknown := [column for column in unknown if not _is_constant(column)]:
+        if unknown := [column for column in unknown if not column.is_constant]:
             example = [column.path for column in spare if column in inputs or column in unknown]
             raise self._unsure(f"whether '{unknown[0].path}' is an input", example, truth)
-        if not (inputs or alone):
+        if not (inputs or self._has_files):
             raise self._unsure("the input", (), truth)
         return [column.path for column in inputs]
 
-    def _answers(self, column: _Column) -> dict[str, str]:
+    def _answers(self, column: Column) -> dict[str, str]:
         first = column.values[0] if column.values else None
         if isinstance(first, Mapping) and "answer_start" in first:
             return {"any_of": f"{column.path}.text"}
@@ -148,16 +171,17 @@ class _Chooser:
     def _role(self, path: str | None) -> Role | None:
         return next((column.role for column in self._columns if column.path == path), "expected" if path else None)
 
-    def _only(self, found: Sequence[_Column], what: str, flag: str) -> str | None:
+    def _only(self, found: Sequence[Column], what: str, flag: str) -> str | None:
         if len(found) > 1:
             names = " or ".join(f"'{column.path}'" for column in found[:6])
-            example = f"{flag} {shlex.quote(found[0].path)}"
+            example = " or ".join(f"{flag} {shlex.quote(column.path)}" for column in found[:6])
             raise InputError(printable(f"{self._path}: it is not clear whether {names} {what}. Say which: {example}"))
         return found[0].path if found else None
 
     def _unsure(self, what: str, inputs: Sequence[str] = (), truth: str | None = None) -> InputError:
         shown = [f"  {clipped(printable(c.path), 60)}: {_shown(c.values)}" for c in self._columns[:20]]
         flags = [f"--input {shlex.quote(name)}" for name in inputs or ["COLUMN"]]
+        flags += [f"--files {shlex.quote(self._files)}"] if self._files else []
         flags.append(f"--ground-truth {shlex.quote(truth or 'COLUMN')}")
         lines = [
             printable(f"{self._path}: the names of the columns do not tell {what}. They are, with a first value:"),
@@ -166,47 +190,6 @@ class _Chooser:
             printable(f"Otherwise name each input, and the answer. A path reaches into a row: {' '.join(flags)}"),
         ]
         return InputError("\n".join(lines))
-
-
-def _columns(path: Path, sheet: str | None, names: Sequence[str]) -> Iterator[_Column]:
-    """A mapping of inputs or outputs stands for a column for each of its keys."""
-    for name, values in _sample(path, sheet, names).items():
-        role: Role | None = "expected" if fold(name) == "anyof" else role_of(name)
-        keys = dict.fromkeys(key for value in values if isinstance(value, Mapping) for key in value)
-        if fold(name) in _HOLDS_INPUTS:
-            role = "input"
-        elif fold(name) in _HOLDS_OUTPUTS:
-            role, keys = "expected", keys if len(keys) == 1 else {}
-        else:
-            keys = {}
-        if not keys or not all(re.fullmatch(r"[^.\[\]]+", key) for key in keys):
-            yield _Column(name, role, values)
-            continue
-        for key in keys:
-            inner = [value[key] for value in values if isinstance(value, Mapping) and value.get(key) is not None]
-            yield _Column(f"{name}.{key}", "expected" if role_of(key) == "expected" else role, inner)
-
-
-def _sample(path: Path, sheet: str | None, names: Sequence[str]) -> dict[str, list[Any]]:
-    """By column, the values of the first rows. Bookkeeping is not read, since its cells may hold anything."""
-    wanted = {str(number): name for number, name in enumerate(names) if role_of(name) != "aside"}
-    values: dict[str, list[Any]] = {name: [] for name in names}
-    with suppress(InputError):
-        for _, fields in islice(case_records(path, _Raw(wanted, str(path)), sheet), _SAMPLE_ROWS):
-            for number, name in wanted.items():
-                cell = fields.get(NAMED + number)
-                parsed = structure_in(cell) if isinstance(cell, str) and looks_structured(cell) else None
-                values[name] += [] if cell in (None, "") else [cell if parsed is None else parsed]
-    return values
-
-
-class _Raw(Columns):
-    def __init__(self, names: Mapping[str, str], source: str) -> None:
-        super().__init__({"input": names} if names else None, source)
-
-    def narrowed(self, records: Any) -> Any:
-        """Reads no further than is asked."""
-        return records
 
 
 def _named(inputs: Sequence[str]) -> str | dict[str, str] | None:
@@ -222,12 +205,12 @@ def _is_default(defaults: Columns, field: str, name: Any) -> bool:
     return fields == [field] or (field, fields) == ("input", ["messages"])
 
 
-def _is_squad(column: _Column) -> bool:
+def _is_squad(column: Column) -> bool:
     first = next(iter(listed(column.values[0])), None) if column.values else None
     return column.path == "paragraphs" and isinstance(first, Mapping) and "qas" in first
 
 
-def _holds_files(column: _Column, cases: Path) -> bool:
+def _holds_files(column: Column, cases: Path) -> bool:
     def is_file(value: Any) -> bool:
         if isinstance(value, Mapping):
             return value.keys() == {"bytes", "path"}
@@ -238,10 +221,6 @@ def _holds_files(column: _Column, cases: Path) -> bool:
         )
 
     return any(is_file(item) for value in column.values for item in listed(value))
-
-
-def _is_constant(column: _Column) -> bool:
-    return len(column.values) >= _FEWEST_TO_BE_CONSTANT and all(value == column.values[0] for value in column.values)
 
 
 def _shown(values: Sequence[Any]) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from evaltune.errors import InputError, suggest
 from evaltune.spec.case_files.column_names import example_columns, fold
+from evaltune.spec.case_files.conversations import check_system
 from evaltune.spec.case_files.row_paths import MISSING, Steps, followed, steps_of
 from evaltune.spec.case_files.values import looks_structured, shape_of, structure_in
 from evaltune.spec.yaml_write import flow
@@ -42,6 +43,8 @@ class Columns:
         # For the fields that lie inside their column.
         self._paths: dict[str, Steps] = {}
         replaced = {field.partition(".")[0] for field in self.mapped}
+        # The block has said where the answers are.
+        replaced |= {"any_of"} if "ground_truth" in replaced else set()
         defaults = {field: field for field in CASE_FIELDS} | OTHER_NAMES
         self._fields = {fold(name): [field] for name, field in defaults.items() if field not in replaced}
         own: dict[str, list[str]] = {}
@@ -86,7 +89,19 @@ class Columns:
         return found
 
     def narrowed(self, records: Iterable[Record]) -> Iterable[Record]:
-        """Follows the paths. If no row has anything at one, that is said before anything else."""
+        """Follows the paths."""
+        records = self._followed(records)
+        return map(self._with_system, records) if "system" in self.mapped else records
+
+    def _with_system(self, record: Record) -> Record:
+        try:
+            check_system(record[1])
+        except ValueError as error:
+            raise InputError(f"{self.source}, {record[0]}: {error}") from None
+        return record
+
+    def _followed(self, records: Iterable[Record]) -> Iterable[Record]:
+        """If no row has anything at a path, that is said before anything else."""
         if not (self.has_paths or any(field.startswith(NAMED) for field in self.mapped)):
             return records
         rows = list(records)

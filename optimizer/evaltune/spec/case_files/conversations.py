@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from evaltune.spec.case_files.attachments import Attachments
-from evaltune.spec.case_files.values import as_text, is_list, listed, plain, structure_in
+from evaltune.spec.case_files.values import as_text, is_list, listed, looks_structured, plain, structure_in
 from evaltune.spec.cases import Case, ExpectedTool, LoggedMessage, case_id
 from evaltune.spec.media import Media
 
@@ -13,10 +13,15 @@ _ROLES: dict[str, Any] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "ai", "gpt", "model", "bot"), "assistant"),
-    **dict.fromkeys(("tool", "function"), None),
+    **dict.fromkeys(("tool", "function", "observation", "function_call_output", "reasoning"), None),
 }
 _CONTENT_KEYS = ("content", "value", "parts", "tool_calls")
-_SKIPPED_PARTS = ("tool_result", "thinking", "redacted_thinking", "reasoning")
+# A part's `type`, or for Gemini and Bedrock its key.
+_CALLS = {"tool_use", "toolUse", "functionCall", "function_call"}
+_SKIPPED_PARTS = {
+    *("tool_result", "toolResult", "functionResponse", "function_response", "cachePoint"),
+    *("thinking", "redacted_thinking", "reasoning", "reasoningContent"),
+}
 
 
 class Conversation(NamedTuple):
@@ -28,7 +33,7 @@ class Conversation(NamedTuple):
 
 
 def is_conversation(value: Any) -> bool:
-    first = value[0] if is_list(value) and len(value) else None
+    first = _message(value[0]) if is_list(value) and len(value) else None
     return isinstance(first, Mapping) and _speaker(first) in _ROLES and any(key in first for key in _CONTENT_KEYS)
 
 
@@ -37,12 +42,24 @@ def unwrapped(value: Any) -> Any:
     return value.get("messages") if isinstance(value, Mapping) and len(value) == 1 else value
 
 
-def read_conversation(messages: Any, system: Any, attachments: Attachments) -> Conversation:
+def check_system(fields: Mapping[str, Any]) -> None:
+    """For a `system` that was meant as the field. Beside a plain input, a table's is a column of the user's own."""
+    if fields.get("system") and not is_conversation(fields.get("messages") or unwrapped(fields.get("input"))):
+        raise ValueError(
+            "`system` goes only with `messages`. Make it a named input, and write {{system}} in the instructions."
+        )
+
+
+def read_conversation(messages: Any, system: Any, attachments: Attachments, replies: Sequence[Any]) -> Conversation:
     if not is_conversation(messages):
         raise ValueError("`messages` must be a list such as [{role: user, content: Hello}].")
+    if replies:
+        messages = [*listed(messages)[: _answer_start(messages)], *replies]
     said: list[LoggedMessage] = []
     tools: list[ExpectedTool] = []
-    for number, message in enumerate([{"role": "system", "content": system}, *messages]):
+    # Gemini's system instruction has the form of a message.
+    system = system.get("parts", system) if isinstance(system, Mapping) else system
+    for number, message in enumerate(map(_message, [{"role": "system", "content": system}, *messages])):
         try:
             if not isinstance(message, Mapping) or _speaker(message) not in _ROLES:
                 raise ValueError("the role must be system, user, assistant or tool.")
@@ -65,6 +82,13 @@ def read_conversation(messages: Any, system: Any, attachments: Attachments) -> C
     return Conversation(history, said[asked[-1]], answer, tuple(tools))
 
 
+def replies_in(value: Any) -> list[Any]:
+    """The assistant's messages, if an expected answer was logged as those and not as its text."""
+    value = unwrapped(structure_in(value) if isinstance(value, str) and looks_structured(value) else value)
+    messages = listed(value)
+    return messages[_answer_start(messages) :] if is_conversation(messages) else []
+
+
 def shared_system(cases: Sequence[Case]) -> str | None:
     """The system message of a fine-tuning file: most cases begin with it, and none with another."""
     firsts = (case.turns[0].history[0] for case in cases if case.turns[0].history)
@@ -85,6 +109,27 @@ def _without_system(case: Case) -> Case:
     return replace(case, id=case_id(turns), turns=turns)
 
 
+def is_answered(messages: Any) -> bool:
+    return _answer_start(messages) < len(messages)
+
+
+def _answer_start(messages: Any) -> int:
+    """The place after the user's last message."""
+    roles = (_ROLES.get(_speaker(each)) if isinstance(each, Mapping) else None for each in map(_message, messages))
+    return max((place for place, role in enumerate(roles, 1) if role == "user"), default=0)
+
+
+def _message(logged: Any) -> Any:
+    """With its role and content at the top."""
+    if not isinstance(logged, Mapping) or "role" in logged:
+        return logged
+    # LangChain's two ways to save one.
+    if isinstance(inner := logged.get("kwargs") or logged.get("data"), Mapping) and "content" in inner:
+        return {"type": logged.get("type"), **inner}
+    # In OpenAI's Responses API, a call stands between the messages.
+    return {"role": "assistant", "tool_calls": [logged]} if logged.get("type") == "function_call" else logged
+
+
 def _speaker(message: Mapping[str, Any]) -> str:
     return str(message.get("role") or message.get("from") or message.get("type")).lower()
 
@@ -103,11 +148,12 @@ def _content(message: Mapping[str, Any], attachments: Attachments) -> tuple[str,
     tools = [_tool(call.get("function") or call) for call in _parts(message.get("tool_calls"))]
     # An answer may be logged as the JSON object that it is.
     for part in _parts(content) if is_list(content) else [{"text": content}]:
+        kinds = {str(part.get("type")), *part}
         if "text" in part:
-            texts.append(as_text(part["text"]))
-        elif part.get("type") == "tool_use" or "functionCall" in part:
-            tools.append(_tool(part.get("functionCall", part)))
-        elif part.get("type") not in _SKIPPED_PARTS and "functionResponse" not in part:
+            texts += [] if part.get("thought") else [as_text(part["text"])]
+        elif call := kinds & _CALLS:
+            tools.append(_tool(part.get(call.pop(), part)))
+        elif not kinds & _SKIPPED_PARTS:
             media.append(attachments.media(_source(part)))
     return "\n\n".join(filter(None, texts)), tuple(media), tools
 
@@ -119,13 +165,16 @@ def _parts(value: Any) -> list[dict[str, Any]]:
 
 
 def _source(part: Mapping[str, Any]) -> Any:
-    keys = ("image_url", "source", "file", "inline_data", "inlineData", "image")
+    keys = ("image_url", "source", "file", "inline_data", "inlineData", "image", "document")
     holder = next((part[key] for key in keys if key in part), part)
     if not isinstance(holder, Mapping):
         return holder
-    if isinstance(data := holder.get("file_data") or holder.get("data") or holder.get("base64"), str):
+    # Bedrock goes one level deeper.
+    holder = holder["source"] if isinstance(holder.get("source"), Mapping) else holder
+    data = next(filter(None, map(holder.get, ("file_data", "data", "base64", "bytes"))), None)
+    if isinstance(data, str):
         return data if data.startswith("data:") else f"data:,{data}"
-    if source := holder.get("bytes") or holder.get("url") or holder.get("path"):
+    if source := data or holder.get("url") or holder.get("path"):
         return source
     kind = part.get("type") or ", ".join(part)
     raise ValueError(f"a part of type '{kind}' is not supported. Use text, or an image or a PDF as base64 or a path.")

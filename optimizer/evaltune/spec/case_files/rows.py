@@ -17,7 +17,13 @@ from evaltune.spec.case_files.columns import (
     ColumnsBlock,
     Record,
 )
-from evaltune.spec.case_files.conversations import is_conversation, read_conversation, unwrapped
+from evaltune.spec.case_files.conversations import (
+    check_system,
+    is_conversation,
+    read_conversation,
+    replies_in,
+    unwrapped,
+)
 from evaltune.spec.case_files.values import as_text, check_keys, is_list, listed, mappings, plain, shape_of, texts
 from evaltune.spec.cases import Case, ExpectedTool, Turn, WrittenList, case_id
 from evaltune.spec.files import MB
@@ -26,7 +32,7 @@ MAX_CASES = 1_000_000
 MAX_CASE_CHARS = 4_000_000
 _MAX_MEDIA, _MAX_MEDIA_BYTES = 20, 32 * MB
 # The others are words that a column of the user's own may well resemble.
-_CHECKED_FOR_TYPOS = (*(field for field in CASE_FIELDS if field not in ("messages", "system")), *OTHER_NAMES)
+_CHECKED_FOR_TYPOS = (*(field for field in CASE_FIELDS if field not in ("messages", "system", "any_of")), *OTHER_NAMES)
 
 
 class Table(list[Any]):
@@ -64,12 +70,15 @@ def keyed_records(rows: Iterable[tuple[str, Any]], source: str, columns: Columns
             if keys not in matches:
                 by_name = {str(key): key for key in keys}
                 matches[keys] = {f: by_name[name] for f, name in _match_keys([*by_name], columns, strict).items()}
+            fields = {field: row.get(key) for field, key in matches[keys].items()}
+            if strict:
+                check_system(fields)
         except ValueError as error:
             values = row.values() if isinstance(row, Mapping) and "columns:" in str(error) else ()
             nested = any(isinstance(each, Mapping | list) for each in values)
             shape = f"\n\nThe row is {shape_of(row, 5)}. A path such as a.b[0].c reaches into it." * nested
             raise InputError(f"{source}, {place}: {error}{shape}") from None
-        yield place, {field: row.get(key) for field, key in matches[keys].items()}
+        yield place, fields
     filled = {field for match in matches.values() for field in match}
     for field in columns.mapped:
         if matches and field not in filled:
@@ -102,6 +111,8 @@ def _match_keys(keys: list[str], columns: Columns, strict: bool) -> dict[str, st
     columns.check_ignored(keys, _CHECKED_FOR_TYPOS, cutoff=0.75)
     if strict:
         check_keys([key for key in keys if not columns.fields_of(key)], CASE_FIELDS, "a case")
+        if unused := [key for key in keys if key not in found.values()]:
+            raise ValueError(f"'{unused[0]}' stands in place of the input, and the case has both. Remove one.")
     return found
 
 
@@ -167,7 +178,9 @@ def _turn(fields: Mapping[str, Any], attachments: Attachments, named: bool) -> T
         text, more["media"] = "\n\n".join(filter(None, [*before, text])), (*more.get("media", ()), *media)
     if not (text or more.get("media")):
         raise ValueError("the input is empty. Fill it in, or remove the case.")
-    if (truth := fields.get("ground_truth")) is not None:
+    if (truth := fields.get("ground_truth")) is not None and "history" in more and replies_in(truth):
+        truth = None
+    if truth is not None:
         more["ground_truth"] = _ground_truth(truth) or more.get("ground_truth")
     if any_of := tuple(dict.fromkeys(texts(fields.get("any_of")))):
         # A ground truth beside them is one more.
@@ -191,7 +204,8 @@ def _structured(fields: Mapping[str, Any], attachments: Attachments, named: bool
     given = fields.get("input")
     messages = unwrapped(given)
     if fields.get("messages") is not None or is_conversation(messages):
-        talk = read_conversation(fields.get("messages", messages), fields.get("system"), attachments)
+        messages, replies = fields.get("messages", messages), replies_in(fields.get("ground_truth"))
+        talk = read_conversation(messages, fields.get("system"), attachments, replies)
         more = {"history": talk.history, "media": talk.question.media, "ground_truth": talk.answer}
         return talk.question.text, more | {"expected_tools": talk.tools or None}
     values = {field.removeprefix(NAMED): value for field, value in fields.items() if field.startswith(NAMED)}
