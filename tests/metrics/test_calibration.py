@@ -137,6 +137,23 @@ def test_labels_for_held_out_cases_are_never_graded(server):
     assert graded == {name.replace("q", "question ") for name in train}
 
 
+def talk(number):
+    return [{"role": "system", "content": "The old prompt"}, {"role": "user", "content": f"question {number}"}]
+
+
+@pytest.mark.parametrize(
+    ("in_case", "in_label", "top"),
+    [
+        (lambda n: {"n": n, "q": "question"}, lambda n: {"q": "question", "n": n}, {"prompt": "{{q}} {{n}}"}),
+        (talk, talk, {}),
+    ],
+)
+def test_a_label_finds_its_held_out_case_by_named_inputs_or_by_conversation(server, in_case, in_label, top):
+    labels = [{"input": in_label(n), "answer": f"Label [quality {n % 9}]", "score": n % 9} for n in range(25)]
+    cases = [{"input": in_case(n), "group": n} for n in range(25)]
+    assert 2 <= calibrate(suite(server, cases=cases, calibration={"labels": labels}) | top)["labels"] < 20
+
+
 def test_the_commands_exit_with_3(server):
     server.handler = serving(Judge(quality=lambda shown: 8))
     Path("agent.yaml").write_text(yaml.safe_dump(suite(server)))

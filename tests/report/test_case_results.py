@@ -67,6 +67,8 @@ def test_hostile_text_stays_text_in_every_field():
 
 
 def test_one_failing_case_among_ten_thousand_is_found_by_filter_and_search():
+    other = '{"other": [1.50, {}], "id": 12345678901234567891, "a,": ":"}'
+
     def row(number):
         right, step = number % 7 > 0, {"name": "read", "model": "m", "prompt": "P", "input": "", "tool_calls": []}
         return {
@@ -74,7 +76,7 @@ def test_one_failing_case_among_ten_thousand_is_found_by_filter_and_search():
             "tags": [f"shop {number % 5}"],
             "input": f"Parcel {number} went to {'Tromsø' if number % 1000 == 280 else 'Oslo'}.",
             "expected": f"label {number % 3}",
-            "answer": f"label {number % 3}" if right else "other",
+            "answer": f"label {number % 3}" if right else other,
             "quality": float(right),
             "metrics": {"judge": float(right)},
             "failure": None,
@@ -97,7 +99,8 @@ def test_one_failing_case_among_ten_thousand_is_found_by_filter_and_search():
         page.click(".call summary")
         shown = page.inner_text("#rows")
         assert page.locator(".case").count() == 1
-        assert all(text in shown for text in ("n280", "label 1", "other", "It missed parcel 280.", "Read 280."))
+        assert all(text in shown for text in ("n280", "label 1", "It missed parcel 280.", "Read 280."))
+        assert '{\n  "other": [\n    1.50,\n    {}\n  ],\n  "id": 12345678901234567891,\n  "a,": ":"\n}' in shown
 
 
 @pytest.mark.parametrize("metric", ["equality", "json_fields"])

@@ -16,6 +16,7 @@ from evaltune.cli import app
 from evaltune.errors import InputError
 from evaltune.stats.sequential import running_interval
 from tests.support.command import cli
+from tests.support.own_code import project
 from tests.support.router import FIRST_DRAFT, KEY, agent, chance, router, write_project
 
 
@@ -146,6 +147,28 @@ def test_canary_waits_promotes_or_rolls_back_once(server, tmp_path):
     assert "has run before" in evaltune.canary(run, workers=0).rollback
     assert (tmp_path / "undone").read_text() == "a; $(b)"
     assert len(server.requests) == calls
+
+
+def test_the_reply_that_ends_a_logged_conversation_is_the_output_and_no_ground_truth(server, tmp_path):
+    _, run = tuned(tmp_path, server, 6)
+    talk = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "wrong"}]
+    log = write_log(tmp_path / "live.jsonl", [{"cohort": cohort, "messages": talk} for cohort in "ab"])
+    with pytest.raises(evaltune.InputError, match="Log a ground_truth"):
+        evaltune.canary(run, log, workers=0)
+
+
+@pytest.mark.parametrize("columns", [{}, {"input": {"n": "input.n", "m": "input.m"}}])
+def test_canary_gives_graders_the_named_inputs(tmp_path, columns):
+    code = (
+        "def answer(n, m, config): return config.params['level']\ndef grade(input, output): return input['n'] == output"
+    )
+    top = {"columns": {"input": {"n": "n", "m": "m"}}, "canary": {"columns": columns}}
+    cases, search = [{"n": n, "m": 0} for n in range(8)], {"candidates": [{"params.level": 2}]}
+    path = project(code, cases=cases, metrics=[{"type": "code", "grader": "app.py:grade"}], search=search, **top)
+    rows = [{"cohort": cohort, "input": {"n": 1, "m": 0}, "output": text} for cohort, text in ("a0", "b1")]
+    run = evaltune.optimize(path, workers=0).folder
+    result = evaltune.canary(run, write_log(tmp_path / "live.jsonl", rows), workers=0)
+    assert (result.control, result.canary) == (0, 1)
 
 
 def test_a_failed_rollback_is_reported_and_tried_again(server, tmp_path):

@@ -77,6 +77,9 @@ def worst_lines(rows: Sequence[Row]) -> Iterator[str]:
         failure = row["failure"] and row["failure"]["message"]
         reason = next(iter(row["reasons"].values()), "")
         texts = {"expected": row["expected"], "answer": row["answer"], "why": failure or reason}
+        if reason and not failure and min(len(row["expected"] or ""), len(row["answer"])) > _SHOWN_CHARS:
+            # The beginnings of two long texts seldom show how they differ.
+            texts = {"why": reason}
         yield from (f"    {title + ':':<10}{_line(text)}" for title, text in texts.items() if text)
 
 

@@ -1,6 +1,7 @@
 """A case: one input, or one conversation, with what is expected."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -106,6 +107,10 @@ class Case:
     def can_be_a_demo(self) -> bool:
         """A demo is one text and its answer."""
         return len(self.turns) == 1 and not (self.turns[0].history or self.turns[0].media)
+
+
+def has_named_inputs(cases: Iterable[Case]) -> bool:
+    return any(case.turns[0].inputs for case in cases)
 
 
 def case_id(turns: tuple[Turn, ...]) -> str:

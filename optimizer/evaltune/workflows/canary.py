@@ -32,6 +32,7 @@ from evaltune.run.options import Options, RunOptions
 from evaltune.run.project import Project
 from evaltune.run.session import new_gateway, reporting_errors, unchanged, using
 from evaltune.spec.agent_file import AgentFile
+from evaltune.spec.cases import has_named_inputs
 from evaltune.spec.identity import digest
 from evaltune.spec.paths import value_at
 from evaltune.spec.variables import expand_text
@@ -99,7 +100,7 @@ def canary(run: str | Path, log: str | Path | None = None, **keywords: Unpack[Ru
     if not (log or settings.log):
         raise InputError(f"Name the log of live traffic: evaltune canary {run} LOG, or add `canary: {{log: FILE}}`.")
     path = Path(log) if log else live.root / (settings.log or "")
-    exchanges = read_traffic(path, settings.columns)
+    exchanges = read_traffic(path, settings.columns, named=has_named_inputs(project.suite.cases))
     project.file.labelled_read.extend(exchange.case for exchange in exchanges)
     check = _Check(project, exchanges, path)
     options = replace(options, output_dir=folder.path / "canary")

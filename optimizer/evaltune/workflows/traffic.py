@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,11 +12,11 @@ from evaltune.agents.answer import Answer
 from evaltune.errors import InputError
 from evaltune.models.calls import Failure
 from evaltune.spec.case_files.column_names import fold
-from evaltune.spec.case_files.columns import Columns, Record
+from evaltune.spec.case_files.columns import Columns, ColumnsBlock, Record, gives_input
 from evaltune.spec.case_files.reading import case_records
 from evaltune.spec.case_files.rows import build_cases
-from evaltune.spec.case_files.values import as_text
-from evaltune.spec.cases import Case
+from evaltune.spec.case_files.values import as_text, texts
+from evaltune.spec.cases import Case, case_id
 from evaltune.spec.files import read_bytes
 from evaltune.spec.identity import digest
 
@@ -37,8 +37,8 @@ class Exchange:
 
 
 class _LogColumns(Columns):
-    def __init__(self, columns: Mapping[str, str], source: str) -> None:
-        own = {field: columns.get(field, field) for field in (_COHORT, _OUTPUT, _ERROR)}
+    def __init__(self, columns: ColumnsBlock, source: str) -> None:
+        own = {field: str(columns.get(field, field)) for field in (_COHORT, _OUTPUT, _ERROR)}
         super().__init__({field: name for field, name in columns.items() if field not in own}, source)
         self._fields |= {fold(name): [field] for field, name in own.items()}
 
@@ -49,24 +49,24 @@ class _LogColumns(Columns):
         return "For another name, add to the agent file: canary: {columns: {input: NAME}}"
 
 
-def read_traffic(path: Path, columns: Mapping[str, str]) -> list[Exchange]:
+def read_traffic(path: Path, columns: ColumnsBlock, *, named: bool) -> list[Exchange]:
     """In the log's order. Of a cohort's rows with one `group`, such as one user's, only the first counts."""
     source = str(path)
     records = _finished_records(path, _LogColumns(columns, source))
     # Users do send empty messages, and one of those must not stand in the way of every later check.
-    records = [
-        row for row in records if as_text(row[1].get("input")) or row[1].keys() & {"turns", "messages"}
-    ] or records
+    records = [row for row in records if _has_input(row[1])] or records
     if not records:
         return []
+    cases = build_cases(records, source, [path.parent], named=named)
+    rows = [(place, *_with_logged_reply(fields, case)) for (place, fields), case in zip(records, cases, strict=True)]
     for field, instead in ((_COHORT, _COHORT), (_OUTPUT, _ERROR)):
-        if not any(field in fields or fields.get(instead) for _, fields in records):
+        if not any(field in fields or fields.get(instead) for _, fields, _ in rows):
             raise InputError(
                 f"{source}: no row has '{columns.get(field, field)}'. Each needs cohort, input and output. "
                 f"For other names, add to the agent file: canary: {{columns: {{{field}: NAME}}}}"
             )
     found, copies, groups = [], Counter[str](), set()
-    for (place, fields), case in zip(records, build_cases(records, source, [path.parent]), strict=True):
+    for place, fields, case in rows:
         canary = _COHORTS.get(fold(str(fields.get(_COHORT))))
         if canary is None:
             raise InputError(
@@ -82,6 +82,20 @@ def read_traffic(path: Path, columns: Mapping[str, str]) -> list[Exchange]:
             copies[content] += 1
             found.append(Exchange(digest(content, copies[content]), canary, case, answer))
     return found
+
+
+def _has_input(fields: Mapping[str, Any]) -> bool:
+    given = (value for field, value in fields.items() if gives_input(field))
+    return any(value.strip() if isinstance(value, str) else value is not None for value in given)
+
+
+def _with_logged_reply(fields: Mapping[str, Any], case: Case) -> tuple[Mapping[str, Any], Case]:
+    """A conversation in a log ends with the agent's own reply, which would always be right as a ground truth."""
+    turn = case.turns[0]
+    if "turns" in fields or not turn.ground_truth or texts(fields.get("ground_truth")) or turn.any_of:
+        return fields, case
+    turns = (replace(turn, ground_truth=None),)
+    return {_OUTPUT: turn.ground_truth, **fields}, replace(case, id=case_id(turns), turns=turns)
 
 
 def _finished_records(path: Path, columns: Columns) -> list[Record]:

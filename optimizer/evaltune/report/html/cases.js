@@ -2,7 +2,7 @@
 const { cases, texts } = JSON.parse(document.getElementById("data").textContent);
 const [search, show, tag, label, metric, count, rows, more] =
   ["search", "show", "tag", "label", "metric", "count", "rows", "more"].map((id) => document.getElementById(id));
-const PAGE = 50, TIE = 1e-9, MOST_CHOICES = 500;
+const PAGE = 50, TIE = 1e-9, MOST_CHOICES = 500, MOST_INDENTS = 8, FEW_SCORES = 4;
 
 const make = (name, className, ...children) => {
   const element = document.createElement(name);
@@ -56,21 +56,37 @@ const file = ([name, stored]) => {
 };
 const step = ([title, parts]) =>
   make("details", "call", make("summary", "", make("bdi", "", texts[title])), facts(parts.map(([name, text]) => [name, paragraph(texts[text])])));
+// The expected JSON and the answer's are laid out alike. Only spaces change, so that a number stays as it was written.
+const laidOut = (text) => {
+  if (!/^\s*[[{]/.test(text) || text.length < 40) return text;
+  try { JSON.parse(text); } catch { return text; }
+  let depth = 0;
+  const line = (step) => "\n" + "  ".repeat(Math.min((depth += step), MOST_INDENTS));
+  return text.replace(/"(?:[^"\\]|\\.)*"|\[\s*\]|\{\s*\}|[[\]{},:]|\s+/g, (token) => {
+    if (token === "[" || token === "{") return token + line(1);
+    if (token === "]" || token === "}") return line(-1) + token;
+    return token === "," ? token + line(0) : token === ":" ? ": " : token.trim();
+  });
+};
 const answer = (title, side) =>
   make("div", "",
     make("h4", "", `${title}, ${score(side.quality)}`),
-    paragraph(texts[side.answer]),
+    paragraph(laidOut(texts[side.answer])),
     ...(side.failure ? [paragraph(texts[side.failure], "bad")] : []),
-    ...side.reasons.map(([name, why]) => paragraph(`${texts[name]}: ${texts[why]}`, "soft note")));
-const scores = (side) =>
-  paragraph(side.metrics.map(([name, value]) => `${texts[name]} ${score(value)}`).join(" · "), "soft");
+    ...side.reasons.map(([name, why]) => paragraph(`${texts[name]}: ${texts[why]}`, scoreOf(side, name) < 1 ? "bad note" : "soft note")));
+const scoreOf = (side, metric) => side.metrics.find(([name]) => name === metric)?.[1];
+const scores = ({ metrics }) => {
+  const shown = metrics.filter(([, value]) => value !== 1 || metrics.length <= FEW_SCORES);
+  const rest = shown.length < metrics.length ? [`${shown.length ? "the others" : "all"} 1.00`] : [];
+  return paragraph([...shown.map(([name, value]) => `${texts[name]} ${score(value)}`), ...rest].join(" · "), "soft");
+};
 
 const body = (each) => {
   const titles = each.sides.length > 1 ? ["A", "B"] : ["Answer"];
   const of = (what, index) => (each.sides.length > 1 ? `${what} of ${titles[index]}` : what);
   const expected = make("div", "",
     make("h4", "", each.expected.length > 1 ? "Expected: any of" : "Expected"),
-    ...each.expected.map((number) => paragraph(texts[number])));
+    ...each.expected.map((number) => paragraph(laidOut(texts[number]))));
   const answers = each.sides.map((side, index) => answer(titles[index], side));
   return facts([
     ["Input", ...each.files.map(file), paragraph(texts[each.input])],

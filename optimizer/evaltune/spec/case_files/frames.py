@@ -13,6 +13,8 @@ def rows_of(rows: Any, second: str = "ground_truth") -> list[Any]:
     """Mappings, where they can be made. `second` names the second item of a pair."""
     if isinstance(rows, Table):
         return rows
+    if hasattr(rows, "collect_schema"):
+        rows = rows.lazy().head(MAX_CASES + 1).collect()  # Polars, whose frames may be lazy.
     is_table = hasattr(rows, "columns") or hasattr(rows, "column_names")
     if isinstance(rows, str | bytes | Mapping) or not (is_table or isinstance(rows, Iterable)):
         raise InputError(f"Give a data frame, or a list of dicts or of (input, {second}) pairs.")

@@ -182,7 +182,7 @@ def _turn(fields: Mapping[str, Any], attachments: Attachments, named: bool) -> T
         truth = None
     if truth is not None:
         more["ground_truth"] = _ground_truth(truth) or more.get("ground_truth")
-    if any_of := tuple(dict.fromkeys(texts(fields.get("any_of")))):
+    if "any_of" in fields and (any_of := texts(fields["any_of"])):
         # A ground truth beside them is one more.
         more["any_of"] = tuple(dict.fromkeys([*filter(None, [as_text(truth)]), *any_of]))
         more["ground_truth"] = more["any_of"][0]
@@ -219,11 +219,9 @@ def _structured(fields: Mapping[str, Any], attachments: Attachments, named: bool
 
 
 def _ground_truth(value: Any) -> str | None:
-    if isinstance(value, WrittenList):
-        return WrittenList(as_text(value))
-    if isinstance(value, str):
-        return as_text(value)
-    return WrittenList(as_text(value)) if is_list_of_answers(value) else as_text(value)
+    text = as_text(value)
+    is_written_list = isinstance(value, WrittenList) if isinstance(value, str) else is_list_of_answers(value)
+    return WrittenList(text) if is_written_list else text
 
 
 def is_list_of_answers(value: Any) -> bool:

@@ -75,7 +75,7 @@ class Evaluations(Block):
 class Canary(Block):
     log: str | None = None
     # The log's own names for cohort, input, output and the other fields.
-    columns: dict[str, str] = Field(default_factory=dict)
+    columns: dict[str, str | dict[str, str]] = Field(default_factory=dict)
     # The canary is promoted once it is shown to be no more than this below the control.
     margin: float = Field(0.02, ge=0, lt=1)
     rollback: list[str] | str | None = None
