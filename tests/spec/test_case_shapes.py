@@ -73,6 +73,12 @@ def test_a_column_may_be_named_like_a_path_and_an_input_may_be_missing():
     assert [case.turns[0].inputs for case in cases] == [{"q": "a", "c": "1.5"}, {"q": "b", "c": ""}]
 
 
+def test_json_that_is_cut_off_in_one_cell_is_not_read_as_empty():
+    rows = [{"q": "Q", "more": '{"c": "Peru"}'}, {"q": "R", "more": '{"c": "Pe'}]
+    with pytest.raises(InputError, match=r"row 3: a path .* is not a JSON object or list"):
+        read_cases(saved(rows, "csv"), columns={"input": {"q": "q", "c": "more.c"}})
+
+
 def test_a_number_deep_in_yaml_stays_as_typed():
     Path("c.yaml").write_text("- {inputs: {price: 1.50}, out: [2.10]}")
     [case] = read_cases(Path("c.yaml"), columns={"input": {"price": "inputs.price"}, "expected": "out[0]"})
@@ -165,6 +171,14 @@ def test_bedrocks_images_are_read():
 def test_a_field_that_would_be_dropped_is_refused(row, columns, message):
     with pytest.raises(InputError, match=message):
         suite([row], columns=columns)
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl"])
+def test_a_text_called_any_of_beside_a_ground_truth_must_be_named(ending):
+    path = saved([{"input": "Q", "ground_truth": "A", "any_of": "B"}], ending)
+    with pytest.raises(InputError, match="both a ground truth and a text under any_of"):
+        read_cases(path)
+    assert read_cases(path, columns={"any_of": "any_of"})[0].turns[0].any_of == ("A", "B")
 
 
 def test_a_column_called_any_of_does_not_add_to_a_named_ground_truth():

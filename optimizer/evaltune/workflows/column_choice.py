@@ -62,7 +62,7 @@ def choose_columns(
         return dict(_SQUAD), []
     chooser = _Chooser(path, columns, choice, own=own, files_are_inputs=files_are_inputs)
     block = {field: name for field, name in chooser.block.items() if name and not _is_default(defaults, field, name)}
-    if "ground_truth" in block and choice.any_of:
+    if choice.ground_truth and choice.any_of:
         block["any_of"] = choice.any_of
     # With no block at all, the reader refuses a key that it does not know.
     return block or ({"input": chooser.block["input"]} if chooser.left_out else {}), chooser.left_out
@@ -92,6 +92,10 @@ class _Chooser:
             self.block |= {"ground_truth": choice.ground_truth, "any_of": choice.any_of}
         elif truth:
             self.block |= self._answers(next(column for column in columns if column.path == truth))
+        reply = next((column.reply_path for column in columns if column.path == truth), None)
+        # Beside a conversation, the reader itself takes the text out of a message.
+        if reply and not any(inputs == [column.path] for column in talks):
+            self.block["ground_truth"] = reply
         used = {*inputs, *chosen, truth, self._files, self.block["system"]}
         self.left_out = [column.path for column in columns if column.path not in used]
 
@@ -132,7 +136,7 @@ class _Chooser:
         # Sets for fine-tuning add the finished prompt, with the answer in it.
         answer = next((column for column in self._columns if column.path == truth), None)
         inputs = [c for c in inputs if not (c.quotes(answer) and any(c.quotes(o) for o in inputs if o is not c))]
-        if missing := [c for c in spare if c.text and names_media(c.text) and not with_files]:
+        if missing := [c for c in spare if c.names_files and not with_files]:
             raise InputError(
                 printable(f"{self._path}: '{missing[0].path}' names files such as {missing[0].text[:80]}, ")
                 + "and there is none in this folder or beside the cases. Put them there. "
@@ -201,8 +205,7 @@ def _named(inputs: Sequence[str]) -> str | dict[str, str] | None:
 
 
 def _is_default(defaults: Columns, field: str, name: Any) -> bool:
-    fields = defaults.fields_of(name) if isinstance(name, str) else []
-    return fields == [field] or (field, fields) == ("input", ["messages"])
+    return isinstance(name, str) and defaults.fields_of(name) == [field]
 
 
 def _is_squad(column: Column) -> bool:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from evaltune.errors import InputError
 from evaltune.spec.case_files.column_names import SET_ASIDE, Role, fold, role_of
 from evaltune.spec.case_files.columns import NAMED, Columns
-from evaltune.spec.case_files.conversations import is_conversation, unwrapped
+from evaltune.spec.case_files.conversations import is_conversation, replies_in, unwrapped
 from evaltune.spec.case_files.reading import case_records
 from evaltune.spec.case_files.values import looks_structured, structure_in
+from evaltune.spec.media import names_media
 
 _SAMPLE_ROWS = 200
 # Tracing tools keep a case's inputs, and its expected outputs, in a mapping of their own.
@@ -37,6 +38,21 @@ class Column(NamedTuple):
     def talk(self) -> Any:
         """The first value, if that is a conversation."""
         return next(filter(is_conversation, map(unwrapped, self.values[:1])), None)
+
+    @property
+    def reply_path(self) -> str | None:
+        """The path of the text, if the first value is an assistant's message or ends with one."""
+        first = self.values[0] if self.values else None
+        last = first[-1] if is_conversation(first) and isinstance(first, list) else first
+        if not (isinstance(last, Mapping) and isinstance(last.get("content"), str) and replies_in(last)):
+            return None
+        return f"{self.path}{'' if last is first else '[-1]'}.content"
+
+    @property
+    def names_files(self) -> bool:
+        """A question may end with a file's name too."""
+        is_prose = self.role in ("input", "context") and " " in self.text
+        return bool(self.text) and not is_prose and all(isinstance(v, str) and names_media(v) for v in self.values)
 
     @property
     def is_constant(self) -> bool:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from evaltune.errors import InputError, suggest
@@ -94,18 +95,26 @@ class Columns:
         return map(self._with_system, records) if "system" in self.mapped else records
 
     def _with_system(self, record: Record) -> Record:
-        try:
+        with self._at(record[0]):
             check_system(record[1])
-        except ValueError as error:
-            raise InputError(f"{self.source}, {record[0]}: {error}") from None
         return record
+
+    @contextmanager
+    def _at(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise InputError(f"{self.source}, {place}: {error}") from None
 
     def _followed(self, records: Iterable[Record]) -> Iterable[Record]:
         """If no row has anything at a path, that is said before anything else."""
         if not (self.has_paths or any(field.startswith(NAMED) for field in self.mapped)):
             return records
         rows = list(records)
-        cases = [(place, each) for place, fields in rows for each in followed(fields, self._paths)]
+        cases: list[Record] = []
+        for place, fields in rows:
+            with self._at(place):
+                cases += [(place, each) for each in followed(fields, self._paths)]
         for field in self._paths:
             if cases and all(fields[field] is MISSING for _, fields in cases):
                 cell = rows[0][1].get(field)
@@ -149,6 +158,15 @@ class Columns:
                     f"'{name}' is not a field of a case. Did you mean '{absent[near[0]]}'? "
                     "To ignore it, add `columns: {input: input}` to the agent file."
                 )
+
+    def check_any_of(self, fields: Mapping[str, Any]) -> None:
+        """Plain text of that name, beside a ground truth, may be a column of the user's own."""
+        text = fields["any_of"]
+        if isinstance(text, str) and text[:1] not in "[" and fields.get("ground_truth") and "any_of" not in self.mapped:
+            raise ValueError(
+                "there is both a ground truth and a text under any_of. If that is right too, add "
+                "`columns: {any_of: any_of}`. To ignore it, name the ground truth's column under `columns`."
+            )
 
     def _has_input(self, fields: Iterable[str]) -> bool:
         """Files alone will do, unless `columns:` names an input too."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from evaltune.spec.case_files.values import is_list, looks_structured, structure_in
+from evaltune.spec.case_files.values import is_list, structure_in
 
 Steps = tuple[str | int, ...]
 
@@ -37,12 +37,22 @@ def followed(fields: Mapping[str, Any], paths: Mapping[str, Steps]) -> Iterator[
 def _value(data: Any, steps: Steps) -> Any:
     for number, step in enumerate(steps):
         # Exports to CSV keep a nested value as JSON in one cell.
-        if isinstance(data, str) and looks_structured(data):
-            data = structure_in(data)
+        if isinstance(data, str):
+            data = _parsed(data)
         if step == _ALL and is_list(data):
             return [found for item in data if (found := _value(item, steps[number + 1 :])) is not MISSING]
         in_list = isinstance(step, int) and is_list(data) and -len(data) <= step < len(data)
         if not (in_list or (isinstance(data, Mapping) and step in data)):
             return MISSING
         data = data[step]
+    return data
+
+
+def _parsed(text: str) -> Any:
+    data = structure_in(text)
+    if not (isinstance(data, Mapping | list) or text.strip() in ("", "null")):
+        raise ValueError(
+            f"a path under `columns:` leads into {text[:60]!r}, which is not a JSON object or list. "
+            "Check that it is not cut off, or correct the path."
+        )
     return data

@@ -73,6 +73,8 @@ def keyed_records(rows: Iterable[tuple[str, Any]], source: str, columns: Columns
             fields = {field: row.get(key) for field, key in matches[keys].items()}
             if strict:
                 check_system(fields)
+            elif "any_of" in fields:
+                columns.check_any_of(fields)
         except ValueError as error:
             values = row.values() if isinstance(row, Mapping) and "columns:" in str(error) else ()
             nested = any(isinstance(each, Mapping | list) for each in values)

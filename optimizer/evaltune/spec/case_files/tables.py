@@ -99,6 +99,8 @@ def table_records(
             # Files that were joined end to end repeat their header.
             if not fields or _repeats(fields, titles):
                 continue
+            if "any_of" in fields:
+                columns.check_any_of(fields)
             for field in structured:
                 if field in fields:
                     fields[field] = _structure(field, fields[field])
