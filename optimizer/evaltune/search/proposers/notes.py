@@ -141,4 +141,4 @@ def _opening(label: str) -> str:
 
 
 def _input(case: Case) -> str:
-    return clipped(" ".join(case.turns[-1].input.split()), _INPUT_CHARS)
+    return clipped(" ".join(case.turns[-1].transcript.split()), _INPUT_CHARS)

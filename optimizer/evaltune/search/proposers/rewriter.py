@@ -23,8 +23,8 @@ Variant = tuple[int, int]
 Complete = Callable[[Prompt, int, Variant], Awaitable[Completion]]
 
 _GRADIENT_CHARS, _NOTE_CHARS = 2400, 300
-# A model that writes out a longer text is slow, and drops parts of it.
-LONGEST_WHOLE_TEXT = 2000
+# A model that writes out a longer text is slow, and drops parts of it. A small one has little room for its reply.
+_LONGEST_WHOLE_TEXT, _SMALL_WHOLE_TEXT = 2000, 600
 
 _CRITIC = """\
 You diagnose one text that steers an LLM agent. You see the text and how the agent did with it.
@@ -110,6 +110,7 @@ class Rewriter:
     complete: Complete
     # Tells this step from an earlier one that had the same prompt.
     step: int
+    is_small: bool = False
     bill: Bill = FREE
     # The calls to ask again if the step leads to no score: all but a usable reply of the Critic.
     suspect: list[Variant] = field(default_factory=list)
@@ -134,7 +135,8 @@ class Rewriter:
 
     async def apply(self, text: str, gradient: str, cases: str, max_chars: int, *, is_step: bool) -> tuple[str, str]:
         """The new text and a summary of the edit."""
-        form, schema = (_ITEMISED, _EDITS) if len(text) > LONGEST_WHOLE_TEXT else (_WHOLE_TEXT, _REWRITE)
+        longest = _SMALL_WHOLE_TEXT if self.is_small else _LONGEST_WHOLE_TEXT
+        form, schema = (_ITEMISED, _EDITS) if len(text) > longest else (_WHOLE_TEXT, _REWRITE)
         system = _APPLIER.format(max_chars=max_chars, rules=_rules(text, max_chars, is_step=is_step), **form)
         request = "\n\n".join(filter(None, [f"<text>\n{text}\n</text>", cases, f"<feedback>\n{gradient}\n</feedback>"]))
         reply = await self._ask("Applier", system, request, schema, max_chars + 300, _is_rewrite)

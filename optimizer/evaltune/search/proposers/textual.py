@@ -180,7 +180,7 @@ class TextualProposer(PhaseProposer):
     async def _rewrite(self, question: _Question, goal: str) -> Proposal | None:
         """None if the Critic sees nothing to gain from the text."""
         path, text = question.path, question.text
-        rewriter, gradient, summary = Rewriter(self._complete, question.number), None, None
+        rewriter, gradient, summary = Rewriter(self._complete, question.number, self._weakness.is_small), None, None
         try:
             if question.topics:
                 original = self._context.original[path]

@@ -17,7 +17,7 @@ class Weakness:
     """A proposer is weak if it is known to be small, or has thrown a text away and lost by it."""
 
     def __init__(self, *, is_small: bool) -> None:
-        self._is_small = is_small
+        self.is_small = is_small
         self._notes_left = _PATIENCE if is_small else 0
         self._skipped = 0
         # Cleared for a proposer that gives whole texts whatever it is asked for.
@@ -35,7 +35,7 @@ class Weakness:
         elif not kept:
             discards = any(_discards(new, before[path]) for path, new in proposal.changes.items())
             self._skipped += discards and trial.gain is None
-            if self._is_small or (discards and ((trial.gain or 0) < 0 or self._skipped >= _MOST_SKIPPED)):
+            if self.is_small or (discards and ((trial.gain or 0) < 0 or self._skipped >= _MOST_SKIPPED)):
                 self._notes_left = _PATIENCE
 
 
