@@ -201,3 +201,11 @@ def test_the_steps_that_a_target_returns_reach_the_critic_and_the_rows(server):
     evaltune.optimize(answer, axes=["instructions"], proposer=proposer, **settings)
     assert 'step find: {"query":"ports"}\nstep 2: gave up\nanswer: Oslo' in server.requests[0].input
     assert evaltune.evaluate(answer, **settings).rows[0]["steps"][1] == {"name": "2", "reported": "gave up"}
+
+
+@pytest.mark.parametrize(
+    ("case", "field"), [({"input": "Q", "files": png(0)}, "files"), ({"messages": TALK}, "history")]
+)
+def test_a_function_that_cannot_see_part_of_a_case_is_not_called(case, field):
+    with pytest.raises(evaltune.EvaltuneError, match=rf"cannot see the case's `config\.{field}`"):
+        evaltune.evaluate(lambda input: 1 / 0, cases=[case | {"expected": "A"}], metrics=["equality"])

@@ -44,10 +44,10 @@ def test_compare_takes_runs_and_can_require_a_gain():
 
 
 def test_hostile_text_stays_text_in_every_field():
-    def answer(inputs):
+    def answer(inputs, config):
         return {"output": {HOSTILE: inputs[HOSTILE]}, "tool_calls": [HOSTILE]}
 
-    def worse(inputs):
+    def worse(inputs, config):
         return {"output": {HOSTILE: HOSTILE[1:]}, "tool_calls": [{"name": HOSTILE, "result": HOSTILE}]}
 
     Path(name := "<img src=x>.png").write_bytes(png(0))

@@ -258,6 +258,8 @@ class _FunctionConnection:
             route.unseen, route.made_requests = set(traffic["unseen"]), traffic["requests"]
             if traffic["stray"]:
                 raise self._after_stray_call()
+        if kind == "target" and (problem := result.get("value", {}).get("problem")):
+            raise CallError(Fault.FATAL, problem)
         if "value" in result:
             return dict(result["value"], **({"seconds": result["seconds"]} if kind == "target" else {}))
         raised = result["raised"]
@@ -300,7 +302,7 @@ class _FunctionConnection:
         service = self._service
         if not service.exclusive or (alone and not service.function):
             return nullcontext()
-        settings = {key: value for key, value in payload.items() if key not in ("input", "history", "files")}
+        settings = {key: value for key, value in payload.items() if key not in ("input", "history", "files", "turns")}
         return self._module.lock.hold(digest(service.address, settings))
 
 

@@ -108,7 +108,7 @@ class Target(BilledService):
 
             hooked = isinstance(self.inner, PythonFunction)
             connection = await RecordedConnection.of(connection, context, hooked=hooked, whole=self.record == "full")
-        return _UsageReader(connection)
+        return _UsageReader(connection, isinstance(self.inner, PythonFunction))
 
     def worst_case(self, payload: Mapping[str, Any]) -> Bill:
         return self.pricing.ceiling()
@@ -140,9 +140,12 @@ class Target(BilledService):
 @dataclass(frozen=True)
 class _UsageReader:
     inner: Connection
+    is_function: bool
 
     async def send(self, payload: Mapping[str, Any], attempt: int) -> dict[str, Any]:
-        sent = await self.inner.send({key: v for key, v in payload.items() if key != "turns"}, attempt)
+        sent = await self.inner.send(
+            {key: v for key, v in payload.items() if key != "turns" or self.is_function}, attempt
+        )
         usage = read_usage(sent["reply"], (payload["response_format"] or {}).get("properties", {}))
         if not is_storable(sent["reply"]):
             sent |= {"reply": None, "unreadable": f"it is nested more than {MAX_DEPTH} levels deep"}

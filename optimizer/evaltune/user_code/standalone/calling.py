@@ -49,6 +49,12 @@ def begin(function: Any, kind: str, payload: dict[str, Any]) -> tuple[Any, Finis
         return {"reply": plain(reply), "read": config.fields_read()}
 
     arguments, keywords = _target_arguments(function, payload["input"], config)
+    # Among several turns, a function may keep the history itself.
+    unseen = "files" if payload.get("files") else "history" if payload.get("history") and payload["turns"] == 1 else ""
+    if unseen and not any(each is config for each in (*arguments, *keywords.values())):
+        return {
+            "problem": f"it has no `config` parameter, and so cannot see the case's `config.{unseen}`. Add one."
+        }, dict
     return function(*arguments, **keywords), finish
 
 
