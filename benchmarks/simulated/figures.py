@@ -1,5 +1,6 @@
 """Means and shares with their uncertainty, and a pool of processes to get them."""
 
+import atexit
 import math
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -42,6 +43,7 @@ class Seeds:
     def __init__(self, processes=None):
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
         self._pool = ProcessPoolExecutor(processes)
+        atexit.register(self._pool.shutdown)
 
     def __call__(self, count, function, *arguments, first=0):
         """An array with one row for each seed."""
