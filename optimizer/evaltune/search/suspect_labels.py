@@ -1,4 +1,4 @@
-"""Train cases on which nearly every candidate gives the same answer, and the ground truth says another.
+"""Train cases on which nearly every candidate agrees against the ground truth.
 
 Such a label is often wrong, and a search that fits it makes the agent worse.
 """
@@ -16,7 +16,8 @@ from evaltune.rollouts.runner import Rollouts
 from evaltune.spec.candidate import Candidate
 from evaltune.spec.cases import Case
 
-_AGREEMENT = 0.75
+# The share of candidates that must reject the ground truth, and of those that must give one and the same answer.
+_AGAINST, _ALIKE = 0.9, 0.5
 # Candidates that make one mistake on this share of a label's other cases have not understood that label.
 _HABIT = 1 / 3
 # Nor is their word worth anything if they are this often wrong. A race asks hard cases about half of the time.
@@ -64,8 +65,9 @@ class AnswerTally:
             counts = Counter(mark for marks in by_candidate.values() for mark in marks if mark.given is not None)
             for mark, agreeing in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
                 voters = [who for who, marks in by_candidate.items() if mark in marks]
-                outvoted = agreeing < max(2, _AGREEMENT * len(by_candidate))
-                if not (outvoted or lead.id in by_candidate.keys() - voters) and record.is_unusual(mark, voters):
+                right = [who for who, marks in by_candidate.items() if mark._replace(given=None) in marks]
+                agreed = len(right) <= (1 - _AGAINST) * len(by_candidate) and agreeing >= _ALIKE * len(by_candidate)
+                if agreed and agreeing > 1 and lead.id not in right and record.is_unusual(mark, voters):
                     shown = f"{mark.field}: {mark.given}" if mark.field else self._answers[key][min(voters)]
                     found.append(
                         Suspect(self._train[key], (shown or "")[:_LONGEST_ANSWER], agreeing, len(by_candidate))
