@@ -1,9 +1,9 @@
 """Text-only searches with SmolLM3-3B as agent and proposer: evaltune beside the gepa package.
 
     python -m benchmarks.real_model serve DATA OUT &
-    python -m benchmarks.real_model gepa DATA OUT --task trec --calls 800
+    python -m benchmarks.real_model gepa DATA OUT --task trec --calls 400
     python -m benchmarks.real_model evaltune DATA OUT --task trec --calls 400
-    python -m benchmarks.real_model report DATA OUT --task trec --calls 400 800
+    python -m benchmarks.real_model report DATA OUT --task trec --calls 400
 
 It needs `--extra local --group bench`, and hours of CPU. OUT keeps every answer, so a second run is free.
 """
@@ -15,21 +15,21 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.real_model import tasks
+from benchmarks.real_model.optimizers import run_evaltune, run_gepa
+from benchmarks.real_model.report import report
 from benchmarks.real_model.server import Client, serve
 
 
 def search(arguments, seed):
-    from benchmarks.real_model.optimizers import run_evaltune, run_gepa
-
     out, task = arguments.out, tasks.load(arguments.data, arguments.task, seed)
     client, results = Client(out, task, f"{arguments.action}-{task.name}"), {}
 
-    def record(name, calls, found):
+    def record(calls, found):
         results[calls] = found
-        (out / f"{name}-{task.name}-{seed}.json").write_text(json.dumps(results, indent=1))
+        (out / f"gepa-{task.name}-{seed}.json").write_text(json.dumps(results, indent=1))
 
     if arguments.action == "gepa":
-        return run_gepa(task, client, max(arguments.calls), partial(record, "gepa"))
+        return run_gepa(task, client, max(arguments.calls), record)
     for calls in arguments.calls:
         found = run_evaltune(task, client, calls, out / "runs")
         (out / f"evaltune-{task.name}-{seed}-{calls}.json").write_text(json.dumps(found, indent=1))
@@ -48,8 +48,6 @@ if __name__ == "__main__":
     if arguments.action == "serve":
         serve(arguments.out)
     elif arguments.action == "report":
-        from benchmarks.real_model.report import report
-
         report(arguments.data, arguments.out, arguments.task, arguments.seeds, arguments.calls)
     else:
         with ProcessPoolExecutor(len(arguments.seeds)) as pool:

@@ -16,6 +16,8 @@ from evaltune.models import local
 TEXT = "instructions.inline"
 # With its defaults, GEPA would spend a small budget on a few passes over validation.
 GEPA_MINIBATCH, GEPA_VALIDATION = 10, 50
+# A new candidate takes two minibatches, a reflection and a pass over validation.
+GEPA_STEP = 2 * GEPA_MINIBATCH + 1 + GEPA_VALIDATION
 _REFLECTION = {"temperature": 0.7, "max_tokens": 1000}
 
 
@@ -79,7 +81,7 @@ def run_gepa(task, client, max_calls, record):
     def is_spent(state):
         scores, calls = state.program_full_scores_val_set, len(asked) + len(reflections)
         record(calls, state.program_candidates[scores.index(max(scores))]["instructions"])
-        return calls >= max_calls
+        return calls + GEPA_STEP > max_calls
 
     def rows(cases):
         return [{"input": text, "answer": label, "additional_context": {}} for text, label in cases]

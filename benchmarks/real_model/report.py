@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks.real_model import tasks
+from benchmarks.real_model.optimizers import GEPA_STEP
 from benchmarks.real_model.server import Client
 
 _RESAMPLES = 10_000
@@ -33,9 +34,9 @@ def _marks(out, task, budgets):
             found = json.loads(file.read_text())
             texts |= {f"evaltune, {calls} calls, {kind}": found[kind] for kind in ("shipped", "lead")}
         if (file := out / f"gepa-{task.name}-{task.seed}.json").exists():
-            # As with its own limit, GEPA finishes the iteration in which it passes the budget.
-            later = [text for spent, text in json.loads(file.read_text()).items() if int(spent) >= calls]
-            texts |= {f"GEPA, {calls} calls": later[0]} if later else {}
+            best = {int(spent): text for spent, text in json.loads(file.read_text()).items()}
+            if max(best) + GEPA_STEP > calls:
+                texts[f"GEPA, {calls} calls"] = best[max(spent for spent in best if spent <= calls)]
     client = Client(out, task, f"report-{task.name}")
     return {
         row: [float(client.answer(text, question) == label) for question, label in task.held_out]
