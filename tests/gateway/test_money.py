@@ -53,6 +53,8 @@ def test_a_budget_of_eight_calls_is_refused_with_the_least_that_would_do(server)
     least = int(str(refusal.value).split("at least ")[1].split(".")[0])
     assert optimize(server.url, budget={"max_calls": least}).summary["trials"] >= 1
     assert len(server.requests) <= least
+    for cap in range(least + 1, least + 8):
+        assert optimize(server.url, budget={"max_calls": cap}).summary["trials"] >= 1
 
 
 def with_a_thinking_proposer(server, cap):

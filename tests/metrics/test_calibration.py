@@ -65,7 +65,7 @@ def singles_only(request):
         (Judge(noise=4), "too noisy"),
         (Judge(quality=lambda shown: 8), "caught 0%"),
         (Judge(quality=lambda shown: min(10, len(shown["answer"]) / 10)), "caught 0%"),
-        (Judge(quality=gullible), "caught 67%"),
+        (Judge(quality=gullible), "caught 70%"),
         (Judge(bias=6), "position bias"),
         (lambda request: "Looks fine.", "usable verdict 0%"),
         (lambda request: Fail(400, "no such model"), "no such model"),

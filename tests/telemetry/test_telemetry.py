@@ -33,7 +33,8 @@ PARENTS = {
     "trial": {"phase"},
     "gate": {"run"},
     "test": {"run"},
-    "rollout": {"baseline", "phase", "trial", "gate", "test"},
+    # Those that take back parts of the lead stand under the run.
+    "rollout": {"baseline", "phase", "trial", "run", "gate", "test"},
     "chat claude-haiku-4-5": {"rollout", "propose"},
 }
 

@@ -47,7 +47,9 @@ def held_out_samples(answers: float, splits: Splits, spec: SearchSpec) -> Sample
     validation, test = len(distinct(splits.validation)), len(distinct(splits.test))
     looks = _LOOKS_PLANNED_FOR if spec.looks_after_phases else 1
     half = (answers if math.isfinite(answers) else UNCAPPED_ANSWERS) / 2
-    pairs = max(_HELD_OUT_SHARE * half, min(_SCARCE_HELD_OUT_SHARE * half, _AMPLE_GATE_CASES / _SCARCE_GATE_SHARE))
+    # The larger share must leave a baseline, a trial and its proposer's calls.
+    larger = min(_SCARCE_HELD_OUT_SHARE * half, _AMPLE_GATE_CASES / _SCARCE_GATE_SHARE, half - FIRST_BATCH - 3)
+    pairs = max(_HELD_OUT_SHARE * half, larger)
     scarce = min(_SCARCE_GATE_SHARE * pairs, _AMPLE_GATE_CASES)
     wanted = min(_MOST_GATE_CASES, max(_GATE_SHARE * pairs, scarce, pairs - test) / looks)
     if spec.tolerance:
