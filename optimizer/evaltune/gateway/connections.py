@@ -76,7 +76,7 @@ class Connections:
         self._connections: dict[int, Connection] = {}
         self._sites: dict[int, WorkerContext] = {}
         self._shared: dict[Any, Any] = {}
-        self._opening = asyncio.Lock()
+        self._opening, self._starting = asyncio.Lock(), asyncio.Lock()
         self._resources = AsyncExitStack()
         self._hosts = Hosts(self._resources, lambda _: None)
         self._media = MediaStore(place.ask_driver, self._resources)
@@ -109,6 +109,9 @@ class Connections:
         return self._numbers.get(value) if isinstance(value, Service) else None
 
     async def send(self, job: Send) -> Outcome:
+        # Calls arrive in groups. Started together, none would leave until all were built.
+        async with self._starting:
+            await asyncio.sleep(0)
         await self.learn_of(job.service + 1)
         service, project = self._members[job.service]
         redact = self._redactors[project]
