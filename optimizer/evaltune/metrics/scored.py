@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import GetPydanticSchema
 
-from evaltune.agents.answer import Answer
+from evaltune.agents.answer import Answer, Step
 from evaltune.models.calls import FREE, Bill, Failure
 from evaltune.spec.cases import Case
 
@@ -56,6 +56,10 @@ class Pair(NamedTuple):
 
     before: Scored
     after: Scored
+
+
+def steps_of(scored: Scored) -> list[Step]:
+    return [step for answer in scored.answers for step in answer.steps]
 
 
 def means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -6,9 +6,8 @@ from typing import Any
 
 from evaltune.errors import counted
 from evaltune.metrics.loss import Loss
-from evaltune.metrics.scored import Pair, Scored
+from evaltune.metrics.scored import Pair, Scored, steps_of
 from evaltune.report.run_folder import RunFolder, write_whole
-from evaltune.report.steps import steps_of
 from evaltune.report.wording import clipped, printable
 from evaltune.spec.cases import Case
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from evaltune.agents.answer import Step
 from evaltune.errors import counted
-from evaltune.metrics.scored import Scored
+from evaltune.metrics.scored import Scored, steps_of
 from evaltune.report.wording import OTHER_STEPS, dollars, step_of
 
 Row = dict[str, Any]
@@ -19,10 +19,6 @@ _MOST_CALLS = 24
 # The characters of all steps on a page, and the most that one text takes of them.
 _PAGE_CHARS, LONGEST_TEXT = 400_000, 1200
 _TEXTS = ("prompt", "input", "reply", "tool_calls", "error")
-
-
-def steps_of(scored: Scored) -> list[Step]:
-    return [step for answer in scored.answers for step in answer.steps]
 
 
 def per_step(scores: Sequence[Scored]) -> dict[str, Row]:

@@ -7,10 +7,9 @@ from operator import itemgetter
 from typing import Any
 
 from evaltune.metrics.loss import Loss
-from evaltune.metrics.scored import Pair, Scored
+from evaltune.metrics.scored import Pair, Scored, steps_of
 from evaltune.report.side_effects import fallen_groups, paired_per_case, per_case
 from evaltune.report.spending import spending
-from evaltune.report.steps import steps_of
 from evaltune.search.context import Context
 from evaltune.search.gate import HELD_OUT
 from evaltune.search.loop import SearchResult

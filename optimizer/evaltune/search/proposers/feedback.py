@@ -8,9 +8,9 @@ import orjson
 
 from evaltune.agents.answer import Step
 from evaltune.metrics.loss import Loss
-from evaltune.metrics.scored import NO_LABEL, Scored
+from evaltune.metrics.scored import NO_LABEL, Scored, steps_of
 from evaltune.search.ceilings import mean_latency_ms, mean_usd
-from evaltune.search.proposers.traces import Traces, describe_step_costs, steps_of
+from evaltune.search.proposers.traces import Traces, describe_step_costs
 from evaltune.spec.clipping import clipped
 from evaltune.spec.media import Media
 

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from evaltune.gateway.budget import Spend
-from evaltune.metrics.scored import Scored
+from evaltune.metrics.scored import Scored, steps_of
 from evaltune.rollouts.failures import is_unscored
 from evaltune.search.context import Context
 from evaltune.search.planner import FIRST_BATCH
@@ -19,7 +19,7 @@ from evaltune.search.proposers.attempts import describe_attempt
 from evaltune.search.proposers.blame import Blame, blamed
 from evaltune.search.proposers.notes import Topic, Topics
 from evaltune.search.proposers.rewriter import Complete, Rewriter, UnusableError, Variant, explain_variables, flaw
-from evaltune.search.proposers.traces import calls_with, step_of, steps_of
+from evaltune.search.proposers.traces import calls_with, step_of
 from evaltune.search.proposers.weakness import Weakness
 from evaltune.spec.candidate import ORIGINAL
 from evaltune.spec.identity import digest

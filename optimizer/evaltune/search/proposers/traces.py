@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from evaltune.agents.answer import Step
-from evaltune.metrics.scored import Scored
+from evaltune.metrics.scored import Scored, steps_of
 from evaltune.spec.step_templates import values_in
 
 _STEP_TEXT = re.compile(r"steps\.([^.]+)\.instructions")
@@ -28,10 +28,6 @@ def step_of(path: str) -> str | None:
 
 def text_path(step: str) -> str:
     return f"steps.{step}.instructions"
-
-
-def steps_of(scored: Scored) -> list[Step]:
-    return [step for answer in scored.answers for step in answer.steps]
 
 
 def calls_with(path: str, text: str, scored: Scored) -> list[Step]:

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from evaltune.errors import InputError, counted
-from evaltune.metrics.scored import Scored
+from evaltune.metrics.scored import Scored, steps_of
 from evaltune.models.wire.wire_format import SYSTEM_ROLES
-from evaltune.report.steps import steps_of
 from evaltune.report.wording import dollars, printable
 from evaltune.spec.redactor import Redactor
 from evaltune.spec.step_templates import variables

@@ -10,9 +10,8 @@ from evaltune.agents.answer import Step
 from evaltune.agents.targets.cost_check import UnknownPriceError, UnseenCallsError
 from evaltune.errors import InputError, RunStoppedError, counted
 from evaltune.gateway.budget import CapReachedError
-from evaltune.metrics.scored import Scored
+from evaltune.metrics.scored import Scored, steps_of
 from evaltune.models.calls import Failure
-from evaltune.report.steps import steps_of
 from evaltune.report.wording import dollars
 from evaltune.rollouts.failures import forget_failures
 from evaltune.run.options import Options
