@@ -267,13 +267,22 @@ class SweepStarted(Event):
     minutes: float
 
 
+@named("sweep_run")
+class SweepRunChanged(Event):
+    state: str
+    verdict: str | None
+    error: str | None
+    calls: int
+    usd: float
+
+
 @named("job_completed")
 class SweepCompleted(Event):
     summary: Json
 
     @property
     def data(self) -> Json:
-        return {"job": "sweep", **self.summary}
+        return {"job": "sweep", "run_id": self.run_id, **self.summary}
 
 
 @named("notice")

@@ -15,7 +15,7 @@ from evaltune.errors import InputError, RunStoppedError
 from evaltune.report.sweep_table import run_row
 from evaltune.workflows.sweep import allocator
 from tests.support import judges, own_code
-from tests.support.command import cli, start
+from tests.support.command import cli, rows, start
 from tests.support.router import HEAT, KEY, TEXT, agent, router, write_project
 from tests.support.server import Fail, Say
 from tests.support.timing import budget_clock
@@ -120,6 +120,25 @@ def test_bad_runs_do_not_sink_the_rest_and_a_stopped_one_resumes(server, tmp_pat
     assert [run["verdict"] for run in again.summary["runs"]] == ["improved", "improved", None, None]
     assert again.folder == result.folder
     assert len(server.answered) <= again.summary["calls"] <= 1500
+
+
+def test_a_sweep_describes_itself_from_its_start_and_logs_its_own_events(server, tmp_path):
+    seen = []
+
+    def respond(request):
+        seen.extend(json.loads(path.read_text()) for path in tmp_path.glob("results/*/*/matrix.json") if not seen)
+        return router(request)
+
+    server.handler = respond
+    result = evaltune.sweep(write_sweep(tmp_path, server, {"seed": [1, 2]}, {"max_calls": 400}), workers=0)
+    (manifest,), runs = seen, result.summary["runs"]
+    assert (manifest["id"], manifest["sweep"], manifest["caps"]) == (result.folder.name, "sweep", {"max_calls": 400})
+    assert [(run["run_id"], run["values"]) for run in manifest["runs"]] == [(r["run_id"], r["values"]) for r in runs]
+    first, *log, last = rows(result.folder / "events.jsonl")
+    assert (first["event"], last["event"]) == ("job_started", "job_completed")
+    ends = {row["run_id"]: (row["verdict"], row["calls"]) for row in log if row["event"] == "sweep_run"}
+    assert ends == {run["run_id"]: (run["verdict"], run["calls"]) for run in runs}
+    assert log[-1]["spent"]["calls"] == sum(run["calls"] for run in runs)
 
 
 def test_an_outage_of_all_runs_is_resumable(server, tmp_path):

@@ -1,6 +1,6 @@
 """Appends the run's events to events.jsonl, and its trials to trials.jsonl."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -35,9 +35,9 @@ def _by_purpose(ledger: Ledger, *states: State) -> list[dict[str, Any]]:
 
 
 class Journal:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, files: Sequence[str] = (EVENTS, TRIALS)) -> None:
         self._folder = folder
-        for name in (EVENTS, TRIALS):
+        for name in files:
             with (folder.path / name).open("a+b") as file:
                 file.seek(0)
                 # A kill can tear the last line.

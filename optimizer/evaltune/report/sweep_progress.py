@@ -1,11 +1,11 @@
 """A sweep's progress: a line for each run's turn for people, and every run's events for programs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from evaltune.errors import counted
-from evaltune.events import Event, Events, Listener, Notice, SweepStarted, guarded
+from evaltune.events import Event, Events, Json, Listener, Notice, SweepStarted, guarded
 from evaltune.gateway.budget import Spend
 from evaltune.gateway.events import CallAttempted
 from evaltune.report.terminal import JSON_STYLES, progress
@@ -17,10 +17,11 @@ class SweepProgress:
         self.events = Events([*programs, *people])
         self._warned: set[str] = set()
 
-    def started(self, name: str, labels: Sequence[str], caps: Mapping[str, float], paid: Spend) -> None:
-        self.events.spent = lambda: {"calls": int(paid.calls), "usd": paid.usd}
-        self.events.emit(SweepStarted(sweep=name, runs=labels, caps=caps, minutes=paid.minutes))
-        self.events.spent = lambda: None
+    def started(self, manifest: Json, paid: Spend) -> None:
+        name, labels = manifest["sweep"], [run["label"] for run in manifest["runs"]]
+        self.events.emit(
+            SweepStarted(run_id=manifest["id"], sweep=name, runs=labels, caps=manifest["caps"], minutes=paid.minutes)
+        )
         self.events.notice(f"{'Resuming' if paid.calls else 'Starting'} {name}: {counted(len(labels), 'run')}")
 
     def forward(self, run_id: str, event: Event) -> None:

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from evaltune.errors import EvaltuneError, InputError, RunStoppedError, counted
-from evaltune.events import BaselineCompleted, Event, Events, SweepCompleted, TrialCompleted
+from evaltune.events import BaselineCompleted, Event, Events, SweepCompleted, SweepRunChanged, TrialCompleted
 from evaltune.gateway.budget import NOTHING, Budget, Spend
 from evaltune.gateway.fleet import Fleet
 from evaltune.gateway.gateway import Gateway
 from evaltune.gateway.ledger import LEDGER, Ledger
+from evaltune.report.journal import Journal
 from evaltune.report.run_folder import (
+    EVENTS,
     RunFolder,
     earlier_ledgers,
     finished_at,
@@ -25,6 +27,7 @@ from evaltune.report.run_folder import (
     runs_in,
     swept_ledgers,
 )
+from evaltune.report.sweep_folder import write_sweep_manifest
 from evaltune.report.sweep_progress import SweepProgress, sweep_progress
 from evaltune.report.sweep_table import SWEEP_SHAPE, SWEEP_SUMMARY, run_labels, run_row, write_sweep_reports
 from evaltune.run.caps import Allotment, History, Request
@@ -61,6 +64,12 @@ class Sweep:
             spec, entries, _ = read_sweep(source, replace(options, settings={**options.settings, **kept}))
         self._name, self._caps, self._options = spec.name or "", spec.budget.caps, options
         self._entries, self._labels = entries, run_labels([(e.agent, e.values) for e in entries])
+        self._cells = [
+            {"label": label, "run_id": entry.run_id, "agent": entry.agent, "values": entry.values, "error": entry.error}
+            for label, entry in zip(self._labels, entries, strict=True)
+        ]
+        # Of the runs that are at work.
+        self._grants: dict[str, Grant] = {}
         self._numbers = {entry.run_id: number for number, entry in enumerate(entries, 1) if entry.run}
         self._runs = {entry.run_id: entry.run for entry in entries if entry.run}
         self._own_caps = {entry.run_id: entry.caps for entry in entries}
@@ -88,10 +97,12 @@ class Sweep:
                         # A missing key or package must leave no sweep behind.
                         await self._fleet.ready()
                     self._allotment.save()
+                    self._manifest = write_sweep_manifest(folder, self._name, self._caps, self._cells)
+                    events.listeners.insert(0, Journal(folder, [EVENTS]))
                     summary = await self._work(events)
                 write_sweep_reports(folder, summary)
                 events.spent = lambda: {"calls": summary["calls"], "usd": summary["usd"]}
-                events.emit(SweepCompleted(summary=summary))
+                events.emit(SweepCompleted(run_id=folder.run_id, summary=summary))
         return summary
 
     async def _require_budget(self) -> None:
@@ -112,8 +123,8 @@ class Sweep:
         with closing(Ledger(self.folder.path / LEDGER, self._earlier, fresh=options.fresh)) as self._ledger:
             self._own = Budget({}, self._ledger.spent()[0])
             self._open_accounts()
-            paid = allocator.paid._replace(minutes=0).plus(self._own.paid)
-            self._progress.started(self._name, self._labels, self._caps, paid)
+            events.spent = lambda: {"calls": int(self._paid.calls), "usd": self._paid.usd}
+            self._progress.started(self._manifest, self._paid)
             self._allotment.explain(events)
             for label, entry in zip(self._labels, self._entries, strict=True):
                 if entry.error:
@@ -126,6 +137,15 @@ class Sweep:
                 error = allocator.accounts[(stopped or allocator.named("failed"))[0]].error
                 raise (RunStoppedError if stopped else InputError)(f"No run finished. {error}")
         return await self._final(events)
+
+    @property
+    def _paid(self) -> Spend:
+        """By the whole sweep, up to this moment."""
+        paid = self._own.paid
+        for name, account in self._allocator.accounts.items():
+            at_work = self._grants.get(name)
+            paid = paid.plus((at_work.paid if at_work else account.paid)._replace(minutes=0))
+        return paid
 
     def _open_accounts(self) -> None:
         accounts = self._allocator.accounts
@@ -152,7 +172,7 @@ class Sweep:
         """Until the run ends, fails, or has used its grant."""
         run, account, number = self._runs[name], self._allocator.accounts[name], self._numbers[name]
         folder, standing, loss = RunFolder(self.folder.path / name), 0.0, 1.0
-        grants: list[Grant] = []
+        verdict = None
 
         def listen(event: Event) -> None:
             nonlocal standing, loss
@@ -169,8 +189,8 @@ class Sweep:
             sources = [*self._earlier, *swept_ledgers(self._options.output, folder.path)]
             dependencies = Dependencies(folder.path / LEDGER, run.identity.codes, sources)
             ledger = SharingLedger(folder.path / LEDGER, self._earlier, self._ledger)
-            grants.append(self._allocator.budget(name, self._own_caps[name], self._own.paid.minutes))
-            return SharingGateway(self._key_locks, self._fleet, ledger, grants[0], events, dependencies)
+            self._grants[name] = grant = self._allocator.budget(name, self._own_caps[name], self._own.paid.minutes)
+            return SharingGateway(self._key_locks, self._fleet, ledger, grant, events, dependencies)
 
         run.options = replace(run.options, progress=None, on_event=listen)
         async with self._parallel_runs:
@@ -178,7 +198,7 @@ class Sweep:
                 result = await run.execute(
                     SweepSlot(self._name, folder, self._fleet, open_gateway, self._allocator.parallel_runs)
                 )
-                account.state, news = "finished", result.verdict
+                account.state, news = "finished", (verdict := result.verdict)
             except PausedError:
                 account.state, news = "paused", f"waits for money, {100 * standing:+.1f} points on train"
             except Exception as error:
@@ -186,10 +206,14 @@ class Sweep:
                 account.error = str(error.args[0]) if isinstance(error, EvaltuneError) else repr(error)
                 news = f"{account.state}: {account.error}"
         self._read_ledger(name)
-        if account.state == "paused":
+        grant = self._grants.pop(name, None)
+        if grant and account.state == "paused":
             headroom = loss if run.project.search.goal == "quality" else 1 - standing
-            self._allocator.pause(name, grants[0], standing, headroom)
+            self._allocator.pause(name, grant, standing, headroom)
         self._save_accounts()
+        money = {"calls": int(account.paid.calls), "usd": account.paid.usd}
+        changed = SweepRunChanged(run_id=name, state=account.state, verdict=verdict, error=account.error, **money)
+        self._progress.events.emit(changed)
         self._progress.events.notice(f"{number:>3} {self._labels[number - 1]}: {news}", warning=bool(account.error))
 
     async def _final(self, events: Events) -> dict[str, Any]:
@@ -219,9 +243,8 @@ class Sweep:
             paid, minutes = allocator.paid.plus(final.budget.paid), final.budget.paid.minutes
         scores = {finalist.run_id: finalist.as_json() for finalist in finalists if finalist.scores}
         rows = []
-        for label, entry in zip(self._labels, self._entries, strict=True):
+        for names, entry in zip(self._cells, self._entries, strict=True):
             account = allocator.accounts.get(entry.run_id) or RunAccount(NOTHING, "failed", error=entry.error)
-            names = {"label": label, "run_id": entry.run_id, "agent": entry.agent, "values": entry.values}
             state = {"state": account.state, "error": account.error, "final": scores.get(entry.run_id)}
             money_used = {"calls": int(account.paid.calls), "usd": account.paid.usd}
             rows.append(names | state | money_used | run_row(summaries.get(entry.run_id), len(self._runs)))
