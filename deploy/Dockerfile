@@ -5,7 +5,7 @@ COPY . /source
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels /source
 
 FROM python:3.12-slim
-ARG EXTRAS=bedrock,google,mcp,parquet,postgres,text
+ARG EXTRAS=bedrock,google,mcp,parquet,postgres,s3,text
 # All nodes of a cluster need the same Ray. Keep rayVersion in kuberay/rayjob.yaml equal to it.
 ARG RAY=2.61.0
 # KubeRay's health probes call wget.
@@ -23,6 +23,7 @@ ENV RAY_USAGE_STATS_ENABLED=0 \
 # `ray job stop` kills a job after 3 s. This leaves time for a call of execution.llm_timeout (120 s) to be kept.
 ENV RAY_JOB_STOP_WAIT_TIME_S=150
 COPY --chmod=755 deploy/drain.py /usr/local/bin/evaltune-drain
+COPY --chmod=755 deploy/evaltune-job /usr/local/bin/evaltune-job
 
 USER 1000:1000
 WORKDIR /project

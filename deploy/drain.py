@@ -22,9 +22,10 @@ def running(name: str) -> list[psutil.Process]:
 
 
 def drain() -> None:
-    for driver in running("evaltune"):
+    # evaltune-job hears first, so that it does not take this for a stop that a user asked for.
+    for process in running("evaltune-job") + running("evaltune"):
         with suppress(psutil.Error):
-            driver.terminate()
+            process.terminate()
     # Workers end with their driver, which may be in another container. The container's grace period limits the wait.
     while running("evaltune") or running("ray::EvaltuneWorker"):
         time.sleep(0.2)

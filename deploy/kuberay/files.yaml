@@ -13,7 +13,7 @@ spec:
   terminationGracePeriodSeconds: 1
   containers:
     - name: files
-      image: evaltune:0.1.0
+      image: registry.example.com/router:1
       command: [sleep, infinity]
       securityContext:
         allowPrivilegeEscalation: false

@@ -1,19 +1,19 @@
-# One run on a Ray cluster of its own. Needs KubeRay 1.6 or later; docs/cluster.md has the steps.
+# One run on a Ray cluster of its own. Needs KubeRay 1.6 or later; docs/guides/run-on-a-cluster.md has the steps.
+# Change the two lines that are marked.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: evaltune
 spec:
   # A pod gets one worker for each of its CPUs, and the autoscaler adds pods until there are 8 workers.
-  entrypoint: evaltune run /data/project/agent.yaml --address auto --workers 8 -o /data/results
-  # A retry gets a new cluster and the same volume, so the run resumes.
+  entrypoint: evaltune-job run /project/agent.yaml --workers 8 -o s3://my-bucket/evaltune # CHANGE: your bucket
+  # A retry gets a new cluster, and resumes the run from the bucket.
   backoffLimit: 3
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions:
       mode: token
-    enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # the head runs the driver and no worker
@@ -29,7 +29,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           containers:
             - name: ray-head
-              image: &image evaltune:0.1.0
+              image: &image registry.example.com/router:1 # CHANGE: the image that holds your project
               env:
                 - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "150"}
               lifecycle: &drain
@@ -37,7 +37,7 @@ spec:
                   exec: {command: [evaltune-drain]}
               # Keys stay out of runtimeEnvYAML, which anyone with the cluster's token can read.
               envFrom: &settings
-                - secretRef: {name: evaltune} # model keys, EVALTUNE_STORAGE, OTEL_EXPORTER_OTLP_HEADERS
+                - secretRef: {name: evaltune} # keys of models and bucket, EVALTUNE_STORAGE, OTEL_EXPORTER_OTLP_HEADERS
                 - configMapRef: {name: evaltune, optional: true} # the other OTEL_* settings
               securityContext: &unprivileged
                 allowPrivilegeEscalation: false
@@ -45,12 +45,6 @@ spec:
               resources:
                 requests: {cpu: "2", memory: 4Gi}
                 limits: {cpu: "2", memory: 4Gi}
-              volumeMounts:
-                - {name: data, mountPath: /data}
-          volumes:
-            - name: data
-              persistentVolumeClaim:
-                claimName: evaltune
     workerGroupSpecs:
       - groupName: workers
         replicas: 1
@@ -70,3 +64,18 @@ spec:
                 resources:
                   requests: {cpu: "2", memory: 3Gi}
                   limits: {cpu: "2", memory: 3Gi}
+    enableInTreeAutoscaling: true
+    # KubeRay gives its autoscaler and its submitter no security context, so Pod Security `restricted` would refuse them.
+    autoscalerOptions:
+      securityContext: *unprivileged
+  submitterPodTemplate:
+    spec:
+      restartPolicy: Never
+      securityContext: *not-root
+      containers:
+        - name: ray-job-submitter
+          image: *image
+          securityContext: *unprivileged
+          resources:
+            requests: {cpu: 500m, memory: 256Mi}
+            limits: {cpu: "1", memory: 1Gi}

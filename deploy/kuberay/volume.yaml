@@ -1,4 +1,4 @@
-# Holds the project and its results, and outlives the job.
+# Holds the results where there is no bucket, and outlives the job. See volume-patch.yaml.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
+import pytest
 import yaml
 
 import evaltune
@@ -21,6 +23,7 @@ from tests.support.router import KEY
 from tests.support.server import ModelServer
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
+PATH = f"{Path(EVALTUNE).parent}:{os.environ['PATH']}"
 
 
 class Held:
@@ -88,10 +91,15 @@ def test_under_rays_default_grace_the_stop_and_the_resume_say_what_is_lost(serve
     assert any("16 calls were in flight" in event.data["message"] for event in events if event.name == "notice")
 
 
-def test_a_container_stops_its_driver_before_ray(server):
-    # As in a container, evaltune-drain sees no process but those of this test.
-    container = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    require(subprocess.run([*container, "true"]).returncode == 0, "needs process namespaces")
+@pytest.fixture
+def container():
+    """As in a container, evaltune-drain sees no process but those that this command starts."""
+    command = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    require(subprocess.run([*command, "true"]).returncode == 0, "needs process namespaces")
+    return command
+
+
+def test_a_container_stops_its_driver_before_ray(server, container):
     server.handler = held = Held()
     path = project(server.url, 20)
     # The shell stands for `ray start`: when it ends, so does all else.
@@ -106,3 +114,30 @@ def test_a_container_stops_its_driver_before_ray(server):
         finally:
             outer.kill()
     assert evaltune.evaluate(path, workers=0).calls == len(server.requests) == 20
+
+
+@pytest.mark.parametrize(("cause", "code"), [("eviction", 143), ("stop", 0)])
+def test_the_rayjob_asks_for_a_retry_after_an_eviction_but_not_after_a_stop(server, container, cause, code):
+    server.handler = held = Held()
+    path = project(server.url, 20)
+    job = [DEPLOY / "evaltune-job", "eval", path, "--workers", "0"]
+    pod = ["sh", "-c", '"$@" & read hook; eval "$hook"; wait $!', "sh", *job]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*container, *pod], env=os.environ | {"PATH": PATH}, **pipes) as outer:
+        try:
+            wait_until(lambda: server.in_flight == 16)
+            if cause == "eviction":
+                print(shlex.join([sys.executable, str(DEPLOY / "drain.py")]), file=outer.stdin)
+            else:
+                psutil.Process(outer.pid).children()[0].children()[0].children()[0].terminate()
+            outer.stdin.close()
+            assert any("Waiting for 16 calls" in line for line in outer.stderr)
+            held.release()
+            assert outer.wait(60) == code
+        finally:
+            outer.kill()
+    assert evaltune.evaluate(path, workers=0).calls == len(server.requests) == 20
+
+
+def test_the_rayjob_fails_on_bad_input():
+    assert subprocess.run([DEPLOY / "evaltune-job", "run", "missing.yaml"], env={"PATH": PATH}).returncode == 2
