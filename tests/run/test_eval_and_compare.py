@@ -189,3 +189,18 @@ def test_a_grader_that_always_raises_fails_eval_and_compare(count):
     with pytest.raises(EvaltuneError, match="strp"):
         evaltune.compare(answer, answer, **given)
     assert sum(calls) < 200
+
+
+@pytest.mark.parametrize(("reuse", "paid"), [(False, 2 * COUNT), (True, COUNT)])
+def test_compare_asks_the_base_again_beside_a_new_agent_unless_told_to_reuse(server, reuse, paid):
+    def with_prompt(name, text):
+        agent = router.agent(server.url, top={"instructions": {"inline": text}})
+        return router.write_project(Path(), agent, COUNT, f"{name}.yaml")
+
+    base = with_prompt("base", "Rule for billing.")
+    compare(base, with_prompt("first", "Rule for login."), reuse=reuse)
+    server.requests.clear()
+
+    compare(base, with_prompt("second", "Rule for sales."), reuse=reuse)
+
+    assert len(server.requests) == paid

@@ -49,13 +49,16 @@ def evaluate(agent: AnyAgent, **keywords: Unpack[AgentOptions]) -> Evaluation:
     return finish(evaluate_file(file, options))
 
 
-def compare(a: AnyAgent | RunResult, b: AnyAgent | RunResult, **keywords: Unpack[AgentOptions]) -> Comparison:
+def compare(
+    a: AnyAgent | RunResult, b: AnyAgent | RunResult, *, reuse: bool = False, **keywords: Unpack[AgentOptions]
+) -> Comparison:
     """Gives a paired verdict on B against A, over those of A's cases that neither was tuned on.
 
-    A run, as a result or as its folder, stands for its best.yaml.
+    A run, as a result or as its folder, stands for its best.yaml. With `reuse`, either agent's answers are taken from
+    earlier comparisons that had `reuse`, whatever it was compared with there.
     """
     (first, second), options = prepare([_best_of(a), _best_of(b)], keywords)
-    return finish(compare_files(first, second, options))
+    return finish(compare_files(first, second, options, reuse=reuse))
 
 
 def prepare_run(agent: Any, proposer: Mapping[str, Any] | AnyProposer | None, keywords: Mapping[str, Any]) -> Run:

@@ -96,7 +96,7 @@ class Comparison(Paid):
         return [*lines, cost_sentence(vars(self))]
 
 
-async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
+async def compare(a: AgentFile, b: AgentFile, options: Options, *, reuse: bool = False) -> Comparison:
     """A's file gives the metrics, the statistics, the caps and the cases, less those that either was tuned on."""
     first, second = (
         Project(a),
@@ -105,7 +105,8 @@ async def compare(a: AgentFile, b: AgentFile, options: Options) -> Comparison:
     require_independent(first.scorecard.metrics, second.file)
     check_inputs(second.file, first.suite.cases)
     agents = {ORIGINAL: first.agent_for(ORIGINAL), _SECOND: UnsharedAgent(second.agent_for(ORIGINAL))}
-    salt = digest(first.agent_parts(), second.agent_parts())
+    # Hosted models drift, so by default both answers of a pair are of the same time.
+    salt = "reused" if reuse else digest(first.agent_parts(), second.agent_parts())
     scoring = digest(first.scoring, second.agent_parts(), second.search.budget.model_dump(include={"prices"}))
     seen = tuned_on([first, second], first.suite.cases, options.output)
     cases, spec = _held_out(first, seen), first.search
