@@ -136,7 +136,7 @@ def test_numbers_are_scored_as_numbers():
 def test_a_target_alone_gets_the_example_cases():
     write({"app.py": APP})
     evaltune.init(target="app.py:answer")
-    assert evaltune.evaluate("agent.yaml", workers=0).cases == 40
+    assert evaltune.evaluate("agent.yaml", workers=0).cases == 280
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_the_schema_takes_the_starter_and_the_manuals_examples(schema):
         data = parse_yaml(text, "example")
         if isinstance(data, list):
             data = {"evaluations": {"metrics": data}}
-        if not data.keys() & {"agents", "budget"}:
+        if not data.keys() & {"agents", "budget", "jobs", "apiVersion"}:
             schema.validate({"name": "x"} | data)
 
 

@@ -21,8 +21,8 @@ response_format:
   type: string
   enum: [billing, technical, account, sales]
 
-# Replace these 40 model-written, model-labelled tickets with your own. So few are enough to try the
-# tool, but can prove only a very large gain; aim for 150 or more.
+# 280 model-written, model-labelled tickets. Some follow house rules that the prompt does not state, such as
+# "cancellations go to sales". Replace them with your own cases; aim for 150 or more.
 test_cases_file: cases.csv
 
 evaluations:
@@ -47,4 +47,4 @@ evaluations:
     # proposer: {provider: anthropic, name: claude-sonnet-5-6}
 
     # The run stops before it would pass either cap.
-    budget: {max_usd: 1.00, max_calls: 600}
+    budget: {max_usd: 1.00, max_calls: 1500}
