@@ -120,4 +120,4 @@ def _notes(probe: Probe, steps: Sequence[FoundStep], calls: int) -> Iterator[str
         yield printable(f"  {step.name}: {'; '.join(filter(None, facts))}")
     if left := calls - sum(len(step.calls) for step in steps):
         yield f"{counted(left, 'other call')} had no fixed text to tune."
-    yield "A step that none of these cases reached is missing. To tune it too, add it under `steps` and `axes`."
+    yield "If your program has a step that these cases did not reach, add it under `steps` and `axes` to tune it."
