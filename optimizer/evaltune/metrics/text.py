@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 
 from evaltune.errors import InputError
+from evaltune.extras import install_advice
 from evaltune.metrics.exact import ExactMetric
 from evaltune.metrics.metric import Attempt, Grade
 from evaltune.metrics.tokens import spaced, words
@@ -19,9 +20,7 @@ class TextMetric(ExactMetric):
         super().__init__(spec)
         if not find_spec(_PACKAGES[spec.metric]):
             raise InputError(
-                f"{catalog.file.source}: the metric {spec.metric} needs the 'text' extra. "
-                "In evaltune's folder, "
-                'run `uv sync --extra text` or `pip install ".[text]"`.'
+                f"{catalog.file.source}: the metric {spec.metric} needs the 'text' extra. {install_advice('text')}"
             )
         self._measure = _bleu if spec.metric == "bleu" else _rouge
 

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from evaltune.errors import InputError
+from evaltune.extras import install_advice
 from evaltune.spec.schema.model import ModelSpec
 
 
@@ -77,7 +78,4 @@ def check_extra(provider: str) -> None:
         return
     extra, module = needed
     if not (find_spec(module.partition(".")[0]) and find_spec(module)):
-        raise InputError(
-            f"`provider: {provider}` needs the '{extra}' extra. In evaltune's folder, "
-            f'run `uv sync --extra {extra}` or `pip install ".[{extra}]"`.'
-        )
+        raise InputError(f"`provider: {provider}` needs the '{extra}' extra. {install_advice(extra)}")

@@ -9,6 +9,7 @@ from typing import Any
 
 from evaltune.agents.tools.tool import Action, Output, ask
 from evaltune.errors import InputError
+from evaltune.extras import install_advice
 from evaltune.models.calls import Call, Caller, Connection, Service, UserCode, WorkerContext
 from evaltune.models.catalog import Catalog
 from evaltune.models.chat import ToolOffer
@@ -96,7 +97,4 @@ class McpTool:
 
 def _check_installed(where: str) -> None:
     if not find_spec("mcp"):
-        raise InputError(
-            f"{where}: MCP servers need the 'mcp' extra. In evaltune's folder, "
-            'run `uv sync --extra mcp` or `pip install ".[mcp]"`.'
-        )
+        raise InputError(f"{where}: MCP servers need the 'mcp' extra. {install_advice('mcp')}")

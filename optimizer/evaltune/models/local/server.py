@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from evaltune.errors import EvaltuneError, InputError
+from evaltune.extras import install_advice
 
 DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -29,10 +30,7 @@ class LocalServer:
 
 def check_installed() -> None:
     if not all(find_spec(module) for module in ("gguf", "huggingface_hub", "xllamacpp")):
-        raise InputError(
-            "Local models need the 'local' extra. In evaltune's folder, "
-            'run `uv sync --extra local` or `pip install ".[local]"`.'
-        )
+        raise InputError(f"Local models need the 'local' extra. {install_advice('local')}")
 
 
 def serve(name: str, *, notify: Callable[[str], None]) -> AbstractContextManager[LocalServer]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from evaltune.errors import InputError
+from evaltune.extras import install_advice
 from evaltune.spec.case_files.columns import Columns
 from evaltune.spec.case_files.rows import check_count
 from evaltune.spec.files import MB, read_bytes
@@ -19,10 +20,7 @@ _BATCH_ROWS = 128
 
 def parquet_rows(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
     if not find_spec("pyarrow"):
-        raise InputError(
-            f"{path}: Parquet needs the 'parquet' extra. "
-            'In evaltune\'s folder, run `uv sync --extra parquet` or `pip install ".[parquet]"`.'
-        )
+        raise InputError(f"{path}: Parquet needs the 'parquet' extra. {install_advice('parquet')}")
     import pyarrow
     import pyarrow.parquet
 
