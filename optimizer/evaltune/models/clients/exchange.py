@@ -4,9 +4,12 @@ Whatever those would retry, continue or fetch, no second request leaves. Whateve
 are kept.
 """
 
+import os
+import ssl
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -83,4 +86,10 @@ def http_client(sdk: ModuleType) -> Any:
             exchange.finish(response.status_code, response.headers, response.content)
             return response
 
-    return Client(timeout=None)
+    return Client(timeout=None, verify=_ssl_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")))
+
+
+@cache
+def _ssl_context(*_variables: str | None) -> ssl.SSLContext:
+    """One for each value of the variables that httpx reads, because loading the certificates takes about 40 ms."""
+    return httpx2.create_ssl_context()
