@@ -1,9 +1,11 @@
 import gc
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import fork_server
 from tests.support.router import router
 from tests.support.server import ModelServer
 
@@ -16,14 +18,32 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
-@pytest.fixture(autouse=True)
-def _own_folder_and_no_real_model(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith(_OUTSIDE_SETTINGS)]:
-        monkeypatch.delenv(name)
+        del os.environ[name]
     # A test that forgets its endpoint must not reach a provider.
-    monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:9")
-    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
+    os.environ |= {"ANTHROPIC_BASE_URL": "http://127.0.0.1:9", "OPENAI_BASE_URL": "http://127.0.0.1:9/v1"}
+    # The workers of xdist share their controller's server.
+    if not hasattr(config, "workerinput"):
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        os.environ[fork_server.ADDRESS] = stack.enter_context(fork_server.running())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make is no garbage, so the collector need not search it, now or later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture

@@ -1,22 +1,47 @@
 """Runs the installed `evaltune` command, and reads what it leaves."""
 
 import json
+import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+from tests.support import fork_server
+
 EVALTUNE = str(Path(sys.executable).with_name("evaltune"))
 
 
-def cli(*arguments, **options):
-    return subprocess.run([EVALTUNE, *map(str, arguments)], capture_output=True, text=True, **options)
+def _interpreter_settings(environment):
+    """The variables that Python reads only as it starts."""
+    return {name: value for name, value in environment.items() if name.startswith(("PYTHON", "LANG", "LC_", "TZ"))}
 
 
-def start(*arguments, **options):
-    """In a process group of its own, as a terminal would start it."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([EVALTUNE, *map(str, arguments)], start_new_session=True, **pipes | options)
+_USUAL_SETTINGS = _interpreter_settings(os.environ)
+
+
+def cli(*arguments, input=None, timeout=None, **options):
+    """Takes the options of `start`, and gives what `subprocess.run` would."""
+    with start(*arguments, **({} if input is None else {"stdin": subprocess.PIPE}) | options) as process:
+        try:
+            output, errors = process.communicate(input, timeout)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
+
+
+def start(*arguments, cold=False, **options):
+    """In a process group of its own, as a terminal would start it.
+
+    It is a fork of a process that has made its imports. Where the start is the point, `cold` gives a new
+    interpreter, with a hash seed and a command line of its own.
+    """
+    command = [EVALTUNE, *map(str, arguments)]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    settings = _interpreter_settings(options.get("env") or os.environ)
+    if cold or "preexec_fn" in options or settings != _USUAL_SETTINGS or fork_server.ADDRESS not in os.environ:
+        return subprocess.Popen(command, start_new_session=True, **options)
+    return fork_server.Forked(command, **options)
 
 
 def run_folders(output="results/optimizer"):
