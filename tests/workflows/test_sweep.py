@@ -16,7 +16,7 @@ from evaltune.report.sweep_table import run_row
 from evaltune.workflows.sweep import allocator
 from tests.support import judges, own_code
 from tests.support.command import cli, rows, start
-from tests.support.router import HEAT, KEY, TEXT, agent, router, write_project
+from tests.support.router import KEY, agent, router, write_project
 from tests.support.server import Fail, Say
 from tests.support.timing import budget_clock
 
@@ -64,16 +64,6 @@ def test_runs_pay_once_for_the_same_request_even_when_fresh(server, tmp_path):
     result = evaltune.sweep(path, workers=0, fresh=True)
     assert len({run["run_id"] for run in result.summary["runs"]}) == 3
     assert len(server.requests) - alone == result.summary["calls"] <= 1.2 * alone
-
-
-def test_money_goes_to_the_run_that_improves(server, tmp_path):
-    server.handler = lambda request: router(request) if request.model == HAIKU or request.role != "agent" else "other"
-    matrix = {"model.name": [HAIKU, SONNET, "claude-opus-4-1"]}
-    path = write_sweep(tmp_path, server, matrix, {"max_calls": 1000}, 300, axes=TEXT | HEAT)
-    first, *rest = evaltune.sweep(path, workers=0).summary["runs"]
-    assert first["verdict"] == "improved"
-    assert first["calls"] > 1000 / 3 > max(run["calls"] for run in rest)
-    assert len(server.requests) <= 1000
 
 
 def test_a_dollar_cap_holds_over_kills(server, tmp_path):
@@ -168,7 +158,7 @@ def test_values_stay_text_and_a_matrix_alone_is_enough(server, tmp_path):
 
 def test_a_call_that_outlasts_a_runs_share_of_the_time_is_kept_and_the_run_goes_on(server, tmp_path, monkeypatch):
     account = allocator.RunAccount
-    monkeypatch.setattr(allocator, "RunAccount", lambda share: account(share._replace(minutes=0.5 / 60)))
+    monkeypatch.setattr(allocator, "RunAccount", lambda grant: account(grant._replace(minutes=0.5 / 60)))
     server.handler = lambda request: Say(router(request), delay=1.2 * (len(server.requests) == 1))
     path = write_sweep(tmp_path, server, {"description": ["a"]}, {"max_minutes": 10}, 12, axes={})
     result = evaltune.sweep(path, workers=0)

@@ -117,6 +117,10 @@ class Budget:
     def affords(self, amount: Spend) -> bool:
         return not _first_short(self._spendable, amount)
 
+    def needs_leaner(self, worst: Spend) -> bool:
+        """Whether a call should ask for a shorter answer, so that its worst case fits."""
+        return not self.affords(worst)
+
     def require(self, amount: Spend) -> None:
         """Raises unless `amount` can be spent without touching what is set aside."""
         if cap := _first_short(self.left.plus(self.set_aside, -1), amount):

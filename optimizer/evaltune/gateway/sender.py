@@ -125,7 +125,7 @@ class Sender:
     async def _send_billed(self, pending: PendingCall, breaker: CircuitBreaker, urgent: bool) -> CallAttempt:
         service, accounts = pending.call.service, self._accounts
         worst = service.worst_case(pending.call.payload)
-        while (leaner := pending.call.leaner) and not accounts.budget.affords(Spend.of(worst)):
+        while (leaner := pending.call.leaner) and accounts.budget.needs_leaner(Spend.of(worst)):
             # The key stays, so a resume or a run with a higher cap finds this answer.
             pending.call = replace(pending.call, payload=leaner[0], leaner=leaner[1:])
             worst = service.worst_case(leaner[0])

@@ -137,9 +137,7 @@ class Run:
             if not slot:
                 self.allotment.explain(events)
             try:
-                await self._search(
-                    folder, gateway, stack.enter_context(ExitStack()), slot.runs_at_a_time if slot else 1
-                )
+                await self._search(folder, gateway, stack.enter_context(ExitStack()), slot)
             except PausedError:
                 # Answers on their way are paid for, however long they take.
                 await gateway.settled()
@@ -148,7 +146,8 @@ class Run:
     def _files(self, folder: RunFolder) -> RunFiles:
         return RunFiles(folder, self.project, self._matrix)
 
-    async def _search(self, folder: RunFolder, gateway: Gateway, resources: ExitStack, sharing: int) -> None:
+    async def _search(self, folder: RunFolder, gateway: Gateway, resources: ExitStack, slot: SweepSlot | None) -> None:
+        planner, sharing = (slot.planner, slot.runs_at_a_time) if slot else (BudgetPlanner, 1)
         project, spec, splits = self.project, self.project.search, self.splits
         proposers = Proposers(project, folder.path, gateway, resources)
         if proposers.storage:
@@ -167,7 +166,7 @@ class Run:
             loss=project.scorecard.loss,
             min_delta=await judging.start(),
             rollouts=tally,
-            planner=BudgetPlanner(
+            planner=planner(
                 gateway.budget, gateway.ledger, splits, spec, in_flight, self.identity.fingerprint, sharing
             ),
             ledger=gateway.ledger,

@@ -20,6 +20,7 @@ from evaltune.run.caps import Allotment, History, Request, is_finished
 from evaltune.run.listeners import listeners
 from evaltune.run.options import Options
 from evaltune.run.project import Project
+from evaltune.search.planner import BudgetPlanner
 from evaltune.spec.identity import digest
 from evaltune.user_code.dependencies import DEPENDENCIES, Dependencies, changed_since
 from evaltune.user_code.fingerprints import Code, codes_of
@@ -41,6 +42,7 @@ class SweepSlot:
     fleet: Fleet
     gateway: Callable[[Events], Gateway]
     runs_at_a_time: int
+    planner: type[BudgetPlanner]
 
 
 @asynccontextmanager

@@ -1,73 +1,29 @@
 """Divides a sweep's cap among its runs, round after round.
 
-Each run works under a grant, which is a cap like any other, and the grants never add up to more than
-the sweep has left. A run pauses where its grant ends. Replay is free, so it can then go on with more,
-or be closed with just what its verdict needs.
+Each run works under a grant, and the grants never add up to more than the sweep has left. A run starts with part of
+an even share. Each round adds to the grants of the runs that gain most. A run that gets no more is closed: it ends its
+search, and has its gate and test with the money that it has set aside.
 """
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import reduce
 from typing import Any, Literal
 
-from evaltune.gateway.budget import NOTHING, Budget, CapReachedError, Nesting, Spend
-from evaltune.run.session import PausedError
+from evaltune.gateway.budget import NOTHING, Budget, Spend
+from evaltune.spec.schema.search import SearchSpec
+from evaltune.workflows.sweep.grant import Grant, Terms
+from evaltune.workflows.sweep.priority import TrainRecord
 
 # Of the sweep's caps and of each run's own. The rest is for comparing the runs at the end.
 RUNS_SHARE = 0.95
 # The final needs a few calls' time however short the sweep is: this many minutes, or this share of them all.
 _FINAL_MINUTES, _MOST_FINAL_SHARE = 0.5, 0.3
-_SMALLEST_SLICE = 0.25
-_FUNDED_IN_A_ROUND = 0.5
-# What the last round counts for, in the next.
-_MEMORY = 0.7
-# A few trials say little, so a run's pace is pulled toward that of all, as if by this many even shares.
-_OTHERS_WEIGHT = 0.3
-
-
-class Grant(Budget):
-    def __init__(
-        self, caps: Mapping[str, float], paid: Spend, keep: Spend, pausing: Iterable[str], overtime: float
-    ) -> None:
-        """The search leaves `keep` untouched. The caps named in `pausing` may yet be raised.
-
-        Calls under way may take `overtime` minutes more, because only the sweep's time is a true limit.
-        """
-        self._keep, self._pausing, self._overtime = keep, set(pausing), overtime
-        self.for_verdict = self.wanted = NOTHING
-        super().__init__(caps, paid)
-
-    @property
-    def set_aside(self) -> Spend:
-        return self.for_verdict.at_least(self._keep) if any(self.for_verdict) else NOTHING
-
-    @set_aside.setter
-    def set_aside(self, amount: Spend) -> None:
-        if any(self.for_verdict) and not any(amount):
-            # The gate has begun, and it is what the money was kept for.
-            self._keep = NOTHING
-        self.for_verdict = amount
-
-    @property
-    def minutes_left(self) -> float:
-        return super().minutes_left + self._overtime
-
-    def require(self, amount: Spend) -> None:
-        try:
-            super().require(amount)
-        except CapReachedError as reached:
-            raise self._or_pause(reached, amount) from None
-
-    async def reserve(self, worst: Spend, *, at_risk: bool = False, nesting: Nesting = None) -> None:
-        try:
-            await super().reserve(worst, at_risk=at_risk, nesting=nesting)
-        except CapReachedError as reached:
-            raise self._or_pause(reached, worst) from None
-
-    def _or_pause(self, reached: CapReachedError, wanted: Spend) -> Exception:
-        self.wanted = self.wanted.at_least(wanted)
-        return PausedError() if reached.cap in self._pausing else reached
+# In even shares: a run's first grant, the least addition that is worth a replay, and the least for a dear verdict.
+_FIRST_GRANT, _LEAST_ADDITION, _LEAST_TOP_UP = 0.6, 0.1, 0.25
+# A round hands out this part of the free money, and at least the least addition for each run.
+_PART_OF_A_ROUND = 1 / 3
 
 
 @dataclass
@@ -78,24 +34,26 @@ class RunAccount:
     grant: Spend
     # `stopped` is a failure that the same command tries again.
     state: Literal["due", "paused", "finished", "stopped", "failed"] = "due"
-    last_grant: bool = False
     error: str | None = None
-    verdict: Spend = NOTHING
-    wanted: Spend = NOTHING
+    # For a gate and test that cost more than was planned. Unlike the grant, it does not make them larger.
+    top_up: Spend = NOTHING
+    is_closing: bool = False
+    last_grant: bool = False
     # At the last pause.
-    standing: float = 0.0
-    headroom: float = 1.0
-    shares_used: float = 0.0
-    recent_gain: float = 0.0
-    recent_cost: float = 0.0
+    is_searching: bool = True
+    short_of: str | None = None
+    verdict_minutes: float = 0.0
+    train: TrainRecord = field(default_factory=TrainRecord)
     # From the run's ledger, in every unit.
     paid: Spend = NOTHING
     reused: Spend = NOTHING
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "RunAccount":
-        fields: dict[str, Any] = {key: Spend(*v) if isinstance(v, list) else v for key, v in data.items()}
-        return cls(**fields)
+        """Older releases stored other fields."""
+        known = {each.name: data[each.name] for each in fields(cls) if each.name in data}
+        known |= {key: Spend(*value) for key, value in known.items() if isinstance(value, list)}
+        return cls(**known | {"train": TrainRecord(**data.get("train", {}))})
 
     def as_json(self) -> dict[str, Any]:
         return {key: list(value) if isinstance(value, Spend) else value for key, value in vars(self).items()}
@@ -104,27 +62,23 @@ class RunAccount:
     def used(self) -> Spend:
         return self.paid.plus(self.reused)
 
-    def expected_gain(self, usual_pace: float) -> float:
-        """What an even share is expected to gain: the headroom, times the pace at which that has shrunk."""
-        pace = (self.recent_gain + _OTHERS_WEIGHT * usual_pace) / (self.recent_cost + _OTHERS_WEIGHT)
-        return self.headroom * pace
-
 
 class BudgetAllocator:
-    def __init__(self, caps: Mapping[str, float], run_ids: list[str], parallel_runs: int, carried: Spend) -> None:
-        """`parallel_runs` runs work at a time, so each minute of the sweep is worth that many of a run's.
-
-        `carried` is what earlier sweeps have spent under the same cap.
-        """
+    def __init__(
+        self, caps: Mapping[str, float], searches: Mapping[str, SearchSpec], parallel_runs: int, carried: Spend
+    ) -> None:
+        """`searches` are by run id. `carried` is what earlier sweeps have spent under the same cap."""
         self.carried = carried
-        self.caps, self.parallel_runs = caps, min(parallel_runs, len(run_ids))
+        self.caps, self.parallel_runs = caps, min(parallel_runs, len(searches))
         self._whole = Spend(*(caps.get(f"max_{unit}", 0) for unit in Spend._fields))
         minutes = self._whole.minutes
         self._deadline = min(RUNS_SHARE * minutes, minutes - min(_FINAL_MINUTES, _MOST_FINAL_SHARE * minutes))
-        for_runs = self._whole.times(RUNS_SHARE)._replace(minutes=self._deadline * self.parallel_runs)
-        self.share = for_runs.times(1 / len(run_ids))
-        # Each gets its whole share first: a few trials cannot tell a slow starter from a run with no hope.
-        self.accounts = {name: RunAccount(self.share) for name in run_ids}
+        # Money can move from run to run. Time is divided anew in each round, because the runs spend it side by side.
+        self._money = _money(self._whole).times(RUNS_SHARE / len(searches))
+        self.share = self._money._replace(minutes=self._each(self._deadline, len(searches)))
+        self.accounts = {
+            name: RunAccount(self.share.plus(self._money, _first_grant(spec) - 1)) for name, spec in searches.items()
+        }
 
     def as_caps(self, amount: Spend) -> dict[str, float]:
         return {f"max_{unit}": value for unit, value in amount._asdict().items() if f"max_{unit}" in self.caps}
@@ -137,17 +91,21 @@ class BudgetAllocator:
         return _sum(account.paid for account in self.accounts.values())
 
     def owed(self, *states: str) -> Spend:
-        """What is granted to these runs, and not yet used."""
-        return _sum(self._unused(self.accounts[name]) for name in self.named(*states))
+        """The money that is granted to these runs, and not yet used."""
+        return _sum(map(self._unused, self._in_state(*states)))
 
     def next_round(self, own: Spend) -> list[str]:
         """The runs to work on now. `own` is what the sweep itself has spent, and how long it has taken."""
-        left = self._left(own)
         if not self.named("due"):
-            self._allocate(left.plus(self.owed("paused", "stopped"), -1).at_least(NOTHING))
+            if short := [account for account in self._in_state("paused") if not account.is_searching]:
+                self._top_up(short, own)
+            else:
+                self._allocate(own)
+            self._divide_time(own)
         # After a cap was lowered, the grants that stand may be more than there is.
-        owed = self.owed("due")
-        for account in (self.accounts[name] for name in self.named("due")):
+        due, owed = self._in_state("due"), self.owed("due")
+        left = self._left(own, 1.0 if any(account.last_grant for account in due) else RUNS_SHARE)
+        for account in due:
             excess = (
                 unused * max(0.0, 1 - have / need) if need else 0.0
                 for unused, have, need in zip(self._unused(account), left, owed, strict=True)
@@ -159,58 +117,130 @@ class BudgetAllocator:
         """`minutes` is how long the sweep has taken."""
         account = self.accounts[name]
         deadline = account.paid.minutes + self._deadline - minutes
-        granted = self.as_caps(account.grant._replace(minutes=min(account.grant.minutes, deadline)))
-        caps = {key: RUNS_SHARE * cap for key, cap in own_caps.items()}
-        binding = {key for key, cap in granted.items() if cap < caps.get(key, math.inf)}
-        latest = min(deadline, caps.get("max_minutes", math.inf))
+        grant = account.grant._replace(minutes=min(account.grant.minutes, deadline))
+        granted = self.as_caps(grant.plus(account.top_up))
+        own = {key: RUNS_SHARE * cap for key, cap in own_caps.items()}
+        binding = {key for key, cap in granted.items() if cap < own.get(key, math.inf)}
+        latest = min(deadline, own.get("max_minutes", math.inf))
         overtime = latest - granted["max_minutes"] if "max_minutes" in binding else 0.0
-        caps |= {key: granted[key] for key in binding}
+        caps = own | {key: granted[key] for key in binding}
         caps = {key: cap - getattr(account.reused, key.removeprefix("max_")) for key, cap in caps.items()}
-        keep = Spend(*(kept * (f"max_{unit}" in binding) for unit, kept in account.verdict._asdict().items()))
-        return Grant(caps, account.paid, keep, () if account.last_grant else binding, overtime)
 
-    def pause(self, name: str, budget: Grant, standing: float, headroom: float) -> None:
-        """`standing` is what the race believes that the lead has gained, and `headroom` what is left."""
+        def within_own(amount: Spend) -> Spend:
+            return Spend(*map(min, Budget(self.as_caps(amount)).caps, Budget(own).caps))
+
+        raisable = set() if account.last_grant else binding
+        terms = Terms(
+            granted=within_own(account.grant._replace(minutes=self.share.minutes)),
+            even_share=within_own(self.share),
+            pauses_search=() if account.is_closing else raisable,
+            pauses_verdict=raisable if overtime else raisable - {"max_minutes"},
+            is_closing=account.is_closing,
+            verdict_minutes=account.verdict_minutes,
+            overtime=overtime,
+        )
+        return Grant(caps, account.paid, terms)
+
+    def pause(self, name: str, grant: Grant, train: TrainRecord) -> None:
         account = self.accounts[name]
-        account.state = "paused"
-        account.verdict = account.verdict.at_least(self._capped(budget.for_verdict))
-        account.wanted = self._capped(budget.wanted)
-        account.grant = self._capped(account.used.plus(budget.held)).plus(account.verdict)
-        shares = max(used / share for used, share in zip(account.used, self.share, strict=True) if share)
-        gain = max(0.0, standing - account.standing)
-        account.recent_gain = _MEMORY * account.recent_gain + (gain and gain / (gain + headroom))
-        account.recent_cost = _MEMORY * account.recent_cost + shares - account.shares_used
-        account.standing, account.headroom, account.shares_used = standing, headroom, shares
+        account.state, account.train = "paused", train
+        account.is_searching, account.short_of = grant.is_searching, grant.short_of
+        account.verdict_minutes = max(account.verdict_minutes, self._capped(grant.set_aside).minutes)
+        # A dearer lead makes the gate and the test dearer.
+        needed = _money(self._capped(account.used.plus(grant.held).plus(grant.set_aside)))
+        account.top_up = needed.plus(account.grant, -1).at_least(NOTHING)
 
-    def _allocate(self, pool: Spend) -> None:
-        waiting = [self.accounts[name] for name in self.named("paused")]
-        usual = sum(a.recent_gain for a in waiting) / (sum(a.recent_cost for a in waiting) or 1)
-        waiting.sort(key=lambda account: (-account.expected_gain(usual), account.shares_used))
-        if len(waiting) == 1:
-            waiting[0].grant = waiting[0].grant.plus(pool)
-        else:
-            favoured = waiting[: math.ceil(len(waiting) * _FUNDED_IN_A_ROUND)]
-            even = pool.times(_SMALLEST_SLICE / max(1, len(favoured)))
-            for account in favoured:
-                more = self.share.times(_SMALLEST_SLICE).at_least(even).at_least(account.wanted.times(2))
-                if pool.holds(more) >= 1:
-                    account.grant, account.state = account.grant.plus(more), "due"
-                    pool = pool.plus(more, -1)
-        if not self.named("due"):
-            # A run that has found nothing needs no verdict, so closing the weaker half frees money.
-            for account in waiting[len(waiting) // 2 :]:
-                account.state, account.last_grant = "due", True
+    def _top_up(self, short: Sequence[RunAccount], own: Spend) -> None:
+        """A gate and a test come before more search, and before the final. What they do not use comes back."""
+        free = self._free(own, 1.0)
+        # If there is little, they take turns with it.
+        first = short[: max(1, int(min(len(short), free.holds(self._money) / _LEAST_TOP_UP)))]
+        each = Spend(*map(min, self._money, free.times(1 / len(first))))
+        for account in first:
+            account.top_up, account.state, account.last_grant = account.top_up.plus(each), "due", True
 
-    def _left(self, own: Spend) -> Spend:
-        for_runs = Spend(*map(min, self._whole.times(RUNS_SHARE), self._whole.plus(own, -1)))
-        minutes = (self._deadline - own.minutes) * self.parallel_runs
-        return self._capped(for_runs.plus(self.paid.plus(self.carried), -1)._replace(minutes=minutes)).at_least(NOTHING)
+    def _allocate(self, own: Spend) -> None:
+        waiting = self._in_state("paused")
+        free = self._free(own, RUNS_SHARE).holds(self._money) if any(self._money) else 0.0
+        # Nothing speaks against a run that was stopped, or that could not yet pay for a trial.
+        for account in self._in_state("stopped") + [account for account in waiting if not account.train.trials]:
+            if (missing := min(free, 1 - self._shares(account))) > 1e-9:
+                self._add(account, missing)
+                free -= missing
+        spare_time = self._each(self._deadline - own.minutes - self._verdict_minutes(waiting), len(waiting))
+        out_of_time = self._deadline > 0 and spare_time < _LEAST_ADDITION * self.share.minutes
+        amount = max(_PART_OF_A_ROUND * free, _LEAST_ADDITION * len(self.accounts))
+        is_last = free < 1.5 * amount
+        for account, more in self._additions(waiting, free if is_last else amount):
+            self._add(account, more)
+        for account in waiting:
+            if account.short_of == "max_minutes":
+                account.state = "due"
+            if out_of_time or (is_last and account.state == "paused"):
+                account.state, account.is_closing = "due", True
+
+    def _additions(self, waiting: Sequence[RunAccount], amount: float) -> list[tuple[RunAccount, float]]:
+        """In even shares. They bring the grants into proportion with the weights, as far as `amount` goes."""
+        rivals = [(each, self._shares(each), each.train.weight(self._shares(each))) for each in waiting]
+        while rivals:
+            level = (amount + sum(shares for _, shares, _ in rivals)) / sum(weight for *_, weight in rivals)
+            more = [level * weight - shares for _, shares, weight in rivals]
+            if min(more) >= _LEAST_ADDITION - 1e-9:
+                return [(account, each) for (account, *_), each in zip(rivals, more, strict=True)]
+            del rivals[more.index(min(more))]
+        return []
+
+    def _add(self, account: RunAccount, shares: float) -> None:
+        account.grant = account.grant.plus(self._money, shares)
+        if account.state == "paused":
+            account.state = "due"
+
+    def _divide_time(self, own: Spend) -> None:
+        due = self._in_state("due")
+        minutes = self._deadline - own.minutes - self._verdict_minutes(self._in_state("paused"))
+        for account in due:
+            account.grant = self._capped(
+                account.grant._replace(minutes=account.used.minutes + self._each(minutes, len(due)))
+            )
+
+    def _verdict_minutes(self, accounts: Sequence[RunAccount]) -> float:
+        """How long the sweep needs for the gates and tests of these runs."""
+        minutes = [account.verdict_minutes for account in accounts]
+        return max([sum(minutes) / self.parallel_runs, *minutes])
+
+    def _each(self, minutes: float, runs: int) -> float:
+        """A run's part of `minutes`, when `runs` take turns."""
+        return max(0.0, minutes) / max(1, math.ceil(runs / self.parallel_runs))
+
+    def _shares(self, account: RunAccount) -> float:
+        return account.grant.holds(self._money) if any(self._money) else 0.0
+
+    def _free(self, own: Spend, part: float) -> Spend:
+        return self._left(own, part).plus(self.owed("paused", "stopped"), -1).at_least(NOTHING)
+
+    def _left(self, own: Spend, part: float) -> Spend:
+        """The money that the runs have left, if `part` of the caps is theirs."""
+        for_runs = Spend(*map(min, self._whole.times(part), self._whole.plus(own, -1)))
+        return _money(self._capped(for_runs.plus(self.paid.plus(self.carried), -1))).at_least(NOTHING)
 
     def _unused(self, account: RunAccount) -> Spend:
-        return account.grant.plus(self._capped(account.used), -1).at_least(NOTHING)
+        return _money(account.grant.plus(account.top_up).plus(self._capped(account.used), -1)).at_least(NOTHING)
+
+    def _in_state(self, *states: str) -> list[RunAccount]:
+        return [self.accounts[name] for name in self.named(*states)]
 
     def _capped(self, amount: Spend) -> Spend:
         return Spend(*(value if whole else 0 for value, whole in zip(amount, self._whole, strict=True)))
+
+
+def _first_grant(spec: SearchSpec) -> float:
+    """These other searches show nothing early, or need their whole gate for anything to ship."""
+    is_gradual = spec.goal == "quality" and spec.acceptance.rule == "proven"
+    return _FIRST_GRANT if is_gradual and not (spec.candidates or spec.looks_after_phases) else 1.0
+
+
+def _money(amount: Spend) -> Spend:
+    return amount._replace(minutes=0)
 
 
 def _sum(amounts: Iterable[Spend]) -> Spend:

@@ -20,10 +20,10 @@ from evaltune.spec.cases import Case
 from evaltune.spec.identity import digest
 from evaltune.spec.splits import distinct, suite_hash
 from evaltune.tasks import together
+from evaltune.workflows.sweep.grant import with_margin
 
 # The first cases show what one costs, and the sample then grows while the money lasts.
 _FIRST_CASES, _GROWTH, _MOST_CASES = 2, 4, 1000
-_PRICE_MARGIN = Spend(calls=1.0, tokens=1.1, usd=1.1)
 _CHALLENGER = Candidate({"side": "challenger"})
 
 
@@ -55,8 +55,7 @@ class Finalist:
 
     @property
     def price(self) -> Spend:
-        each = self.spent.times(1 / len(self.scores))
-        return Spend(*(amount * margin for amount, margin in zip(each, _PRICE_MARGIN, strict=True)))
+        return with_margin(self.spent.times(1 / len(self.scores)))
 
     def as_json(self) -> dict[str, Any]:
         loss, count = self.run.project.scorecard.loss, len(self.scores)

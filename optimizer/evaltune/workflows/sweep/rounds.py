@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from evaltune.errors import EvaltuneError, InputError, RunStoppedError, counted
-from evaltune.events import BaselineCompleted, Event, Events, SweepCompleted, SweepRunChanged, TrialCompleted
+from evaltune.events import Event, Events, SweepCompleted, SweepRunChanged
 from evaltune.gateway.budget import NOTHING, Budget, Spend
 from evaltune.gateway.fleet import Fleet
 from evaltune.gateway.gateway import Gateway
@@ -40,9 +40,11 @@ from evaltune.spec.identity import digest
 from evaltune.spec.stored import FORMAT
 from evaltune.tasks import together
 from evaltune.user_code.dependencies import Dependencies
-from evaltune.workflows.sweep.allocator import RUNS_SHARE, BudgetAllocator, Grant, RunAccount
+from evaltune.workflows.sweep.allocator import RUNS_SHARE, BudgetAllocator, RunAccount
 from evaltune.workflows.sweep.final import Finalist, pick, rivals, score_finalists
+from evaltune.workflows.sweep.grant import Grant, SweepPlanner
 from evaltune.workflows.sweep.matrix import MatrixEntry, read_sweep
+from evaltune.workflows.sweep.priority import TrainRecord
 from evaltune.workflows.sweep.sharing import KeyLocks, SharingGateway, SharingLedger
 
 # A run with a small budget keeps a few more calls than this in flight, on average.
@@ -75,7 +77,8 @@ class Sweep:
         self._own_caps = {entry.run_id: entry.caps for entry in entries}
         at_a_time = _runs_at_a_time(next(iter(self._runs.values())).project.spec.execution.parallel_test_cases)
         self._parallel_runs, self._key_locks = asyncio.Semaphore(at_a_time), KeyLocks()
-        self._allocator = BudgetAllocator(self._caps, list(self._runs), at_a_time, allotment.carried)
+        searches = {name: run.project.search for name, run in self._runs.items()}
+        self._allocator = BudgetAllocator(self._caps, searches, at_a_time, allotment.carried)
         self.folder = allotment.folder
         # When it finished, if it was only read back.
         self.stored_at: datetime | None = None
@@ -171,18 +174,11 @@ class Sweep:
     async def _continue_run(self, name: str) -> None:
         """Until the run ends, fails, or has used its grant."""
         run, account, number = self._runs[name], self._allocator.accounts[name], self._numbers[name]
-        folder, standing, loss = RunFolder(self.folder.path / name), 0.0, 1.0
+        folder, train = RunFolder(self.folder.path / name), TrainRecord(run.project.search.goal)
         verdict = None
 
         def listen(event: Event) -> None:
-            nonlocal standing, loss
-            match event:
-                case BaselineCompleted():
-                    loss = event.loss
-                case TrialCompleted():
-                    loss = event.best_loss
-                    if event.accepted and event.standing is not None:
-                        standing = event.standing
+            train(event)
             self._progress.forward(name, event)
 
         def open_gateway(events: Events) -> Gateway:
@@ -196,11 +192,13 @@ class Sweep:
         async with self._parallel_runs:
             try:
                 result = await run.execute(
-                    SweepSlot(self._name, folder, self._fleet, open_gateway, self._allocator.parallel_runs)
+                    SweepSlot(
+                        self._name, folder, self._fleet, open_gateway, self._allocator.parallel_runs, SweepPlanner
+                    )
                 )
                 account.state, news = "finished", (verdict := result.verdict)
             except PausedError:
-                account.state, news = "paused", f"waits for money, {100 * standing:+.1f} points on train"
+                account.state, news = "paused", f"waits for money, {100 * train.standing:+.1f} points on train"
             except Exception as error:
                 account.state = "failed" if isinstance(error, InputError) else "stopped"
                 account.error = str(error.args[0]) if isinstance(error, EvaltuneError) else repr(error)
@@ -208,8 +206,7 @@ class Sweep:
         self._read_ledger(name)
         grant = self._grants.pop(name, None)
         if grant and account.state == "paused":
-            headroom = loss if run.project.search.goal == "quality" else 1 - standing
-            self._allocator.pause(name, grant, standing, headroom)
+            self._allocator.pause(name, grant, train)
         self._save_accounts()
         money = {"calls": int(account.paid.calls), "usd": account.paid.usd}
         changed = SweepRunChanged(run_id=name, state=account.state, verdict=verdict, error=account.error, **money)

@@ -14,7 +14,7 @@ from evaltune.gateway.pending import PendingCall
 from evaltune.models.calls import Reply
 from evaltune.search.gate import HELD_OUT
 from evaltune.user_code.dependencies import Dependencies
-from evaltune.workflows.sweep.allocator import Grant
+from evaltune.workflows.sweep.grant import Grant
 
 
 class SharingLedger(Ledger):
