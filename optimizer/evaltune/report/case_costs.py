@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from evaltune.errors import counted
-from evaltune.report.wording import dollars, duration, ratio_words
+from evaltune.report.wording import OTHER_STEPS, dollars, duration, ratio_words
 
 Figures = Mapping[str, Any]
 
@@ -20,7 +20,9 @@ def compared_cost_lines(usd: Figures, latency: Figures, per_case: Figures) -> It
         ratio = ratio_words(usd["a"], usd["b"]) if usd["a"] and usd["b"] else "against"
         yield f"With B, a case costs {dollars(usd['b'])}, {ratio} A's {dollars(usd['a'])}: {_change(usd, dollars)}."
     steps = a.get("steps", {}), b.get("steps", {})
-    for name in steps[0] | steps[1]:
+    names = steps[0] | steps[1]
+    # A program with no named step would only repeat its total.
+    for name in names if names.keys() != {OTHER_STEPS} else ():
         before, after = (_price(side[name]["usd"]) if name in side else "not called" for side in steps)
         yield f"  {name}: {before} to {after}"
     # A ratio to next to nothing, or of a change within the noise, is the clock's.
