@@ -73,16 +73,17 @@ def evaluate(flags: Flags, agent: Agent = Path("agent.yaml"), json: Json = False
 @with_flags(shared)
 def compare(
     flags: Flags,
-    a: Annotated[Path, typer.Argument(help=_SIDE_HELP)],
-    b: Annotated[Path, typer.Argument(help=_SIDE_HELP)],
+    a: Annotated[Path, typer.Argument(metavar="A", help=_SIDE_HELP)],
+    b: Annotated[Path, typer.Argument(metavar="B", help=_SIDE_HELP)],
     require: Annotated[Literal["better", "same"] | None, typer.Option(help="Exit 3 unless B is at least this.")] = None,
+    reuse: Annotated[bool, typer.Option("--reuse", help="Share answers among comparisons with this flag.")] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the result for a pull request.")] = False,
     json: Json = False,
 ) -> None:
     """Test agent B against agent A, on those of A's cases that neither was tuned on. Exits 3 if B is worse."""
     if markdown and json:
         raise InputError("--markdown and --json both print the result. Give one: report.md is written either way.")
-    result = evaltune.compare(a, b, **flags)
+    result = evaltune.compare(a, b, reuse=reuse, **flags)
     show(result.markdown if markdown else result, flags, json=json)
     if result.verdict == "worse" or (require and result.verdict not in ("better", require)):
         raise typer.Exit(RED_VERDICT)
