@@ -12,7 +12,6 @@ from evaltune.gateway.ledger import LEDGER, Ledger
 from tests.support.router import FIRST_DRAFT, HEAT, TEXT, router
 from tests.workflows.test_sweep import HAIKU, SONNET, write_sweep
 
-
 # An answer then costs enough that a share pays for a proposer's worst case.
 LONG = {"instructions": {"inline": FIRST_DRAFT.ljust(1200, ".")}}
 
