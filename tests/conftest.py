@@ -1,5 +1,6 @@
 import gc
 import os
+import shlex
 from contextlib import ExitStack
 
 import pytest
@@ -28,6 +29,12 @@ def pytest_configure(config):
         stack = ExitStack()
         config.add_cleanup(stack.close)
         os.environ[fork_server.ADDRESS] = stack.enter_context(fork_server.running())
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    for spec in specs:
+        spec.python = shlex.join(fork_server.client())
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,7 +1,6 @@
-"""Runs `evaltune` commands in forks of one process that has imported the SDKs, which saves each about 3 s.
+"""Runs `evaltune` commands and xdist's workers as forks of one process that has imported the SDKs.
 
-A test starts a small client in place of the command. The fork takes over the client's standard streams, arguments,
-environment and folder. The client ends as the fork does, and if the client is killed, so is the fork.
+That saves each command about 3 s, and each worker 6 s. `fork_client.py` is started in their place.
 """
 
 import atexit
@@ -28,21 +27,23 @@ _PRELOADED = (
     "evaltune_cluster.actor_pool",
     "ray",
 )
-_CLIENT = """
-import marshal, os, signal, socket, sys
+_PRELOADED_FOR_WORKERS = (
+    "boto3",
+    "google.genai",
+    "hypothesis.strategies",
+    "openpyxl",
+    "pandas",
+    "pypdf",
+    "pytest",
+    "scipy.stats",
+    "sqlalchemy.orm",
+)
 
-link = socket.socket(socket.AF_UNIX)
-link.connect(sys.argv[1])
-socket.send_fds(link, [b"."], [0, 1, 2, int(sys.argv[2])])
-os.close(int(sys.argv[2]))
-link.sendall(marshal.dumps((sys.argv[3:], dict(os.environ), os.getcwd())))
-status = int(link.recv(16))
-if status < 0:
-    if status != -signal.SIGKILL:
-        signal.signal(-status, signal.SIG_DFL)
-    signal.raise_signal(-status)
-os._exit(status)
-"""
+
+def client(announcement="-"):
+    """A command that takes `-c CODE` as Python does, or else the command line of `evaltune`."""
+    script = str(Path(__file__).with_name("fork_client.py"))
+    return [sys.executable, "-I", "-S", script, os.environ[ADDRESS], str(announcement)]
 
 
 class Forked:
@@ -50,8 +51,7 @@ class Forked:
 
     def __init__(self, command, **options):
         reading, writing = os.pipe()
-        client = [sys.executable, "-I", "-S", "-c", _CLIENT, os.environ[ADDRESS], str(writing), *command]
-        self._client = subprocess.Popen(client, pass_fds=[writing], **options)
+        self._client = subprocess.Popen([*client(writing), *command], pass_fds=[writing], **options)
         os.close(writing)
         with open(reading) as announcement:
             self.args, self.pid = command, int(announcement.readline())
@@ -95,22 +95,30 @@ def running():
 
 
 def _serve(listener):
-    """Returns only in a fork, once that is ready to run the command."""
+    """Returns only in a fork, once that has taken its client's place."""
     gc.disable()
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
         link, _ = listener.accept()
-        if not gc.get_freeze_count():
-            _warm_up()
-            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        with link:
+        with link, link.makefile("rb") as request:
+            streams = socket.recv_fds(link, 1, 3)[1]
+            arguments, environment, folder = marshal.load(request)
+            if not gc.get_freeze_count():
+                _warm_up(_PRELOADED + _PRELOADED_FOR_WORKERS * _is_code(arguments))
+                signal.signal(signal.SIGCHLD, signal.SIG_IGN)
             if not os.fork():
                 listener.close()
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                return _fork_command(link)
+                _fork_and_watch(link, streams)
+                return _take_over(streams, arguments, environment, folder)
+        for stream in streams:
+            os.close(stream)
     sys.exit()
 
 
-def _warm_up():
+def _is_code(arguments):
+    return arguments[0].startswith("-")
+
+
+def _warm_up(modules):
     """A small run imports what a run needs, builds the SDK's schemas and compiles the report's templates."""
     sys.path.append(_ROOT)
     from tests.support import evals, router, server
@@ -118,7 +126,7 @@ def _warm_up():
     sys.path.remove(_ROOT)
     with server.ModelServer(router.router) as model:
         evals.optimize(model.url, 30, axes=router.HEAT, max_cycles=1, numeric_phase={"max_trials": 1})
-    for name in _PRELOADED:
+    for name in modules:
         importlib.import_module(name)
     # A fork would lack them.
     for thread in set(threading.enumerate()) - {threading.current_thread()}:
@@ -127,21 +135,32 @@ def _warm_up():
     gc.freeze()
 
 
-def _fork_command(link):
-    _, descriptors, _, _ = socket.recv_fds(link, 1, 4)
-    with link.makefile("rb") as request:
-        command, environment, folder = marshal.load(request)
-    if pid := os.fork():
-        for descriptor in descriptors:
-            os.close(descriptor)
-        _watch(pid, link)
-    os.setsid()
-    *streams, announcement = descriptors
-    os.write(announcement, b"%d\n" % os.getpid())
+def _fork_and_watch(link, streams):
+    """Returns in the child. The parent stays to tell the client how that ended."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if not (pid := os.fork()):
+        os.setsid()
+        link.sendall(b"%d\n" % os.getpid())
+        return
+
+    def kill_with_the_client():
+        with suppress(OSError):
+            link.recv(1)
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+    for stream in streams:
+        os.close(stream)
+    threading.Thread(target=kill_with_the_client, daemon=True).start()
+    with suppress(OSError):
+        link.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    os._exit(0)
+
+
+def _take_over(streams, arguments, environment, folder):
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
-    for descriptor in descriptors:
-        os.close(descriptor)
+        os.close(stream)
     # The server's objects remember what kind of file each stream was.
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
@@ -149,19 +168,8 @@ def _fork_command(link):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    sys.argv, tempfile.tempdir = command, None
+    sys.argv, tempfile.tempdir = arguments, None
     gc.enable()
-
-
-def _watch(pid, link):
-    def kill_with_the_client():
-        link.recv(1)
-        os.kill(pid, signal.SIGKILL)
-
-    threading.Thread(target=kill_with_the_client, daemon=True).start()
-    with suppress(OSError):
-        link.sendall(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-    os._exit(0)
 
 
 def _exit_at_once():
@@ -177,6 +185,10 @@ if __name__ == "__main__":
     atexit.register(_exit_at_once)
     _serve(socket.socket(fileno=int(sys.argv[1])))
     try:
-        sys.modules["evaltune.cli"].main()
+        if _is_code(sys.argv):
+            exec(sys.argv.pop(), {"__name__": "__main__"})
+        else:
+            sys.modules["evaltune.cli"].main()
+        status = 0
     except SystemExit as ending:
         status = ending.code or 0
