@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 class Alert(NamedTuple):
     name: str
-    # Gives a positive value for each run that is in trouble, and nothing otherwise.
+    # Gives a positive value for each run or sweep that is in trouble, and nothing otherwise.
     query: str
     wait: str
     summary: str
@@ -15,6 +15,7 @@ class Alert(NamedTuple):
 _UNFINISHED = "last_over_time(evaltune_active[6h]) == 1"
 _TRIES = "sum by (run_id, agent) (increase(evaltune_attempts_total{%s}[5m]))"
 _FAILED = _TRIES % 'result!~"ok|throttled"'
+_SUBJECT = "{{ if $labels.sweep_id }}Sweep{{ else }}Run{{ end }} {{ $labels.run_id }} of {{ $labels.agent }}"
 
 ALERTS = (
     Alert(
@@ -49,7 +50,7 @@ def for_grafana() -> dict[str, Any]:
 
 
 def _common(alert: Alert) -> dict[str, Any]:
-    summary = "Run {{ $labels.run_id }} of {{ $labels.agent }} " + alert.summary
+    summary = f"{_SUBJECT} {alert.summary}"
     return {"for": alert.wait, "labels": {"severity": "warning"}, "annotations": {"summary": summary}}
 
 

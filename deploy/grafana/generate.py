@@ -12,10 +12,12 @@ from grafana_foundation_sdk.builders.dashboard import Dashboard
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
 from deploy.grafana import alerts
-from deploy.grafana.panels import as_dots, bars, board, choice, figure, graph, linked_to_run, source, spans
+from deploy.grafana.panels import as_dots, bars, board, choice, figure, graph, linked_to_run, names, source, spans
 
 HERE = Path(__file__).parent
 USD = "currencyUSD"
+# A sweep reports its cap under the names of a run's metrics. Only its own series have this label.
+RUNS_ONLY = 'sweep_id=""'
 
 
 class Queries:
@@ -48,10 +50,10 @@ class Queries:
         return f"{self.last('budget_used', by)} / {self.last('budget_limit', by)}"
 
     def live(self) -> str:
-        return f"sum({self.series('active')}) or vector(0)"
+        return f"sum({self.series('active', RUNS_ONLY)}) or vector(0)"
 
 
-def traffic(q: Queries) -> list[Any]:
+def traffic(q: Queries, run: str = "run_id") -> list[Any]:
     failures = 'result!~"ok|throttled"'
     throttled = q.rate("attempts_total", "model", 'result="throttled"')
     times = {f"p{100 * share:.0f} {{{{model}}}}": q.quantile(share, "call_duration", "model") for share in (0.5, 0.95)}
@@ -61,7 +63,7 @@ def traffic(q: Queries) -> list[Any]:
         graph("Failures a second", {"{{result}}": q.rate("attempts_total", "result", failures)}, span=8),
         graph("Time of a call", times, "s", span=8),
         # The runs of a sweep share their workers.
-        graph("Live workers", {"{{run_id}}": q.now("workers", "run_id")}, span=8),
+        graph("Live workers", {f"{{{{{run}}}}}": q.now("workers", "run_id, variant")}, span=8),
         graph("Judge drift", {"{{metric}}": q.now("judge_drift", "run_id, metric")}, "none", span=8),
     ]
 
@@ -93,7 +95,7 @@ def run() -> Dashboard:
         *traffic(q),
         spans("Trial spans", f'{{name = "evaltune.trial" && span.evaltune.run_id = "$run"}} | select({shown})'),
     ]
-    return _with(board("run", "one run", source("traces", "tempo"), choice("run", "run_id")), panels)
+    return _with(board("run", "one run", source("traces", "tempo"), choice("run", "run_id", RUNS_ONLY)), panels)
 
 
 def fleet() -> Dashboard:
@@ -110,7 +112,12 @@ def fleet() -> Dashboard:
         graph("Dollars an hour", {"{{model}}": f"3600 * {q.rate('spend_total', 'model')}"}, USD),
         graph("Tokens a second", {"{{bucket}}": q.rate("tokens_total", "bucket")}),
         linked_to_run(
-            bars("Dearest runs", "{{agent}} {{run_id}}", f"topk(10, {q.total('spend', 'agent, run_id')})", USD)
+            bars(
+                "Dearest runs",
+                "{{agent}} {{variant}} {{run_id}}",
+                f"topk(10, {q.total('spend', 'agent, variant, run_id')})",
+                USD,
+            )
         ),
         bars("Spend by model and role", "{{model}} {{role}}", q.total("spend", "model, role"), USD),
         bars("Nearest to a cap", "{{run_id}} {{cap}}", f"topk(10, {q.budget('run_id, cap')})", "percentunit").max(1),
@@ -121,8 +128,21 @@ def fleet() -> Dashboard:
 
 
 def sweep() -> Dashboard:
-    q = Queries('sweep="$sweep", run_id=~"$run"')
-    test_gain = q.last("improvement", "run_id", 'split="test"')
+    q, own = Queries('sweep="$sweep", run_id=~"$run"'), Queries('sweep="$sweep", sweep_id!=""')
+    by_run, name = "run_id, variant", "{{variant}}"
+    # A raised cap, or an edit, starts another sweep of the same name.
+    newest = f"topk(1, {own.last('last_progress_seconds', 'sweep_id')})"
+
+    def latest(query: str, by: str) -> str:
+        return f"max by ({by}) (({query}) and on (sweep_id) {newest})"
+
+    def result(metric: str, by: str = by_run) -> str:
+        return latest(own.last(f"sweep_{metric}", f"sweep_id, {by}"), by)
+
+    def against(cap: str) -> dict[str, str]:
+        return {key: own.now(f"budget_{key}", "sweep_id", f'cap="{cap}"') for key in ("used", "limit")}
+
+    test_gain = q.last("improvement", by_run, 'split="test"')
     panels = [
         figure("Runs", f"count({q.last('best_loss', 'run_id')})"),
         figure("Runs at work", q.live()),
@@ -130,14 +150,19 @@ def sweep() -> Dashboard:
         figure("Trials", q.total("trials")),
         figure("Calls", q.total("calls")),
         figure("Spend", q.total("spend"), USD, 2),
-        graph("Lead's loss by run", {"{{run_id}}": q.now("best_loss", "run_id")}, "none"),
-        graph("Spend by run", {"{{run_id}}": f"sum by (run_id) ({q.series('spend_total')})"}, USD),
-        linked_to_run(bars("Loss on train", "{{run_id}}", f"sort({q.last('best_loss', 'run_id')})", "none")),
-        linked_to_run(bars("Gain on test", "{{run_id}}", f"sort_desc({test_gain})", "percentunit")),
-        linked_to_run(bars("Trials by run", "{{run_id}}", q.total("trials", "run_id"))),
-        *traffic(q),
+        bars("Share of each cap used", "{{cap}}", latest(own.budget("sweep_id, cap"), "cap"), "percentunit").max(1),
+        linked_to_run(names("Winner", name, f"{result('winner')} == 1")),
+        linked_to_run(names("Verdicts", name + ": {{verdict}}", f"{result('verdict', by_run + ', verdict')} == 1")),
+        graph("Spend against the cap", against("max_usd"), USD, span=8),
+        graph("Lead's loss by run", {name: q.now("best_loss", by_run)}, "none", span=8),
+        graph("Spend by run", {name: f"sum by ({by_run}) ({q.series('spend_total')})"}, USD, span=8),
+        linked_to_run(bars("Loss in the final", name, f"sort({result('validation_loss')})", "none", span=12)),
+        linked_to_run(bars("Gain on test", name, f"sort_desc({test_gain})", "percentunit", span=12)),
+        linked_to_run(bars("Loss on train", name, f"sort({q.last('best_loss', by_run)})", "none", span=12)),
+        linked_to_run(bars("Trials by run", name, q.total("trials", by_run), span=12)),
+        *traffic(q, "variant"),
     ]
-    variables = choice("sweep", "sweep"), choice("run", "run_id", 'sweep="$sweep"', many=True)
+    variables = choice("sweep", "sweep"), choice("run", "run_id", f'sweep="$sweep", {RUNS_ONLY}', many=True)
     return _with(board("sweep", "a sweep", *variables), panels)
 
 

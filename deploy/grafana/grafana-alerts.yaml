@@ -36,7 +36,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: Run {{ $labels.run_id }} of {{ $labels.agent }} has had no answer for 10 minutes. It hangs, waits for a provider or a batch, or was killed.
+      summary: '{{ if $labels.sweep_id }}Sweep{{ else }}Run{{ end }} {{ $labels.run_id }} of {{ $labels.agent }} has had no answer for 10 minutes. It hangs, waits for a provider or a batch, or was killed.'
   - uid: EvaltuneFailureSpike
     title: EvaltuneFailureSpike
     condition: B
@@ -67,7 +67,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: Run {{ $labels.run_id }} of {{ $labels.agent }} had over 20% of its calls fail in the last 5 minutes.
+      summary: '{{ if $labels.sweep_id }}Sweep{{ else }}Run{{ end }} {{ $labels.run_id }} of {{ $labels.agent }} had over 20% of its calls fail in the last 5 minutes.'
   - uid: EvaltuneBudgetNearlySpent
     title: EvaltuneBudgetNearlySpent
     condition: B
@@ -98,4 +98,4 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: Run {{ $labels.run_id }} of {{ $labels.agent }} has used 90% of {{ $labels.cap }}.
+      summary: '{{ if $labels.sweep_id }}Sweep{{ else }}Run{{ end }} {{ $labels.run_id }} of {{ $labels.agent }} has used 90% of {{ $labels.cap }}.'

@@ -65,8 +65,18 @@ def bars(title: str, legend: str, query: str, unit: str = "locale", *, span: int
     blue = dashboard.FieldColor().mode(model.FieldColorModeId.FIXED).fixed_color("blue")
     panel.display_mode(style.BarGaugeDisplayMode.BASIC).color_scheme(blue).min(0)
     # A lone bar would lose its name.
-    panel.display_name(legend.replace("{{", "${__field.labels.").replace("}}", "}"))
+    panel.display_name(_display_name(legend))
     return _filled(panel, title, {legend: query}, instant=True).span(span).height(8)
+
+
+def names(title: str, legend: str, query: str) -> stat.Panel:
+    """Lists the series by their legends, without their values."""
+    panel = stat.Panel().graph_mode(style.BigValueGraphMode.NONE).color_mode(style.BigValueColorMode.NONE)
+    panel.text_mode(style.BigValueTextMode.NAME).orientation(style.VizOrientation.HORIZONTAL).no_value("None yet")
+    panel.reduce_options(_last()).display_name(_display_name(legend)).text(
+        common.VizTextDisplayOptions().value_size(15)
+    )
+    return _filled(panel, title, {legend: query}, instant=True).span(8).height(8)
 
 
 def spans(title: str, traceql: str) -> table.Panel:
@@ -86,9 +96,13 @@ def as_dots(panel: timeseries.Panel, ref_id: str) -> timeseries.Panel:
     return panel.override_by_query(ref_id, [model.DynamicConfigValue(*setting) for setting in dots.items()])
 
 
-def linked_to_run(panel: bargauge.Panel) -> bargauge.Panel:
+def linked_to_run(panel: Any) -> Any:
     url = "/d/evaltune-run?var-run=${__field.labels.run_id}&${metrics:queryparam}&${__url_time_range}"
     return panel.data_links([dashboard.DashboardLink("Open the run").url(url)])
+
+
+def _display_name(legend: str) -> str:
+    return legend.replace("{{", "${__field.labels.").replace("}}", "}")
 
 
 def _last() -> common.ReduceDataOptions:

@@ -59,6 +59,7 @@ def named(name: str) -> Callable[[type[_E]], type[_E]]:
 class RunStarted(Event):
     agent: str
     sweep: str | None
+    variant: str | None = None
     resumed: bool
     max_cycles: int | None
     axes: Json
@@ -264,6 +265,7 @@ class SweepStarted(Event):
     sweep: str
     runs: Sequence[str]
     caps: Mapping[str, float]
+    started_at: str
     minutes: float
 
 

@@ -72,7 +72,7 @@ def world(tmp_path_factory):
         summary = healthy_run(folder / "one", server, top)
         server.handler = desk.desk
         agent = router.write_project(folder / "many", desk.agent(server.url, top, **SMALL), 90)
-        matrix = {"agents": [str(agent)], "matrix": {"seed": [1, 2]}, "budget": {"max_calls": 2000}}
+        matrix = {"agents": [str(agent)], "matrix": {"seed": [1, 2]}, "budget": {"max_calls": 2000, "max_usd": 50}}
         sweep = evaltune.sweep(matrix, workers=0, output_dir=folder / "sweeps").summary
         killed_in_trouble(folder / "bad", server, collector, top)
         points = collector.points()

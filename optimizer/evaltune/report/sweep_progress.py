@@ -20,7 +20,14 @@ class SweepProgress:
     def started(self, manifest: Json, paid: Spend) -> None:
         name, labels = manifest["sweep"], [run["label"] for run in manifest["runs"]]
         self.events.emit(
-            SweepStarted(run_id=manifest["id"], sweep=name, runs=labels, caps=manifest["caps"], minutes=paid.minutes)
+            SweepStarted(
+                run_id=manifest["id"],
+                sweep=name,
+                runs=labels,
+                caps=manifest["caps"],
+                started_at=manifest["started_at"],
+                minutes=paid.minutes,
+            )
         )
         self.events.notice(f"{'Resuming' if paid.calls else 'Starting'} {name}: {counted(len(labels), 'run')}")
 

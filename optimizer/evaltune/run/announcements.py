@@ -9,25 +9,27 @@ from evaltune.report.journal import history
 from evaltune.report.run_folder import RunFolder
 from evaltune.run.identity import Changes
 from evaltune.run.project import Project
+from evaltune.run.session import SweepSlot
 from evaltune.spec.splits import Splits
 
 _RESULT_FIELDS = ("run_id", "verdict", "stop_reason", "accepted", "cycles", "calls", "usd", "tokens", "test", "losses")
 
 
 def announce_start(
-    gateway: Gateway, folder: RunFolder, project: Project, splits: Splits, *, sweep: str | None, resumed: bool
+    gateway: Gateway, folder: RunFolder, project: Project, splits: Splits, slot: SweepSlot | None, *, resumed: bool
 ) -> None:
     events, spec, paid = gateway.events, project.search, gateway.budget.paid
     started = RunStarted(
         run_id=folder.run_id,
         agent=project.spec.name,
-        sweep=sweep,
+        sweep=slot.sweep if slot else None,
+        variant=slot.variant if slot else None,
         resumed=resumed,
         max_cycles=spec.max_cycles,
         axes=spec.axes.model_dump(),
         loss_weights=dict(project.scorecard.loss.weights),
         cases={name: len(cases) for name, cases in vars(splits).items()},
-        caps=spec.budget.caps,
+        caps=slot.own_caps if slot else spec.budget.caps,
         calls=int(paid.calls),
         usd=paid.usd,
         tokens=gateway.ledger.total("paid", "open").usage._asdict(),

@@ -11,13 +11,14 @@ from evaltune.report.terminal import progress
 from evaltune.run.options import Options
 from evaltune.spec.agent_file import AgentFile
 from evaltune.telemetry.settings import ignored_keys, read_settings
+from evaltune.telemetry.sweep_source import SweepSource
 
 
 @contextmanager
 def listeners(file: AgentFile, options: Options) -> Iterator[list[Listener]]:
     with progress(options.progress) as shown:
         others = [guarded(options.on_event), *shown] if options.on_event else shown
-        with _telemetry(file, others) as sent:
+        with telemetry(file, others) as sent:
             # First, so that a span is on its way even if the terminal is closed.
             yield [*sent, *others]
 
@@ -27,7 +28,7 @@ def traced_job(file: AgentFile, gateway: Gateway, *, job: str, run_id: str, agen
     """Gives telemetry of its own to work that belongs to no run, such as a sweep's final."""
     events, ledger = gateway.events, gateway.ledger
     others = list(events.listeners)
-    with _telemetry(file, others) as sent:
+    with telemetry(file, others) as sent:
         own = Events(sent)
         own.spent = events.spent
         own.emit(JobStarted(job=job, run_id=run_id, agent=agent, sweep=sweep, caps={}, **history(ledger)))
@@ -41,7 +42,9 @@ def traced_job(file: AgentFile, gateway: Gateway, *, job: str, run_id: str, agen
 
 
 @contextmanager
-def _telemetry(file: AgentFile, others: Sequence[Listener]) -> Iterator[list[Listener]]:
+def telemetry(
+    file: AgentFile, others: Sequence[Listener], sweep: SweepSource | None = None
+) -> Iterator[list[Listener]]:
     def warn(message: str) -> None:
         # Not through the journal: a run's results are the same with telemetry and without.
         for listener in others:
@@ -56,8 +59,8 @@ def _telemetry(file: AgentFile, others: Sequence[Listener]) -> Iterator[list[Lis
         return
     from evaltune.telemetry.telemetry import Telemetry
 
-    telemetry = Telemetry(settings, file, warn)
+    sender = Telemetry(settings, file, warn, sweep)
     try:
-        yield [telemetry]
+        yield [sender]
     finally:
-        telemetry.close()
+        sender.close()

@@ -131,7 +131,7 @@ class Run:
             codes = self.identity.codes
             opened = slot.gateway(events) if slot else new_gateway(fleet, self.allotment, options, events, codes)
             gateway = await stack.enter_async_context(using(opened))
-            announce_start(gateway, folder, project, splits, sweep=slot.sweep if slot else None, resumed=resumed)
+            announce_start(gateway, folder, project, splits, slot, resumed=resumed)
             if self._last and not resumed:
                 explain_new_run(events, *self._last, fresh=options.fresh)
             if not slot:

@@ -43,6 +43,9 @@ class SweepSlot:
     gateway: Callable[[Events], Gateway]
     runs_at_a_time: int
     planner: type[BudgetPlanner]
+    # The run's matrix values, and the caps of its agent file without the sweep's.
+    variant: str
+    own_caps: Mapping[str, float]
 
 
 @asynccontextmanager

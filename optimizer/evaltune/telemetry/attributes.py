@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
@@ -22,7 +22,7 @@ from evaltune.spec.redactor import Redactor
 Attributes = dict[str, str | bool | int | float]
 
 _FIELDS = (
-    *("run_id", "agent", "sweep", "resumed", "cycle", "phase", "wave", "look", "trial_id", "outcome"),
+    *("run_id", "agent", "sweep", "variant", "resumed", "cycle", "phase", "wave", "look", "trial_id", "outcome"),
     *("verdict", "stop_reason", "accepted", "passed", "quarantined", "trials", "proposals", "cycles"),
     *("loss", "baseline_loss", "best_loss", "gain", "gain_error", "low", "high", "p_value", "alpha"),
     *("cases", "failed", "calls", "usd"),
@@ -51,6 +51,30 @@ def public_name(service: str) -> str:
     return urlsplit(service).netloc if "://" in service else service
 
 
+def public_value(path: str, value: Any, choices: Sequence[Any], redact: Redactor) -> str | bool | int | float:
+    """A setting's value if it is a number or one short word, and else its place among `choices` or its size."""
+    if isinstance(value, bool | float) or (isinstance(value, int) and abs(value) < 2**63):
+        return value
+    if isinstance(value, list | dict):
+        return counted(len(value), "item")
+    text = "null" if value is None else str(value)
+    if _WORD.fullmatch(text) and redact(text) == text and "instructions" not in path.split("."):
+        return text
+    return f"choice {choices.index(value) + 1}" if value in choices else counted(len(text), "character")
+
+
+def public_cell(values: Mapping[str, Any], matrix: Mapping[str, Sequence[Any]], file: AgentFile) -> dict[str, Any]:
+    """One run's matrix values. A block goes by its name, if it has one."""
+    redact = Redactor(file.environment, file.secrets)
+
+    def plain(value: Any) -> Any:
+        named = value.get("name", value) if isinstance(value, dict) else value
+        # As text it is no single word, so it becomes a choice.
+        return repr(named) if isinstance(named, list | dict) else named
+
+    return {path: public_value(path, plain(v), [*map(plain, matrix[path])], redact) for path, v in values.items()}
+
+
 class ChangeDescriber:
     """Says which axes a trial moved and how, without the words: a model's own summary can quote them."""
 
@@ -63,7 +87,10 @@ class ChangeDescriber:
 
     def describe(self, trial: TrialStarted) -> Attributes:
         changes = trial.params
-        shown = {path: self._shown(path, value) for path, value in changes.items()}
+        shown = {
+            path: public_value(path, value, self._choices.get(path, []), self._redact)
+            for path, value in changes.items()
+        }
         line = "; ".join(
             f"{path}: {self._edit(path, changes[path])}"
             if path in self._texts
@@ -77,17 +104,6 @@ class ChangeDescriber:
             "evaltune.change": line[:_LONGEST_LINE] or "none",
             **{f"evaltune.param.{path}": value for path, value in shown.items() if path not in self._texts},
         }
-
-    def _shown(self, path: str, value: Any) -> str | bool | int | float:
-        if isinstance(value, bool | float) or (isinstance(value, int) and abs(value) < 2**63):
-            return value
-        if isinstance(value, list | dict):
-            return counted(len(value), "item")
-        text = "null" if value is None else str(value)
-        if _WORD.fullmatch(text) and self._redact(text) == text and "instructions" not in path.split("."):
-            return text
-        choices = self._choices.get(path, [])
-        return f"choice {choices.index(value) + 1}" if value in choices else counted(len(text), "character")
 
     def _edit(self, path: str, value: Any) -> str:
         try:

@@ -51,6 +51,8 @@ class Meters:
     def __init__(self, start: events.RunStarted | events.JobStarted, meter: Meter) -> None:
         self._start = start
         self._run = {key: start.data[key] for key in ("run_id", "agent", "sweep") if start.data.get(key)}
+        if start.sweep:
+            self._run["variant"] = start.data.get("variant") or start.data["job"]
         self._values: _Values = {name: defaultdict(int) for name in INSTRUMENTS}
         self._set_totals(start.paid)
         # What the caps count beyond what was paid: the reservations that earlier processes left open.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from threading import Thread
 
+from opentelemetry.metrics import Meter
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
@@ -20,6 +21,8 @@ from evaltune.events import (
     RunCompleted,
     RunPaused,
     RunStarted,
+    SweepCompleted,
+    SweepStarted,
 )
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.identity import digest
@@ -28,6 +31,8 @@ from evaltune.telemetry.exporters import QuietExporter, ReceiptExporter
 from evaltune.telemetry.meters import Meters
 from evaltune.telemetry.settings import Settings
 from evaltune.telemetry.spans import Spans
+from evaltune.telemetry.sweep_meters import SweepMeters
+from evaltune.telemetry.sweep_source import SweepSource
 from evaltune.version import __version__
 
 # The spans of the search are never dropped for want of room.
@@ -42,8 +47,10 @@ _waited_at: dict[str, float] = {}
 
 
 class Telemetry:
-    def __init__(self, settings: Settings, file: AgentFile, warn: Callable[[str], None]) -> None:
-        self._settings, self._file, self._warn = settings, file, warn
+    def __init__(
+        self, settings: Settings, file: AgentFile, warn: Callable[[str], None], sweep: SweepSource | None = None
+    ) -> None:
+        self._settings, self._file, self._warn, self._sweep = settings, file, warn, sweep
         # Each exporter, with the function that sends its last data.
         self._exporters: dict[QuietExporter, Callable[[], object]] = {}
         self._listeners: list[Listener] = []
@@ -56,7 +63,10 @@ class Telemetry:
             return
         if isinstance(event, RunStarted | JobStarted):
             self._start(event)
-        elif isinstance(event, RunCompleted | JobCompleted | RunPaused | Failed):
+        elif isinstance(event, SweepStarted) and self._sweep:
+            if meter := self._meter(self._resource(event)):
+                self._listeners.append(SweepMeters(event, meter, self._sweep))
+        elif isinstance(event, RunCompleted | JobCompleted | SweepCompleted | RunPaused | Failed):
             self._listeners = []
         else:
             self._warn_of_failure()
@@ -77,11 +87,13 @@ class Telemetry:
                     _waited_at[exporter.destination.endpoint] = time.monotonic()
         self._warn_of_failure()
 
-    def _start(self, event: RunStarted | JobStarted) -> None:
-        settings = self._settings
+    def _resource(self, start: RunStarted | JobStarted | SweepStarted) -> Resource:
         # The same after a resume, so that each total stays one series.
-        instance = f"driver-{digest(event.run_id, event.started_at)[:12]}"
-        resource = Resource({**settings.resource, "service.version": __version__, "service.instance.id": instance})
+        instance = f"driver-{digest(start.run_id, start.started_at)[:12]}"
+        return Resource({**self._settings.resource, "service.version": __version__, "service.instance.id": instance})
+
+    def _start(self, event: RunStarted | JobStarted) -> None:
+        settings, resource = self._settings, self._resource(event)
         if to := settings.traces:
             size = min(settings.batch_size, settings.queue_size)
             kept = ReceiptExporter(to, size, Path(event.folder) if isinstance(event, RunStarted) else None)
@@ -90,11 +102,16 @@ class Telemetry:
             self._exporters |= {kept: steps.shutdown, sampled: detail.shutdown}
             changes = ChangeDescriber(self._file)
             self._listeners.append(Spans(event, resource, steps, detail, changes, settings.sample_rate))
-        if to := settings.metrics:
-            reader = PeriodicExportingMetricReader(exporter := QuietExporter(to), settings.metric_millis)
-            provider = MeterProvider([reader], resource, AlwaysOffExemplarFilter(), shutdown_on_exit=False)
-            self._exporters[exporter] = provider.shutdown
-            self._listeners.append(Meters(event, provider.get_meter("evaltune")))
+        if meter := self._meter(resource):
+            self._listeners.append(Meters(event, meter))
+
+    def _meter(self, resource: Resource) -> Meter | None:
+        if not (to := self._settings.metrics):
+            return None
+        reader = PeriodicExportingMetricReader(exporter := QuietExporter(to), self._settings.metric_millis)
+        provider = MeterProvider([reader], resource, AlwaysOffExemplarFilter(), shutdown_on_exit=False)
+        self._exporters[exporter] = provider.shutdown
+        return provider.get_meter("evaltune")
 
     def _warn_of_failure(self) -> None:
         failed = [exporter for exporter in self._exporters if exporter.failed]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from evaltune.errors import InputError
+from evaltune.report.sweep_table import run_labels
 from evaltune.run.caps import Request, source_name, written_caps
 from evaltune.run.optimize import Run
 from evaltune.run.options import BUDGET, SEARCH, SETTINGS, Options
@@ -19,6 +20,7 @@ from evaltune.spec.schema.base import validate
 from evaltune.spec.schema.sweep import SweepBudget, SweepSpec
 from evaltune.spec.variables import VARIABLE, expand, read_dotenv, secret_fields
 from evaltune.spec.yaml_file import read_yaml
+from evaltune.telemetry.attributes import public_cell
 
 
 @dataclass
@@ -33,6 +35,8 @@ class MatrixEntry:
     run_id: str = ""
     # The caps of its own agent file.
     caps: Mapping[str, float] = field(default_factory=dict)
+    # What tells it from the other cells in telemetry, which carries no text of the agent's.
+    variant: str = ""
 
 
 def read_sweep(
@@ -65,6 +69,7 @@ def read_sweep(
     if not any(entry.run for entry in entries):
         raise InputError(entries[0].error)
     _name_runs_and_share_splits(entries)
+    _name_variants(entries, spec)
     return spec.model_copy(update={"name": spec.name or name}), entries, request
 
 
@@ -112,3 +117,10 @@ def _name_runs_and_share_splits(entries: Sequence[MatrixEntry]) -> None:
             number = copies[run.identity.fingerprint]
             entry.run_id = run.identity.fingerprint + f"-{number}" * (number > 1)
             run.split_like(firsts.setdefault(run.identity.parts["cases"], run))
+
+
+def _name_variants(entries: Sequence[MatrixEntry], spec: SweepSpec) -> None:
+    valid = [(entry, entry.run.project.file) for entry in entries if entry.run]
+    cells = [(entry.agent, public_cell(entry.values, spec.matrix, file)) for entry, file in valid]
+    for (entry, _), label in zip(valid, run_labels(cells), strict=True):
+        entry.variant = label

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from datetime import datetime
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +33,13 @@ from evaltune.report.sweep_table import SWEEP_SHAPE, SWEEP_SUMMARY, run_labels, 
 from evaltune.run.caps import Allotment, History, Request
 from evaltune.run.checks.preflight import least_run_budget
 from evaltune.run.identity import repeats_work
-from evaltune.run.listeners import traced_job
+from evaltune.run.listeners import telemetry, traced_job
 from evaltune.run.options import BUDGET, Options
 from evaltune.run.session import PausedError, SweepSlot, open_fleet, reporting_errors, unchanged, using
 from evaltune.spec.identity import digest
 from evaltune.spec.stored import FORMAT
 from evaltune.tasks import together
+from evaltune.telemetry.sweep_source import SweepSource
 from evaltune.user_code.dependencies import Dependencies
 from evaltune.workflows.sweep.allocator import RUNS_SHARE, BudgetAllocator, RunAccount
 from evaltune.workflows.sweep.final import Finalist, pick, rivals, score_finalists
@@ -91,7 +92,7 @@ class Sweep:
             return summary
         if not (folder.path / LEDGER).exists():
             await self._require_budget()
-        with folder.locked(), sweep_progress(options.progress, options.on_event) as self._progress:
+        with folder.locked(), self._listening() as self._progress:
             events = self._progress.events
             with reporting_errors(events), self._quiet_optuna():
                 projects = [run.project for run in self._runs.values()]
@@ -104,9 +105,18 @@ class Sweep:
                     events.listeners.insert(0, Journal(folder, [EVENTS]))
                     summary = await self._work(events)
                 write_sweep_reports(folder, summary)
-                events.spent = lambda: {"calls": summary["calls"], "usd": summary["usd"]}
                 events.emit(SweepCompleted(run_id=folder.run_id, summary=summary))
         return summary
+
+    @contextmanager
+    def _listening(self) -> Iterator[SweepProgress]:
+        variants = {entry.run_id: entry.variant for entry in self._entries}
+        source = SweepSource(variants, lambda: self._paid.plus(self._allocator.carried))
+        with sweep_progress(self._options.progress, self._options.on_event) as progress:
+            warn = partial(progress.forward, self.folder.run_id)
+            with telemetry(next(iter(self._runs.values())).project.file, [warn], source) as sent:
+                progress.events.listeners[:0] = sent
+                yield progress
 
     async def _require_budget(self) -> None:
         share = self._allocator.as_caps(self._allocator.share)
@@ -126,7 +136,7 @@ class Sweep:
         with closing(Ledger(self.folder.path / LEDGER, self._earlier, fresh=options.fresh)) as self._ledger:
             self._own = Budget({}, self._ledger.spent()[0])
             self._open_accounts()
-            events.spent = lambda: {"calls": int(self._paid.calls), "usd": self._paid.usd}
+            events.spent = self._spent
             self._progress.started(self._manifest, self._paid)
             self._allotment.explain(events)
             for label, entry in zip(self._labels, self._entries, strict=True):
@@ -149,6 +159,9 @@ class Sweep:
             at_work = self._grants.get(name)
             paid = paid.plus((at_work.paid if at_work else account.paid)._replace(minutes=0))
         return paid
+
+    def _spent(self) -> dict[str, float]:
+        return {"calls": int((paid := self._paid).calls), "usd": paid.usd}
 
     def _open_accounts(self) -> None:
         accounts = self._allocator.accounts
@@ -193,7 +206,14 @@ class Sweep:
             try:
                 result = await run.execute(
                     SweepSlot(
-                        self._name, folder, self._fleet, open_gateway, self._allocator.parallel_runs, SweepPlanner
+                        self._name,
+                        folder,
+                        self._fleet,
+                        open_gateway,
+                        self._allocator.parallel_runs,
+                        SweepPlanner,
+                        self._entries[number - 1].variant,
+                        self._own_caps[name],
                     )
                 )
                 account.state, news = "finished", (verdict := result.verdict)
@@ -229,6 +249,7 @@ class Sweep:
         async with using(Gateway(self._fleet, ledger, Budget(caps, *ledger.spent()), events)) as final:
             first, name = finalists[0].run.project, f"{self.folder.run_id}-final"
             with traced_job(first.file, final, job="final", run_id=name, agent=first.spec.name, sweep=self._name):
+                self._own, events.spent = final.budget, self._spent
                 for done, group in enumerate(groups):
                     if "max_minutes" in caps:
                         # Each group gets an even part of the time that the ones before it have left.
