@@ -6,12 +6,12 @@ from pathlib import Path
 
 import openpyxl
 import pytest
+import yaml
 from jsonschema import Draft202012Validator
 
 import evaltune
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.suite import Suite
-from evaltune.spec.yaml_file import parse_yaml
 from tests.support import router
 from tests.support.command import cli
 from tests.support.own_code import write
@@ -159,7 +159,8 @@ def test_the_schema_takes_the_starter_and_the_manuals_examples(schema):
     assert Path("agent.yaml").read_text().startswith("# yaml-language-server: $schema=agent.schema.json\n")
     assert json.loads(Path("agent.schema.json").read_text()) == schema.schema
     for text in [Path("agent.yaml").read_text(), *(text for page in PAGES for text in blocks(page, "yaml"))]:
-        data = parse_yaml(text, "example")
+        # As an editor reads it. evaltune keeps any value under `input` as text, a price too.
+        data = yaml.safe_load(text)
         if isinstance(data, list):
             data = {"evaluations": {"metrics": data}}
         if not data.keys() & {"agents", "budget", "jobs", "apiVersion"}:
