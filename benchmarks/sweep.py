@@ -19,7 +19,7 @@ from benchmarks.simulated import search
 from benchmarks.simulated.world import REPORTED, World
 from evaltune.events import Events
 from evaltune.gateway.budget import NOTHING
-from evaltune.run.session import PausedError
+from evaltune.run.supervisor import PausedError
 from evaltune.search.loop import Search
 from evaltune.search.proposers.textual import TextualProposer
 from evaltune.workflows.sweep.allocator import BudgetAllocator

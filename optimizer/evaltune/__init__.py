@@ -11,6 +11,7 @@ from evaltune.version import __version__
 
 __all__ = [  # noqa: RUF022
     "optimize", "evaluate", "compare", "calibrate", "plan", "sweep", "apply", "canary", "panel", "init", "build_report",
+    "runs", "watch", "stop", "RunInfo", "StopRequestedError",
     "RunResult", "Evaluation", "Comparison", "Calibration", "Plan", "SweepResult", "Change", "CanaryResult",
     "PanelVerdict", "NewProject", "load", "Config", "RunOptions", "AgentOptions",
     "Proposer", "ProposerModel", "Lead", "Trial", "Patches", "Candidate", "Scored", "Case", "Answer",
@@ -21,7 +22,7 @@ __all__ = [  # noqa: RUF022
 if TYPE_CHECKING:
     from evaltune import events
     from evaltune.agents.answer import Answer
-    from evaltune.errors import EvaltuneError, InputError, JudgeRejectedError, RunStoppedError
+    from evaltune.errors import EvaltuneError, InputError, JudgeRejectedError, RunStoppedError, StopRequestedError
     from evaltune.events import Event, Listener
     from evaltune.metrics.scored import Scored
     from evaltune.run.api import AgentOptions, compare, evaluate, optimize
@@ -43,11 +44,14 @@ if TYPE_CHECKING:
     from evaltune.workflows.panel import PanelVerdict, panel
     from evaltune.workflows.plan import Plan, plan
     from evaltune.workflows.reports import build_report
+    from evaltune.workflows.runs import RunInfo, runs
+    from evaltune.workflows.stop import stop
     from evaltune.workflows.sweep import SweepResult, sweep
+    from evaltune.workflows.watch import watch
 else:
     _MODULES = {
         "agents.answer": ["Answer"],
-        "errors": ["EvaltuneError", "InputError", "JudgeRejectedError", "RunStoppedError"],
+        "errors": ["EvaltuneError", "InputError", "JudgeRejectedError", "RunStoppedError", "StopRequestedError"],
         "events": ["events", "Event", "Listener"],
         "metrics.scored": ["Scored"],
         "run.api": ["AgentOptions", "compare", "evaluate", "optimize"],
@@ -69,7 +73,10 @@ else:
         "workflows.panel": ["PanelVerdict", "panel"],
         "workflows.plan": ["Plan", "plan"],
         "workflows.reports": ["build_report"],
+        "workflows.runs": ["RunInfo", "runs"],
+        "workflows.stop": ["stop"],
         "workflows.sweep": ["SweepResult", "sweep"],
+        "workflows.watch": ["watch"],
     }
 
     def __getattr__(name: str) -> object:

@@ -23,6 +23,13 @@ class RunStoppedError(EvaltuneError):
         return f"{self.args[0]}\nWhat was paid for is kept, and the same command resumes."
 
 
+class StopRequestedError(RunStoppedError):
+    """Someone stopped it with `evaltune stop`."""
+
+    # As after Ctrl-C, so that a scheduler can tell it from a failure.
+    exit_code = 130
+
+
 class JudgeRejectedError(EvaltuneError):
     """A judge failed calibration, so nothing that it decides could be trusted."""
 

@@ -6,11 +6,12 @@ docs/events.md describes each event.
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 SCHEMA = "evaltune.progress/v1"
 Json = Mapping[str, Any]
+_ENVELOPE = ("schema", "event", "time", "spent", "job", "run_id")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,7 @@ class DetailEvent(Event):
 
 
 _E = TypeVar("_E", bound=Event)
+_KINDS: list[type[Event]] = []
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -50,6 +52,7 @@ def named(name: str) -> Callable[[type[_E]], type[_E]]:
 
     def define(kind: type[_E]) -> type[_E]:
         kind.name = name
+        _KINDS.append(kind)
         return dataclass(frozen=True, kw_only=True)(kind)
 
     return define
@@ -298,6 +301,19 @@ class Failed(Event):
     message: str
     fatal: bool = True
     kind: str
+
+
+def event_of(row: Json) -> Event | None:
+    """The reverse of `as_json`. None for an event that only another version knows, whose fields may also differ."""
+    if row.get("job") == "sweep" and row["event"] == SweepCompleted.name:
+        row = {**row, "summary": {key: value for key, value in row.items() if key not in _ENVELOPE}}
+    # A sweep's events have the names of a job's, and are defined after them.
+    kinds = reversed(_KINDS) if row.get("job") == "sweep" else _KINDS
+    kind = next((kind for kind in kinds if kind.name == row["event"]), None)
+    if not kind:
+        return None
+    required: dict[str, Any] = {each.name: None for each in fields(kind) if each.default is MISSING}
+    return kind(**required | {each.name: row[each.name] for each in fields(kind) if each.name in row})
 
 
 Listener = Callable[[Event], None]

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from evaltune import __version__
-from evaltune.cli import judges, money, reports, tuning
+from evaltune.cli import judges, money, reports, runs, tuning
 from evaltune.cli.flags import echo
 from evaltune.errors import EvaltuneError
 
@@ -24,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (tuning, judges, money, reports):
+for group in (tuning, judges, money, runs, reports):
     app.add_typer(group.commands)
 
 
@@ -60,7 +60,7 @@ def main() -> None:
     try:
         app()
     except EvaltuneError as error:
-        echo(f"Error: {error}", err=True)
+        echo("Error: " * (error.exit_code != _INTERRUPTED) + str(error), err=True)
         sys.exit(error.exit_code)
     except SystemExit as ending:
         if ending.code == _INTERRUPTED:

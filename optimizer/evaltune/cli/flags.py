@@ -7,17 +7,19 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import orjson
 import typer
 from typer import Option
 
 from evaltune.report.escapes import escaped, escaped_json
+from evaltune.spec.stored import DEFAULT_OUTPUT
 
 RED_VERDICT = 3
 
 Agent = Annotated[Path, typer.Argument(metavar="AGENT", help="The agent file.")]
-RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="Its folder, its URL, its id or the start of its id.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
-OutputDir = Annotated[Path, Option("-o", "--output-dir", help="Where runs are kept.")]
+OutputDir = Annotated[str, Option("-o", "--output-dir", help="Where runs are kept: a folder, or a URL such as s3://…")]
 # What a command receives for the flags that `with_flags` added: keywords for the Python API.
 Flags = Any
 
@@ -25,12 +27,12 @@ Flags = Any
 def shared(
     workers: Annotated[int | None, Option(min=0, help="Ray actors. 0 runs without Ray.")] = None,
     address: Annotated[str | None, Option(help="Join this Ray cluster instead of starting one.")] = None,
-    output_dir: OutputDir = Path("results/optimizer"),
+    output_dir: OutputDir = DEFAULT_OUTPUT,
     seed: Annotated[int | None, Option(help="Seeds the splits and the search.")] = None,
     max_usd: Annotated[float | None, Option(help="Never spend more dollars than this.")] = None,
     max_calls: Annotated[int | None, Option(help="Never make more billed calls than this.")] = None,
     max_tokens: Annotated[int | None, Option(help="Never use more tokens than this.")] = None,
-    max_minutes: Annotated[float | None, Option(help="Start no call after this many minutes.")] = None,
+    max_minutes: Annotated[float | None, Option(help="Stop after this many minutes.")] = None,
     fresh: Annotated[bool, Option("--fresh", help="Start over, and reuse no stored answer.")] = False,
     progress: Annotated[Literal["auto", "plain", "json"], Option(help="How to show progress.")] = "auto",
     quiet: Annotated[bool, Option("-q", "--quiet", help="Show no progress.")] = False,
@@ -74,14 +76,19 @@ def with_flags(*groups: Callable[..., None]) -> Callable[[Callable[..., None]], 
 def show(result: Any, flags: Flags, *, json: bool = False) -> None:
     """Results go to stdout, unless the event stream has it."""
     if json:
-        import orjson
-
         content = getattr(result, "summary", None) or _fields(result)
         if stored_at := getattr(result, "stored_at", None):
             content = content | {"stored_at": stored_at}
-        typer.echo(escaped_json(orjson.dumps(content, default=str).decode()))
+        show_json(content)
     else:
         echo(result, err=flags.get("progress") == "json")
+
+
+def show_json(content: Any) -> None:
+    from evaltune.report.run_folder import address
+
+    text = orjson.dumps(content, default=lambda value: address(value) if isinstance(value, Path) else str(value))
+    typer.echo(escaped_json(text.decode()))
 
 
 def _fields(result: Any) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import evaltune
-from evaltune.cli.flags import RED_VERDICT, Agent, Flags, Json, RunFolder, echo, limits, shared, show, with_flags
+from evaltune.cli.flags import RED_VERDICT, Agent, Flags, Json, OutputDir, Run, echo, limits, shared, show, with_flags
 from evaltune.errors import InputError
+from evaltune.spec.stored import DEFAULT_OUTPUT
 
 if TYPE_CHECKING:
     from evaltune.workflows.apply import Change
@@ -47,9 +48,10 @@ def sweep(
 
 @commands.command()
 def apply(
-    run: RunFolder,
+    run: Run,
     candidate: Annotated[bool, typer.Option("--candidate", help="Use the lead that was not proven.")] = False,
     yes: Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")] = False,
+    output_dir: OutputDir = DEFAULT_OUTPUT,
 ) -> None:
     """Show a run's evidence and diff, ask, and put the result in place."""
 
@@ -65,7 +67,7 @@ def apply(
             raise InputError("Nothing was changed, because nobody answered. Add --yes to apply without being asked.")
         return answer.strip().lower() in ("y", "yes")
 
-    change = evaltune.apply(run, candidate=candidate, approve=approve)
+    change = evaltune.apply(run, candidate=candidate, output_dir=output_dir, approve=approve)
     echo(change)
     if change.files and not change.applied:
         raise typer.Exit(1)
@@ -75,7 +77,7 @@ def apply(
 @with_flags(shared)
 def canary(
     flags: Flags,
-    run: RunFolder,
+    run: Run,
     log: Annotated[Path | None, typer.Argument(metavar="LOG", help=_LOG_HELP)] = None,
     named_log: Annotated[Path | None, typer.Option("--log", hidden=True)] = None,
     json: Json = False,

@@ -3,12 +3,13 @@
 import typer
 
 import evaltune
-from evaltune.cli.flags import RunFolder
+from evaltune.cli.flags import OutputDir, Run
+from evaltune.spec.stored import DEFAULT_OUTPUT
 
 commands = typer.Typer()
 
 
 @commands.command()
-def report(run: RunFolder) -> None:
+def report(run: Run, output_dir: OutputDir = DEFAULT_OUTPUT) -> None:
     """Rebuild a run's reports, also while it is unfinished or still going."""
-    typer.echo(evaltune.build_report(run))
+    typer.echo(evaltune.build_report(run, output_dir=output_dir))

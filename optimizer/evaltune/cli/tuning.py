@@ -8,8 +8,9 @@ import typer
 import evaltune
 from evaltune.cli.flags import RED_VERDICT, Agent, Flags, Json, OutputDir, echo, limits, shared, show, with_flags
 from evaltune.errors import InputError
+from evaltune.spec.stored import DEFAULT_OUTPUT
 
-_SIDE_HELP = "An agent file, or a run's folder."
+_SIDE_HELP = "An agent file, or a run's folder, URL or id."
 
 commands = typer.Typer()
 
@@ -22,9 +23,11 @@ def _column(flag: str, content: str) -> object:
 @with_flags(shared, limits)
 def demo(flags: Flags, json: Json = False) -> None:
     """Tune the bundled ticket router on a small local model. Needs no key."""
+    from evaltune.storage.file_store import is_url
     from evaltune.workflows.init import copy_demo
 
-    show(evaltune.optimize(copy_demo(flags["output_dir"] / "demo"), **flags), flags, json=json)
+    folder = Path(DEFAULT_OUTPUT if is_url(flags["output_dir"]) else flags["output_dir"]) / "demo"
+    show(evaltune.optimize(copy_demo(folder), **flags), flags, json=json)
 
 
 @commands.command()
@@ -39,7 +42,7 @@ def init(
     files: Annotated[str | None, _column("--files", "images or PDFs")] = None,
     discover: Annotated[bool, typer.Option("--discover", help="Run a few cases to find the agent's prompts.")] = False,
     max_usd: Annotated[float | None, typer.Option(help="The most that --discover spends. Default: 0.50.")] = None,
-    output_dir: OutputDir = Path("results/optimizer"),
+    output_dir: OutputDir = DEFAULT_OUTPUT,
 ) -> None:
     """Write a starting project."""
     flags: Flags = {"discover": discover, "max_usd": max_usd, "output_dir": output_dir}
@@ -73,8 +76,8 @@ def evaluate(flags: Flags, agent: Agent = Path("agent.yaml"), json: Json = False
 @with_flags(shared)
 def compare(
     flags: Flags,
-    a: Annotated[Path, typer.Argument(metavar="A", help=_SIDE_HELP)],
-    b: Annotated[Path, typer.Argument(metavar="B", help=_SIDE_HELP)],
+    a: Annotated[str, typer.Argument(metavar="A", help=_SIDE_HELP)],
+    b: Annotated[str, typer.Argument(metavar="B", help=_SIDE_HELP)],
     require: Annotated[Literal["better", "same"] | None, typer.Option(help="Exit 3 unless B is at least this.")] = None,
     reuse: Annotated[bool, typer.Option("--reuse", help="Share answers among comparisons with this flag.")] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the result for a pull request.")] = False,

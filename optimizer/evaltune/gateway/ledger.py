@@ -5,10 +5,10 @@ import itertools
 import sqlite3
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import orjson
 
@@ -27,6 +27,8 @@ LEDGER = "ledger.sqlite"
 State = Literal["open", "paid", "reused", "tool_result", "step"]
 # A rollout's scores as JSON, and for each call behind them its key, service and role and the hash of its reply.
 StoredScores = tuple[bytes, Sequence[Sequence[str]]]
+# A kind of write, and its values.
+Write = tuple[str, Sequence[Any]]
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -43,9 +45,18 @@ CREATE TABLE IF NOT EXISTS decisions (name TEXT PRIMARY KEY, value BLOB NOT NULL
 """
 _AMOUNTS = ("calls", *Usage._fields, "usd", "list_usd")
 _SUMS = ", ".join(f"TOTAL({column})" for column in _AMOUNTS)
-_CHARGE = f"INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?{', ?' * len(_AMOUNTS)})"
-_SETTLE = f"UPDATE charges SET state = 'paid', {', '.join(f'{column} = ?' for column in _AMOUNTS)} WHERE id = ?"
-_DECIDE = "INSERT OR REPLACE INTO decisions VALUES (?, ?)"
+# Each sets values outright, so that writes can be replayed onto a ledger that has some of them already.
+_WRITES = {
+    "charge": f"INSERT OR REPLACE INTO charges VALUES (?, ?, ?, ?, ?, ?{', ?' * len(_AMOUNTS)})",
+    "settle": f"UPDATE charges SET state = 'paid', {', '.join(f'{column} = ?' for column in _AMOUNTS)} WHERE id = ?",
+    "refund": "DELETE FROM charges WHERE id = ?",
+    "reply": "INSERT OR REPLACE INTO replies VALUES (?, ?, ?)",
+    "discard": "DELETE FROM replies WHERE key = ?",
+    "discard_failures": "DELETE FROM replies WHERE failed",
+    "scores": "INSERT OR REPLACE INTO scores VALUES (?, ?, ?)",
+    "decide": "INSERT OR REPLACE INTO decisions VALUES (?, ?)",
+    "forget": "DELETE FROM decisions WHERE name = ?",
+}
 _SPENT = "state IN ('paid', 'open')"
 _MINUTES = "minutes"
 
@@ -57,6 +68,11 @@ class Purpose(NamedTuple):
     tags: tuple[str, ...] = ()
 
 
+class Replica(Protocol):
+    def ship(self, ledger: Path, writes: Sequence[Write], *, at_once: bool) -> "Future[None]":
+        """Done once these writes, and all before them, would survive the loss of this machine."""
+
+
 class Ledger:
     """Writes gather in memory, and go to disk in order, as one transaction for all who wait.
 
@@ -64,10 +80,16 @@ class Ledger:
     """
 
     def __init__(
-        self, path: Path | None, earlier: Iterable[Path] = (), *, fresh: bool = False, clock: Clock | None = None
+        self,
+        path: Path | None,
+        earlier: Iterable[Path] = (),
+        *,
+        fresh: bool = False,
+        clock: Clock | None = None,
+        replica: Replica | None = None,
     ) -> None:
         """`earlier` are other runs' ledgers, whose answers it reuses unless it is `fresh`."""
-        self.path = path
+        self.path, self.replica = path, replica
         self._db = db = sqlite3.connect(path or ":memory:", check_same_thread=False)
         try:
             db.executescript(_SCHEMA)
@@ -82,7 +104,8 @@ class Ledger:
         # Decisions that are not written yet. Some change with every call, and only the latest value is needed.
         self._unwritten: dict[str, bytes] = {}
         self._charges = itertools.count(1 + (db.execute("SELECT MAX(id) FROM charges").fetchone()[0] or 0))
-        self._writes: list[tuple[str, Sequence[Any]]] = []
+        self._writes: list[Write] = []
+        self._unshipped: list[Write] = []
         self._thread = ThreadPoolExecutor(1, "ledger")
         self._committing: Future[None] | None = None
         self._waiters: list[asyncio.Future[None]] = []
@@ -116,7 +139,7 @@ class Ledger:
         return next(filter(None, (_scores(db, key) for db in self._reusable(sources))), None)
 
     def store_scores(self, key: str, scores: bytes, calls: Sequence[Sequence[str]]) -> None:
-        self._write("INSERT OR REPLACE INTO scores VALUES (?, ?, ?)", key, scores, orjson.dumps(calls))
+        self._write("scores", key, scores, orjson.dumps(calls))
         self._keys.add(key)
 
     def reply(self, key: str) -> Reply | None:
@@ -145,31 +168,31 @@ class Ledger:
 
     def store(self, key: str, reply: Reply) -> None:
         fields = [reply.value, reply.failure and [*reply.failure], reply.seconds, amounts_of(reply.bill)]
-        self._write("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", key, bool(reply.failure), orjson.dumps(fields))
+        self._write("reply", key, bool(reply.failure), orjson.dumps(fields))
         self._keys.add(key)
 
     def discard(self, keys: Iterable[str]) -> None:
         """These replies were of no use. They are asked for again, and not taken from another run."""
         for key in keys:
             self._keys.discard(key)
-            self._write("DELETE FROM replies WHERE key = ?", key)
+            self._write("discard", key)
             self.remember(f"discarded/{key}", True)
 
     def forget_failures(self) -> None:
         self._keys -= {key for (key,) in self._current().execute("SELECT key FROM replies WHERE failed")}
-        self._write("DELETE FROM replies WHERE failed")
+        self._write("discard_failures")
 
     def charge(self, state: State, purpose: Purpose, bill: Bill) -> int:
         charge = next(self._charges)
-        self._write(_CHARGE, charge, state, *purpose[:3], orjson.dumps(purpose.tags).decode(), *amounts_of(bill))
+        self._write("charge", charge, state, *purpose[:3], orjson.dumps(purpose.tags).decode(), *amounts_of(bill))
         return charge
 
     def settle(self, charge: int, bill: Bill) -> None:
         """Turns a reservation into what the call really cost, which is nothing if it was refused."""
         if bill != FREE:
-            self._write(_SETTLE, *amounts_of(bill), charge)
+            self._write("settle", *amounts_of(bill), charge)
         else:
-            self._write("DELETE FROM charges WHERE id = ?", charge)
+            self._write("refund", charge)
 
     def total(self, *states: State) -> Bill:
         query = f"SELECT {_SUMS} FROM charges WHERE state IN ({', '.join('?' * len(states))})"
@@ -211,7 +234,7 @@ class Ledger:
     def forget(self, name: str) -> None:
         if self._decisions.pop(name, None):
             self._unwritten.pop(name, None)
-            self._write("DELETE FROM decisions WHERE name = ?", name)
+            self._write("forget", name)
 
     def recall(self, name: str) -> Any:
         return orjson.loads(self._decisions[name]) if name in self._decisions else None
@@ -225,7 +248,7 @@ class Ledger:
         return [value for (blob,) in rows if (value := orjson.loads(blob)) is not None]
 
     async def committed(self) -> None:
-        """Returns once all that was written before is on disk."""
+        """Returns once all that was written before is on disk, and in the replica."""
         self._waiters.append(waiter := asyncio.get_running_loop().create_future())
         self.save_soon()
         await waiter
@@ -234,14 +257,15 @@ class Ledger:
         self._saver = self._saver or asyncio.create_task(self._save())
 
     def commit(self) -> None:
-        self._start_commit().result()
+        for step in self._start_commit(awaited=True):
+            step.result()
 
     def close(self) -> None:
         if self._saver:
             self._saver.cancel()
         # On a full disk this fails too, and the error that is already on its way says so.
         with suppress(sqlite3.Error):
-            self.commit()
+            self._start_commit(awaited=False)[0].result()
         self._thread.shutdown()
         for db in filter(None, (self._db, *self._others.values())):
             db.close()
@@ -254,8 +278,8 @@ class Ledger:
         self._others |= {path: _open_for_reading(path) for path in paths if path not in self._others}
         return [db for path in paths if (db := self._others[path])]
 
-    def _write(self, statement: str, *values: Any) -> None:
-        self._writes.append((statement, values))
+    def _write(self, kind: str, *values: Any) -> None:
+        self._writes.append((kind, values))
 
     def _current(self) -> sqlite3.Connection:
         """The database, with every write in it and no other thread at it."""
@@ -265,24 +289,32 @@ class Ledger:
             if self._committing:
                 self._committing.result()
                 self._committing = None
-            writes = self._writes + [(_DECIDE, decision) for decision in self._unwritten.items()]
+            writes = self._writes + [("decide", decision) for decision in self._unwritten.items()]
             self._writes, self._unwritten = [], {}
-            for statement, values in writes:
-                self._db.execute(statement, values)
+            for kind, values in writes:
+                self._db.execute(_WRITES[kind], values)
+            if self.replica:
+                self._unshipped += writes
         except sqlite3.Error as error:
             self._failure = error
             raise
         return self._db
 
-    def _start_commit(self) -> Future[None]:
+    def _start_commit(self, *, awaited: bool) -> list[Future[None]]:
+        """What nobody awaits goes to the replica later, with other writes."""
         self.remember(_MINUTES, self._minutes_before + self._clock.minutes() - self._opened)
         self._committing = self._thread.submit(self._current().commit)
-        return self._committing
+        if not (self.replica and self.path):
+            return [self._committing]
+        writes, self._unshipped = self._unshipped, []
+        shipped = self.replica.ship(self.path, writes, at_once=awaited)
+        return [self._committing, shipped] if awaited else [self._committing]
 
     async def _save(self) -> None:
         waiters, self._waiters, failure = self._waiters, [], None
         try:
-            await asyncio.shield(asyncio.wrap_future(self._start_commit()))
+            for step in self._start_commit(awaited=bool(waiters)):
+                await asyncio.shield(asyncio.wrap_future(step))
         except Exception as error:
             failure = error
         for waiter in (waiter for waiter in waiters if not waiter.done()):
@@ -291,6 +323,16 @@ class Ledger:
             else:
                 waiter.set_result(None)
         self._saver = asyncio.create_task(self._save()) if self._waiters else None
+
+
+def restore(path: Path, writes: Iterable[Write]) -> None:
+    """Adds what a replica holds beyond the ledger's file, which need not exist."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(_SCHEMA)
+        for kind, values in writes:
+            db.execute(_WRITES[kind], values)
+        db.commit()
 
 
 def reply_hash(reply: Reply) -> str:

@@ -52,7 +52,7 @@ def _change(path: str, old: Any, new: Any, trials: Sequence[Row]) -> str:
     return f"from {len(old or ''):,} to {counted(len(after), 'character')}" + f" ({'; '.join(shown)})" * bool(shown)
 
 
-def next_steps(summary: Row, manifest: Row, folder: PurePath) -> list[Step]:
+def next_steps(summary: Row, manifest: Row, folder: str) -> list[Step]:
     """The likeliest first."""
     cap = summary["stop_reason"] if summary["stop_reason"] in CAP_KEYS else None
     if summary["verdict"] == "improved":
@@ -68,15 +68,15 @@ def next_steps(summary: Row, manifest: Row, folder: PurePath) -> list[Step]:
     return [Step("Keep the agent as it is, or add axes or cases and run again")]
 
 
-def use_step(purpose: str, manifest: Row, folder: PurePath, *, candidate: bool = False) -> Step:
+def use_step(purpose: str, manifest: Row, folder: str, *, candidate: bool = False) -> Step:
     if not manifest.get("file"):
         return Step(f"{purpose}, take its settings from", "result.candidate_config" if candidate else "result.config")
     if RUN_ID.fullmatch(PurePath(manifest["file"]).parent.name):
         # It tuned another run's result, which `apply` leaves alone.
         return Step(
-            f"{purpose}, copy this over your agent file", str(folder / f"{'candidate' if candidate else 'best'}.yaml")
+            f"{purpose}, copy this over your agent file", f"{folder}/{'candidate' if candidate else 'best'}.yaml"
         )
-    return Step(purpose, f"evaltune apply {'--candidate ' * candidate}{shlex.quote(str(folder))}")
+    return Step(purpose, f"evaltune apply {'--candidate ' * candidate}{shlex.quote(folder)}")
 
 
 def higher_cap(cap: str, limit: float, *, flag: bool = True) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from evaltune.errors import counted
 from evaltune.metrics.loss import Loss
 from evaltune.metrics.scored import Pair, Scored, steps_of
-from evaltune.report.run_folder import RunFolder, write_whole
+from evaltune.report.run_folder import MEDIA, RunFolder, write_whole
 from evaltune.report.wording import clipped, printable
 from evaltune.spec.cases import Case
 
@@ -56,7 +56,7 @@ def write_case_results(folder: RunFolder, rows: Sequence[Row], cases: Sequence[C
     order, stored = worst_first(rows), set()
     for media in (media for index in order[:_MOST_WITH_MEDIA] for media in cases[index].media):
         # One copy serves every report in the output folder.
-        if not (path := folder.path.parent / "media" / media.file_name).exists():
+        if not (path := folder.path.parent / MEDIA / media.file_name).exists():
             write_whole(path, media.read())
         stored.add(media.file_name)
     folder.write(PAGE, render_cases([rows[index] for index in order], stored, result).encode())

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import PurePath
 from typing import Any
 
 from evaltune.errors import counted
 from evaltune.gateway.ledger import LEDGER, Ledger
 from evaltune.report.advice import Step, change_lines, next_steps
 from evaltune.report.outcomes import changed_cases
-from evaltune.report.run_folder import EVENTS, PAIRS, STEPS, SUSPECTS, RunFolder
+from evaltune.report.run_folder import EVENTS, PAIRS, STEPS, SUSPECTS, RunFolder, url_of
 from evaltune.report.spending import spending
 from evaltune.report.wording import all_calls, cost_sentence, remarks, sweep_remarks, verdict_sentence
 
@@ -76,9 +75,9 @@ class Record:
         if not self.summary:
             return [Step("If it has stopped, the command that started it resumes it")]
         # Reports are shared, so they give the path from the agent file's folder, and none of this machine.
-        return next_steps(
-            self.summary, self.manifest, PurePath(os.path.relpath(self.folder.path.resolve(), self.folder.project))
-        )
+        path = self.folder.path
+        folder = url_of(path) or os.path.relpath(path.resolve(), self.folder.project)
+        return next_steps(self.summary, self.manifest, folder)
 
     @cached_property
     def trials(self) -> list[Row]:

@@ -20,11 +20,16 @@ from evaltune.spec.stored import MANIFEST, RUN_ID, Shape, parse, read_manifest
 
 SUMMARY, EVENTS, TRIALS, PAIRS = "summary.json", "events.jsonl", "trials.jsonl", "pairs.jsonl"
 STEPS, SUSPECTS = "steps.jsonl", "suspect_labels.jsonl"
-EVALS, ACCOUNT = ".evals", "account.json"
+EVALS, MEDIA, ACCOUNT, JOURNAL = ".evals", "media", "account.json", "optuna.journal"
+LOCK, STATUS = ".lock", ".status.json"
+# The local copy of a remote output folder has such a name, and holds the URL in such a file.
+COPY_PREFIX, URL_FILE = "evaltune-copy-", ".url"
 # Marks the folder of a command that is no run, once it has ended.
 FINISHED = "finished"
 # Each earlier ledger is asked about every new call.
-_MOST_EARLIER_LEDGERS = 32
+MOST_EARLIER_LEDGERS = 32
+# Others take the lock for a moment, to see whether it is held.
+_LOCK_SECONDS = 0.3
 _NUMBER = int | float
 _SUMMARY: Shape = {
     **dict.fromkeys(("run_id", "verdict", "stop_reason", "rule", "goal"), str),
@@ -56,8 +61,8 @@ class RunFolder:
         """An existing run, finished or not."""
         if not read_manifest(path):
             # An output folder or a sweep's folder is an easy slip.
-            example = next((run.path for run in runs_in(path)), "results/optimizer/<run-id>")
-            raise InputError(f"{path} is not a run folder. Give one such as {example}.")
+            example = next((run.path for run in runs_in(path)), Path("results/optimizer/<run-id>"))
+            raise InputError(f"{address(path)} is not a run folder. Give one such as {address(example)}.")
         return cls(path)
 
     @property
@@ -76,6 +81,10 @@ class RunFolder:
     @property
     def project(self) -> Path:
         return (self.path / str(self.manifest["project"])).resolve()
+
+    def way_to(self, project: Path) -> str:
+        """As `project` reads it. A remote folder has no place on this machine to start from."""
+        return str(project) if url_of(self.path) else os.path.relpath(project, self.path.resolve())
 
     def read_json(self, name: str, shape: Shape) -> dict[str, Any] | None:
         path = self.path / name
@@ -99,7 +108,7 @@ class RunFolder:
     @property
     def is_locked(self) -> bool:
         try:
-            with filelock.FileLock(self.path / ".lock", timeout=0):
+            with filelock.FileLock(self.path / LOCK, timeout=0):
                 return False
         except OSError as error:
             return isinstance(error, filelock.Timeout)
@@ -109,7 +118,7 @@ class RunFolder:
         """The system holds the lock, so it ends with its process however that dies."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            held = filelock.FileLock(self.path / ".lock", thread_local=False).acquire(timeout=0)
+            held = filelock.FileLock(self.path / LOCK, thread_local=False).acquire(_LOCK_SECONDS)
         except filelock.Timeout:
             raise EvaltuneError(f"Another process is working in {self.path}. Wait for it, or stop it.") from None
         except OSError as error:
@@ -120,8 +129,21 @@ class RunFolder:
             try:
                 yield
             finally:
-                if all(path.name == ".lock" for path in self.path.iterdir()):
+                if all(path.name in (LOCK, STATUS) for path in self.path.iterdir()):
                     shutil.rmtree(self.path)
+
+
+def url_of(path: Path) -> str | None:
+    """Where it really lies, if it is part of a local copy."""
+    for folder in (path, *path.parents):
+        if folder.name.startswith(COPY_PREFIX) and (folder / URL_FILE).is_file():
+            return "/".join([(folder / URL_FILE).read_text("utf-8"), *path.relative_to(folder).parts])
+    return None
+
+
+def address(path: Path) -> str:
+    """How users know it."""
+    return url_of(path) or str(path)
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -177,4 +199,4 @@ def _nearest(ledgers: list[Path], own: Path) -> list[Path]:
         return path.parent.name.split("-")[0] == own.name.split("-")[0], path.stat().st_mtime_ns
 
     others = (path for path in ledgers if path != own / LEDGER)
-    return sorted(others, key=nearness, reverse=True)[:_MOST_EARLIER_LEDGERS]
+    return sorted(others, key=nearness, reverse=True)[:MOST_EARLIER_LEDGERS]

@@ -62,10 +62,13 @@ class Status:
             case _ if stage := _STAGES.get(type(event)):
                 self._enter(stage, event)
 
-    def __str__(self) -> str:
+    @property
+    def stage(self) -> str:
         done, of = self._progress()
-        stage = self._stage + f" {done:,}/{of:,}" * bool(of)
-        return " · ".join([self._clock(), stage, *self._lead(), *self._spending(), *self._trouble()])
+        return " · ".join([self._stage + f" {done:,}/{of:,}" * bool(of), *self._lead()])
+
+    def __str__(self) -> str:
+        return " · ".join([self._clock(), self.stage, *self._spending(), *self._trouble()])
 
     def panel(self) -> Iterator["Text"]:
         from rich.text import Text

@@ -7,7 +7,8 @@ from typing import Any
 from evaltune.report.run_folder import RunFolder
 from evaltune.spec.stored import FORMAT
 
-SWEEP_MANIFEST = "matrix.json"
+SWEEP_MANIFEST, SWEEP_SUMMARY = "matrix.json", "sweep.json"
+SWEEP_SHAPE = {"complete": bool, "caps": dict, "runs": list, "picks": list, "calls": int, "unpriced": list}
 _SHAPE = {"id": str, "sweep": str, "started_at": str, "caps": dict, "runs": list}
 
 

@@ -9,12 +9,11 @@ import orjson
 from evaltune.errors import counted
 from evaltune.report.advice import change_lines, higher_cap, use_step
 from evaltune.report.escapes import escaped, escaped_json
-from evaltune.report.run_folder import TRIALS, RunFolder
+from evaltune.report.run_folder import TRIALS, RunFolder, address
 from evaltune.report.spreadsheet import write_csv
+from evaltune.report.sweep_folder import SWEEP_SUMMARY
 from evaltune.report.wording import clipped, cost_sentence, dollars, points, printable, remarks
 
-SWEEP_SUMMARY = "sweep.json"
-SWEEP_SHAPE = {"complete": bool, "caps": dict, "runs": list, "picks": list, "calls": int, "unpriced": list}
 _LONGEST_VALUE = 32
 
 Row = Mapping[str, Any]
@@ -77,7 +76,7 @@ def sweep_text(summary: Row, folder: Path) -> str:
         lines.append("No winner: the runs have no validation cases, or the budget ran out.")
     if summary["usd"] > (cap := summary["caps"].get("max_usd", summary["usd"])) + 1e-9:
         lines.append(f"max_usd, which is {dollars(cap)}, was passed: calls cost more than was reserved for them.")
-    lines += [cost_sentence({"reused": {"calls": 0}, **summary}), f"Files: {folder}"]
+    lines += [cost_sentence({"reused": {"calls": 0}, **summary}), f"Files: {address(folder)}"]
     if not summary["complete"]:
         lines.append("The same command resumes the runs that stopped.")
     elif cap := _cap_reached(summary):
@@ -133,7 +132,7 @@ def _winner_lines(run: RunFolder) -> Iterator[str]:
     if not (patch or manifest["matrix"]):
         yield "It is the agent as it stands, so there is nothing to apply."
     elif manifest["file"]:
-        yield str(use_step("To use it", manifest, run.path))
+        yield str(use_step("To use it", manifest, address(run.path)))
     else:
         yield f"To use it: evaltune.load({str(run.path / 'best.yaml')!r})"
 

@@ -3,9 +3,10 @@
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from functools import partial
+from typing import TYPE_CHECKING, TextIO
 
 import orjson
 
@@ -14,6 +15,9 @@ from evaltune.errors import counted
 from evaltune.events import DetailEvent, Event, Listener
 from evaltune.report.status import Status
 from evaltune.report.wording import OUTCOMES, clipped, points, printable, shown_value, step_of
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 JSON_STYLES = ("json", "json-stderr")
 _SECONDS_BETWEEN_PLAIN_STATUS = 15
@@ -32,6 +36,22 @@ def progress(style: str | None) -> Iterator[list[Listener]]:
         yield [_plain(Status())] if style else []
 
 
+@contextmanager
+def following(*, json: bool) -> Iterator[tuple[Listener, Callable[[str], None]]]:
+    """For work in another process: a listener for its events, and a function that shows how it stands."""
+    if json:
+        yield _json_lines(sys.stdout), lambda _: None
+    elif sys.stderr.isatty():
+        from rich.console import Console
+        from rich.text import Text
+
+        with (console := Console(stderr=True)).status("") as spinner:
+            yield partial(_print_event, console), lambda line: spinner.update(Text(printable(line)))
+    else:
+        lines = _PlainLines()
+        yield lambda event: lines.show(describe(event)), lambda line: lines.show_status(lambda: printable(line))
+
+
 def _json_lines(stream: TextIO) -> Listener:
     def write(event: Event) -> None:
         # A finished run has nothing to say but its result, and says it each time.
@@ -46,15 +66,12 @@ def _json_lines(stream: TextIO) -> Listener:
 def _live(status: Status) -> Iterator[Listener]:
     from rich.console import Console, Group
     from rich.live import Live
-    from rich.text import Text
 
     console = Console(stderr=True)
 
     def show(event: Event) -> None:
         status.update(event)
-        if line := describe(event):
-            one_row = isinstance(event, events.TrialCompleted) and not event.error
-            console.print(Text(line, _style(event)), no_wrap=one_row, overflow="ellipsis" if one_row else "fold")
+        _print_event(console, event)
 
     with Live(
         console=console,
@@ -64,6 +81,14 @@ def _live(status: Status) -> Iterator[Listener]:
         redirect_stdout=False,
     ):
         yield show
+
+
+def _print_event(console: "Console", event: Event) -> None:
+    from rich.text import Text
+
+    if line := describe(event):
+        one_row = isinstance(event, events.TrialCompleted) and not event.error
+        console.print(Text(line, _style(event)), no_wrap=one_row, overflow="ellipsis" if one_row else "fold")
 
 
 def describe(event: Event) -> str | None:
@@ -123,17 +148,27 @@ def _style(event: Event) -> str:
     return {events.PhaseStarted: "bold", events.TrialCompleted: "dim"}.get(type(event), "")
 
 
+class _PlainLines:
+    def __init__(self) -> None:
+        self._shown = time.monotonic()
+
+    def show(self, line: str | None) -> None:
+        if line:
+            self._shown = time.monotonic()
+            print(line, file=sys.stderr, flush=True)
+
+    def show_status(self, status: Callable[[], str]) -> None:
+        """Only after a silence."""
+        if time.monotonic() - self._shown > _SECONDS_BETWEEN_PLAIN_STATUS:
+            self.show(f"  {status()}")
+
+
 def _plain(status: Status) -> Listener:
-    shown = time.monotonic()
+    lines = _PlainLines()
 
     def show(event: Event) -> None:
-        nonlocal shown
         status.update(event)
-        line = describe(event)
-        if line is None and time.monotonic() - shown > _SECONDS_BETWEEN_PLAIN_STATUS:
-            line = f"  {status}"
-        if line:
-            shown = time.monotonic()
-            print(line, file=sys.stderr, flush=True)
+        lines.show(describe(event))
+        lines.show_status(status.__str__)
 
     return show

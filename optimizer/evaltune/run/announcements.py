@@ -6,7 +6,7 @@ from typing import Any
 from evaltune.events import Events, RunCompleted, RunStarted
 from evaltune.gateway.gateway import Gateway
 from evaltune.report.journal import history
-from evaltune.report.run_folder import RunFolder
+from evaltune.report.run_folder import RunFolder, address
 from evaltune.run.identity import Changes
 from evaltune.run.project import Project
 from evaltune.run.session import SweepSlot
@@ -33,7 +33,7 @@ def announce_start(
         calls=int(paid.calls),
         usd=paid.usd,
         tokens=gateway.ledger.total("paid", "open").usage._asdict(),
-        folder=str(folder.path),
+        folder=address(folder.path),
         stopped_at=events.stopped_at,
         **history(gateway.ledger),
     )
@@ -52,6 +52,6 @@ def announce_end(events: Events, folder: RunFolder, summary: Mapping[str, Any]) 
         **{key: summary[key] for key in _RESULT_FIELDS},
         baseline_loss=train["original"],
         best_loss=train["lead" if summary["patch"] else "original"],
-        artifacts={path.name: str(path) for path in sorted(folder.path.iterdir()) if path.name[0] != "."},
+        artifacts={path.name: address(path) for path in sorted(folder.path.iterdir()) if path.name[0] != "."},
     )
     events.emit(completed)

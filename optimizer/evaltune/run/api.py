@@ -6,16 +6,16 @@ An agent is an agent file's path, its content as a mapping, or a function `answe
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Unpack, cast
 
 from evaltune.errors import InputError, suggest
-from evaltune.report.run_folder import RunFolder
+from evaltune.report.run_folder import RunFolder, address, url_of
 from evaltune.run.blocking import finish
 from evaltune.run.compare import Comparison
 from evaltune.run.compare import compare as compare_files
 from evaltune.run.evaluate import Evaluation
 from evaltune.run.evaluate import evaluate as evaluate_file
+from evaltune.run.files import original_of
 from evaltune.run.from_python import Description, Function, describe_agent, functions_in, is_function
 from evaltune.run.optimize import Run
 from evaltune.run.options import AgentSource, Options, RunOptions
@@ -23,6 +23,7 @@ from evaltune.run.result import RunResult
 from evaltune.search.proposers.custom import AnyProposer
 from evaltune.spec.agent_file import AgentFile, function_name
 from evaltune.spec.case_files.frames import rows_of
+from evaltune.storage.locate import Place, locate, names_a_run
 from evaltune.user_code.standalone.config import Config
 
 # A pair gives the function settings of its own, such as a result's config.
@@ -57,7 +58,7 @@ def compare(
     A run, as a result or as its folder, stands for its best.yaml. With `reuse`, either agent's answers are taken from
     earlier comparisons that had `reuse`, whatever it was compared with there.
     """
-    (first, second), options = prepare([_best_of(a), _best_of(b)], keywords)
+    (first, second), options = prepare([_best_of(side, keywords.get("output_dir")) for side in (a, b)], keywords)
     return finish(compare_files(first, second, options, reuse=reuse))
 
 
@@ -88,12 +89,15 @@ def prepare(
     return files, options
 
 
-def _best_of(agent: Any) -> Any:
+def _best_of(agent: Any, output_dir: Place | None) -> Any:
     path = agent.folder if isinstance(agent, RunResult) else agent
-    if not (isinstance(path, str | os.PathLike) and os.path.isdir(path)):
+    if not (isinstance(path, str | os.PathLike) and names_a_run(path)):
         return agent
-    if not (run := RunFolder.open(Path(path))).summary:
-        raise InputError(f"{run.path} has not finished. Resume it with the command that started it.")
+    if not (run := RunFolder.open(locate(path, output_dir).fetch().path)).summary:
+        raise InputError(f"{address(run.path)} has not finished. Resume it with the command that started it.")
+    if url_of(run.path):
+        # Its best.yaml finds the cases through the project, which may be this folder.
+        original_of(run)
     return run.path / "best.yaml"
 
 

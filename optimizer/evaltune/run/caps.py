@@ -16,14 +16,15 @@ from evaltune.errors import EvaltuneError, InputError, counted
 from evaltune.events import Events
 from evaltune.gateway.budget import NOTHING, Spend
 from evaltune.gateway.ledger import LEDGER, Ledger
-from evaltune.report.run_folder import ACCOUNT, EVALS, EVENTS, FINISHED, SUMMARY, RunFolder
-from evaltune.report.sweep_table import SWEEP_SHAPE, SWEEP_SUMMARY
+from evaltune.report.run_folder import ACCOUNT, EVALS, EVENTS, FINISHED, SUMMARY, RunFolder, address, url_of
+from evaltune.report.sweep_folder import SWEEP_SHAPE, SWEEP_SUMMARY
 from evaltune.report.wording import dollars
 from evaltune.run.options import BUDGET, Options
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.paths import value_at
 from evaltune.spec.schema.search import CAP_KEYS
 from evaltune.spec.variables import expand_text
+from evaltune.storage.output import Output
 
 # Where `ray job submit` unpacks its copy of a project.
 RAY_UPLOADS = "working_dir_files"
@@ -102,14 +103,15 @@ class Allotment:
     def save(self) -> None:
         if busy := next((other for other in self.others if other.is_locked), None):
             raise EvaltuneError(
-                f"Another process is working in {busy.path}, under the same cap. Wait for it, or stop it."
+                f"Another process is working in {address(busy.path)}, under the same cap. Wait for it, or stop it."
             )
         self.folder.write_json(ACCOUNT, asdict(self.account))
 
-    def save_lowered(self) -> None:
+    def save_lowered(self, output: Output) -> None:
         """For work that is only read back."""
         if (stored := _account_of(self.folder)) and stored.lowered != self.account.lowered:
             self.folder.write_json(ACCOUNT, asdict(self.account))
+            output.publish(self.folder.path / ACCOUNT)
 
     def explain(self, events: Events) -> None:
         for key, cap in self.caps.items():
@@ -196,7 +198,7 @@ def written_caps(block: Any, environment: Mapping[str, str]) -> dict[str, str]:
 def source_name(path: Path | None, name: str, output: Path) -> str:
     """It survives a move of the project with its results, and a new upload to a cluster."""
     place = path.resolve() if path else Path.cwd() / f"<{name}>"
-    if RAY_UPLOADS in place.parts:
+    if RAY_UPLOADS in place.parts or url_of(output):
         return f"job/{name}/{place.name}"
     return os.path.relpath(place, output.resolve())
 

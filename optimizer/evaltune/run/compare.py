@@ -15,6 +15,7 @@ from evaltune.report.case_costs import compared_cost_lines
 from evaltune.report.case_results import PAGE, pair_row, worst_lines, write_case_results
 from evaltune.report.escapes import escaped
 from evaltune.report.markdown import render_comparison
+from evaltune.report.run_folder import address
 from evaltune.report.side_effects import fallen_groups, paired_change, paired_per_case
 from evaltune.report.wording import (
     cost_sentence,
@@ -80,7 +81,7 @@ class Comparison(Paid):
     def __str__(self) -> str:
         head, *rest = self.findings()
         metrics = [f"  {name}: {before:.3f} to {after:.3f}" for name, (before, after) in self.metrics.items()]
-        lines = [head, *metrics, *worst_lines(self.rows), *rest, f"Every case: {self.folder / PAGE}"]
+        lines = [head, *metrics, *worst_lines(self.rows), *rest, f"Every case: {address(self.folder / PAGE)}"]
         return escaped("\n".join(lines))
 
     def findings(self) -> list[str]:
@@ -108,7 +109,7 @@ async def compare(a: AgentFile, b: AgentFile, options: Options, *, reuse: bool =
     # Hosted models drift, so by default both answers of a pair are of the same time.
     salt = "reused" if reuse else digest(first.agent_parts(), second.agent_parts())
     scoring = digest(first.scoring, second.agent_parts(), second.search.budget.model_dump(include={"prices"}))
-    seen = tuned_on([first, second], first.suite.cases, options.output)
+    seen = tuned_on([first, second], first.suite.cases, options.storage)
     cases, spec = _held_out(first, seen), first.search
     await require_budget(first, cases, 2 * len({case.group for case in cases}), "a pass of both agents")
     async with one_off("compare", [first, second], options) as gateway:

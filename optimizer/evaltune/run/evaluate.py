@@ -11,6 +11,7 @@ from evaltune.metrics.loss import Loss
 from evaltune.metrics.scored import Scored
 from evaltune.report.case_results import PAGE, score_row, worst_lines, write_case_results
 from evaltune.report.escapes import escaped
+from evaltune.report.run_folder import address
 from evaltune.report.side_effects import per_case
 from evaltune.report.wording import (
     case_cost_sentences,
@@ -58,7 +59,7 @@ class Evaluation(Paid):
     def __str__(self) -> str:
         head, *rest = self.findings()
         metrics = [f"  {name}: {value:.3f}" for name, value in self.metrics.items()]
-        lines = [head, *metrics, *worst_lines(self.rows), *rest, f"Every case: {self.folder / PAGE}"]
+        lines = [head, *metrics, *worst_lines(self.rows), *rest, f"Every case: {address(self.folder / PAGE)}"]
         return escaped("\n".join(lines))
 
     def findings(self) -> list[str]:
@@ -88,7 +89,7 @@ async def evaluate(file: AgentFile, options: Options) -> Evaluation:
     project = Project(file)
     cases, loss = project.suite.cases, project.scorecard.loss
     await require_budget(project, cases, len({case.group for case in cases}), "one pass over the cases")
-    seen = tuned_on([project], cases, options.output)
+    seen = tuned_on([project], cases, options.storage)
     async with one_off("eval", [project], options) as gateway:
         runner = checked_runner(project, gateway)
         scores = in_order(await runner.score(ORIGINAL, spread_first(cases), Scope("eval")))

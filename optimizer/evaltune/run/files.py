@@ -69,7 +69,7 @@ class RunFiles:
     def _origin(self) -> dict[str, Any]:
         file = self.project.file
         return {
-            "project": os.path.relpath(file.root, self.folder.path.resolve()),
+            "project": self.folder.way_to(file.root),
             "file": file.path and os.path.relpath(file.path.resolve(), file.root),
             "sources": source_hashes(file),
         }
@@ -115,5 +115,5 @@ def original_of(folder: RunFolder) -> AgentFile | None:
     if RAY_UPLOADS in folder.project.parts or not (folder.project / name).is_file():
         if not Path(name).is_file() or content_hash(Path(name).read_bytes()) != manifest["sources"]["agent"]:
             return None
-        folder.write_json(MANIFEST, manifest | {"project": os.path.relpath(Path.cwd(), folder.path.resolve())})
+        folder.write_json(MANIFEST, manifest | {"project": folder.way_to(Path.cwd())})
     return AgentFile.read(folder.project / name).with_settings(matrix_of(folder))

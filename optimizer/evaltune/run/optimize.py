@@ -25,7 +25,6 @@ from evaltune.run.project import Project
 from evaltune.run.proposers import Proposers
 from evaltune.run.result import RunResult
 from evaltune.run.session import (
-    PausedError,
     SweepSlot,
     new_gateway,
     open_fleet,
@@ -33,6 +32,7 @@ from evaltune.run.session import (
     unchanged,
     using,
 )
+from evaltune.run.supervisor import PausedError, supervised
 from evaltune.search.context import Context
 from evaltune.search.loop import Search
 from evaltune.search.planner import BudgetPlanner
@@ -64,6 +64,7 @@ class Run:
                 "  evaluations:\n    optimizer:\n      axes: {textual: [{path: instructions.inline}]}"
             )
         self.identity = Identity(self.project, self.space, custom_proposer)
+        options.storage.fetch([self.project.spec.name], self.identity.fingerprint)
         self.kept_split = kept_split(self.project, self.identity.fingerprint, options.output)
         self.split_like(self)
         # What has changed since the agent's last run, if this is a new one.
@@ -102,13 +103,21 @@ class Run:
             await require_run_budget(self.project, self.splits)
             if self._last and self._last[1].reach_answers:
                 self.allotment.require(await least_run_budget(self.project, self.splits))
-        with folder.locked(), listeners(self.project.file, self.options) as heard:
-            events = Events(heard, folder.read_rows(EVENTS))
-            with reporting_errors(events):
+        project, storage = self.project, self.options.storage
+        with ExitStack() as stack:
+            if slot:
+                stack.enter_context(folder.locked())
+            supervisor = slot.supervisor if slot else stack.enter_context(supervised(self.allotment, storage, project))
+            events = Events(stack.enter_context(listeners(project.file, self.options)), folder.read_rows(EVENTS))
+            caps = {} if slot else self.allotment.caps
+            with (
+                supervisor.following(folder, events, "run", project.spec.name, [project], caps),
+                reporting_errors(events),
+            ):
                 if (stored := folder.summary) is None:
                     await self._work(folder, events, slot, resumed=resumed)
                 elif not slot:
-                    self.allotment.save_lowered()
+                    self.allotment.save_lowered(storage)
                 summary = folder.summary
                 assert summary
                 self._files(folder).follow_edits(summary)

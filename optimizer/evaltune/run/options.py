@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
@@ -10,6 +10,8 @@ from evaltune.errors import InputError, suggest
 from evaltune.events import Listener
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.paths import Location
+from evaltune.spec.stored import DEFAULT_OUTPUT
+from evaltune.storage.output import Output, open_output
 
 # An agent file's path, or its content as a mapping.
 AgentSource = str | os.PathLike[str] | Mapping[str, Any] | AgentFile
@@ -56,7 +58,7 @@ class Options:
     settings: Mapping[Location, Any]
     workers: int | None = None
     address: str | None = None
-    output_dir: str | os.PathLike[str] = "results/optimizer"
+    storage: Output = field(default_factory=lambda: Output(DEFAULT_OUTPUT))
     fresh: bool = False
     progress: str | None = None
     on_event: Listener | None = None
@@ -64,7 +66,7 @@ class Options:
     @classmethod
     def of(cls, keywords: RunOptions) -> "Options":
         given: dict[str, Any] = {name: value for name, value in keywords.items() if value is not None}
-        known = [field.name for field in fields(cls)[1:]] + list(SETTINGS)
+        known = list(RunOptions.__annotations__)
         if unknown := given.keys() - known:
             raise InputError(f"There is no option '{min(unknown)}'. {suggest(min(unknown), known)}")
         if given.get("workers", 0) < 0:
@@ -72,11 +74,11 @@ class Options:
         if given.get("workers") == 0 and "address" in given:
             raise InputError("An address means Ray, and 0 workers means no Ray. Give one of the two.")
         settings = {(*SEARCH, *location): given.pop(name) for name, location in SETTINGS.items() if name in given}
-        return cls(settings, **given)
+        return cls(settings, storage=open_output(given.pop("output_dir", DEFAULT_OUTPUT)), **given)
 
     @property
     def output(self) -> Path:
-        return Path(os.path.expanduser(self.output_dir))
+        return self.storage.path
 
     @property
     def cap_flags(self) -> dict[str, float]:

@@ -16,6 +16,7 @@ from evaltune.models.calls import Call, Reply
 from evaltune.models.catalog import Model
 from evaltune.models.chat import Completion, Prompt
 from evaltune.models.media_tokens import unreadable
+from evaltune.report.run_folder import JOURNAL
 from evaltune.run.options import SEARCH
 from evaltune.run.project import Project
 from evaltune.search.context import Context
@@ -38,7 +39,6 @@ from evaltune_cluster.errors import ClusterError
 if TYPE_CHECKING:
     from evaltune_cluster.studies import StudyStorage
 
-_JOURNAL = "optuna.journal"
 _CHARS_PER_TOKEN = 2.5
 # Thinking counts against max_tokens. It gets less room when a cap could not reserve the most.
 _THINKING_TOKENS = (8000, 4000, 2000, 1000)
@@ -175,7 +175,7 @@ class Proposers:
         self._resources.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         warn = partial(self._gateway.events.notice, warning=True)
-        storage = study_database(self._project, warn) or StudyStorage((self._folder / _JOURNAL).absolute())
+        storage = study_database(self._project, warn) or StudyStorage((self._folder / JOURNAL).absolute())
         self._resources.callback(storage.close)
         return storage
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from evaltune.report.advice import change_lines, next_steps
 from evaltune.report.escapes import escaped
-from evaltune.report.run_folder import TRIALS, RunFolder
+from evaltune.report.run_folder import TRIALS, RunFolder, address
 from evaltune.report.wording import cost_sentence, remarks, stop_sentence, stored_notice, verdict_sentence
 from evaltune.run.load import load
 from evaltune.user_code.standalone.config import Config
@@ -15,6 +15,7 @@ from evaltune.user_code.standalone.config import Config
 
 @dataclass(frozen=True)
 class RunResult:
+    # Where `output_dir` is a URL, a local copy that lasts as long as this process.
     folder: Path
     # The content of summary.json.
     summary: dict[str, Any]
@@ -56,7 +57,7 @@ class RunResult:
             *(f"  {line}" for line in changes),
             *remarks(summary),
             f"{cost_sentence(summary)} {stop_sentence(summary['stop_reason'])}",
-            f"Files: {self.folder}",
-            *map(str, next_steps(summary, manifest, self.folder) if manifest else ()),
+            f"Files: {address(self.folder)}",
+            *map(str, next_steps(summary, manifest, address(self.folder)) if manifest else ()),
         ]
         return escaped("\n".join(lines))

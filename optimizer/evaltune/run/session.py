@@ -20,6 +20,7 @@ from evaltune.run.caps import Allotment, History, Request, is_finished
 from evaltune.run.listeners import listeners
 from evaltune.run.options import Options
 from evaltune.run.project import Project
+from evaltune.run.supervisor import PausedError, Supervisor, supervised
 from evaltune.search.planner import BudgetPlanner
 from evaltune.spec.identity import digest
 from evaltune.user_code.dependencies import DEPENDENCIES, Dependencies, changed_since
@@ -29,15 +30,12 @@ from evaltune_cluster.errors import ClusterError
 _PREVIOUS = "previous."
 
 
-class PausedError(Exception):
-    """A run has used up what its sweep has granted so far. Unlike a cap, this leads to no verdict."""
-
-
 @dataclass(frozen=True)
 class SweepSlot:
     """What a sweep lends to one of its runs."""
 
     sweep: str
+    supervisor: Supervisor
     folder: RunFolder
     fleet: Fleet
     gateway: Callable[[Events], Gateway]
@@ -74,7 +72,7 @@ def new_gateway(
     earlier = earlier_ledgers(output, folder)
     sources = [*earlier, *swept_ledgers(output, folder)] if reuse_code else []
     dependencies = Dependencies(folder / LEDGER, codes, sources, reuse_unseen=reuse_unseen)
-    ledger = Ledger(folder / LEDGER, earlier, fresh=options.fresh)
+    ledger = Ledger(folder / LEDGER, earlier, fresh=options.fresh, replica=options.storage.replica)
     return Gateway(fleet, ledger, Budget(allotment.caps, *ledger.spent(), allotment.carried), events, dependencies)
 
 
@@ -130,6 +128,7 @@ async def one_off(job: str, projects: Sequence[Project], options: Options) -> As
     first = projects[0]
     name = digest(job, first.parts(), [project.agent_parts() for project in projects[1:]])[:12]
     codes = codes_of([project.catalog for project in projects])
+    options.storage.fetch([project.spec.name for project in projects], f"{EVALS}/{name}")
     history = History(Request.of(job, first.file, options), options.output)
     taken, following = numbered(options.output / EVALS, name, LEDGER)
     folder = next((folder for folder in taken if unchanged(folder, codes)), following)
@@ -137,9 +136,15 @@ async def one_off(job: str, projects: Sequence[Project], options: Options) -> As
     allotment = history.resume(folder) if resumes else history.start(folder, fresh=options.fresh, keep_caps=False)
     for project in projects:
         project.under(allotment.caps)
-    with folder.locked(), listeners(first.file, options) as listening, reporting_errors(events := Events(listening)):
-        if not resumes:
+    if not resumes and folder != following:
+        with folder.locked():
             _set_aside(folder)
+    with (
+        supervised(allotment, options.storage, first) as supervisor,
+        listeners(first.file, options) as listening,
+        supervisor.following(folder, events := Events(listening), job, first.spec.name, projects, allotment.caps),
+        reporting_errors(events),
+    ):
         again = (folder.path / f"{_PREVIOUS}{LEDGER}").exists()
         async with (
             open_fleet(projects, options, events) as fleet,

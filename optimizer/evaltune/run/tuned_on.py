@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from evaltune.errors import InputError
-from evaltune.report.run_folder import RunFolder, runs_in
-from evaltune.report.sweep_table import SWEEP_SHAPE, SWEEP_SUMMARY
+from evaltune.report.run_folder import RunFolder, address, runs_in
+from evaltune.report.sweep_folder import SWEEP_SHAPE, SWEEP_SUMMARY
 from evaltune.report.wording import shown_value
-from evaltune.run.options import Options
 from evaltune.run.project import Project
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.case_files.values import as_text
@@ -18,7 +17,8 @@ from evaltune.spec.cases import Case
 from evaltune.spec.identity import digest
 from evaltune.spec.paths import value_at
 from evaltune.spec.splits import Splits
-from evaltune.spec.stored import is_run_folder
+from evaltune.spec.stored import DEFAULT_OUTPUT, is_run_folder
+from evaltune.storage.output import Output
 
 # A text is still a run's after an edit by hand, if it has this share of the pieces that the run added.
 _PIECE_CHARS, _FEWEST_PIECES, _SHARE_KEPT = 8, 20, 0.75
@@ -55,20 +55,21 @@ class _Run:
         return bool(self.won_sweep or summary["patch"] or several_looks or stopped)
 
 
-def tuned_on(projects: Sequence[Project], cases: Sequence[Case], output: Path) -> TunedOn:
-    runs = _finished_runs([project.file for project in projects], output)
+def tuned_on(projects: Sequence[Project], cases: Sequence[Case], output: Output) -> TunedOn:
+    output.fetch([project.spec.name for project in projects])
+    runs = _finished_runs([project.file for project in projects], output.path)
     clusters = {case.group for project in projects for case in _shown(project, cases)}
     used = []
     for path, splits in _splits_used([project.file for project in projects], runs).items():
         if found := {case.group for case in _in_splits(RunFolder(path), splits, cases)}:
             clusters |= found
-            used.append(str(path))
+            used.append(address(path))
     return TunedOn(clusters, used)
 
 
 def _finished_runs(files: Sequence[AgentFile], output: Path) -> list[_Run]:
     """Those in the output folder, in the default one, and beside a run whose file was given. Sweeps' runs too."""
-    default = Options({}).output
+    default = Path(DEFAULT_OUTPUT)
     places = [output, default, *(file.root / default for file in files)]
     own = [file.path.resolve().parent for file in files if file.path and is_run_folder(file.path.resolve().parent)]
     places += [folder.parent for folder in own]

@@ -11,6 +11,7 @@ from evaltune.errors import InputError
 from evaltune.spec.files import read_bytes
 
 FORMAT = 2
+DEFAULT_OUTPUT = "results/optimizer"
 # Marks a run folder, and says where the project of the agent files in it lies.
 MANIFEST = "run.json"
 REPORTS = ("report.md", "report.html")

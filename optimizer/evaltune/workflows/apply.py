@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from evaltune.errors import EvaltuneError, InputError
-from evaltune.report.run_folder import RunFolder
+from evaltune.report.run_folder import RunFolder, address
 from evaltune.report.tuned_files import patched_sources
 from evaltune.report.wording import remarks, sweep_remarks, verdict_sentence
 from evaltune.run.files import content_hash, flags_of, matrix_of, original_of
@@ -24,6 +24,7 @@ from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.redactor import Redactor
 from evaltune.spec.space import Space
 from evaltune.spec.stored import is_run_folder
+from evaltune.storage.locate import Place, locate
 from evaltune.user_code.fingerprints import Item
 from evaltune.user_code.standalone.audit import FILE, VARIABLE
 from evaltune.workflows.write_back import WriteBack, with_matches, write_back
@@ -70,15 +71,22 @@ class _FileEdit:
     encoding: str | None = None
 
 
-def apply(run: str | Path, *, candidate: bool = False, approve: Callable[[Change], bool] | None = None) -> Change:
+def apply(
+    run: Place,
+    *,
+    candidate: bool = False,
+    output_dir: Place | None = None,
+    approve: Callable[[Change], bool] | None = None,
+) -> Change:
     """Writes the run's proven changes, or its unproven `candidate`, into the files that it was given and the program.
 
     `approve` sees the evidence and the diff first, and can say no.
     """
-    folder = RunFolder.open(Path(run))
+    found = locate(run, output_dir)
+    folder = RunFolder.open(found.fetch().path)
     summary = folder.summary
     if summary is None:
-        raise InputError(f"{folder.path} has not finished. Resume it with the command that started it.")
+        raise InputError(f"{address(folder.path)} has not finished. Resume it with the command that started it.")
     patch, file = _patch(folder, summary, candidate=candidate), _original(folder)
     sources, program = _edits(file, folder, patch)
     redact = Redactor(file.environment, file.secrets)
@@ -101,14 +109,17 @@ def apply(run: str | Path, *, candidate: bool = False, approve: Callable[[Change
         hashes = {edit.source: content_hash(edit.new) for edit in sources}
         places = {path: _source(file, where) for path, where in program.written.items()}
         folder.write_json(_APPLIED, _applied(folder) | hashes | places)
+        found.output.publish(folder.path / _APPLIED)
         return replace(change, applied=True, backups=_install(edits))
 
 
 def _patch(folder: RunFolder, summary: Mapping[str, Any], *, candidate: bool) -> Mapping[str, Any]:
     if candidate and not summary["candidate_patch"]:
-        raise InputError(f"{folder.path} has no candidate: its verdict is {summary['verdict']}. Leave out --candidate.")
+        raise InputError(
+            f"{address(folder.path)} has no candidate: its verdict is {summary['verdict']}. Leave out --candidate."
+        )
     if not candidate and summary["candidate_patch"] and not matrix_of(folder):
-        command = f"evaltune apply --candidate {shlex.quote(str(folder.path))}"
+        command = f"evaltune apply --candidate {shlex.quote(address(folder.path))}"
         raise InputError(f"{verdict_sentence(summary)}\nTo use the lead anyway: {command}")
     return dict(summary["candidate_patch" if candidate else "patch"])
 
@@ -117,13 +128,13 @@ def _original(folder: RunFolder) -> AgentFile:
     name = folder.manifest["file"]
     if not name:
         raise InputError(
-            f"{folder.path} tuned an agent that was described in Python, so there is no file to change. "
+            f"{address(folder.path)} tuned an agent that was described in Python, so there is no file to change. "
             "Read its best.yaml with evaltune.load."
         )
     path = (folder.project / name).resolve()
     if is_run_folder(path.parent):
         raise InputError(
-            f"{folder.path} tuned {path}, which is another run's result and stays as it is. "
+            f"{address(folder.path)} tuned {path}, which is another run's result and stays as it is. "
             "Copy this run's best.yaml over your agent file."
         )
     if (file := original_of(folder)) is None:

@@ -35,8 +35,10 @@ from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.cases import has_named_inputs
 from evaltune.spec.identity import digest
 from evaltune.spec.paths import value_at
+from evaltune.spec.schema.agent import Execution
 from evaltune.spec.variables import expand_text
 from evaltune.stats.sequential import running_interval
+from evaltune.storage.locate import locate
 from evaltune.tasks import together
 from evaltune.user_code.fingerprints import codes_of
 from evaltune.workflows.traffic import Exchange, paired, read_traffic
@@ -88,7 +90,13 @@ class CanaryResult:
 
 def canary(run: str | Path, log: str | Path | None = None, **keywords: Unpack[RunOptions]) -> CanaryResult:
     """Call it as often as you like while the log grows. On "roll back" it runs `canary.rollback`, once."""
-    options, folder = Options.of(keywords), RunFolder.open(Path(run))
+    options, found = Options.of(keywords), locate(run, keywords.get("output_dir"))
+    with found.output.changing(found.name, Execution().max_outage) as folder:
+        books = found.output.inside(folder.path / "canary")
+        return _canary(RunFolder.open(folder.path), log, replace(options, storage=books))
+
+
+def _canary(folder: RunFolder, log: str | Path | None, options: Options) -> CanaryResult:
     # The `canary` block may have been added after the run, but the metrics must be the run's.
     live = options.agent_file(original_of(folder) or folder.path / "best.yaml")
     project = Project(live)
@@ -98,16 +106,17 @@ def canary(run: str | Path, log: str | Path | None = None, **keywords: Unpack[Ru
         project = Project(options.agent_file(folder.path / "best.yaml"))
     settings, command = live.spec.canary, _rollback_command(live)
     if not (log or settings.log):
-        raise InputError(f"Name the log of live traffic: evaltune canary {run} LOG, or add `canary: {{log: FILE}}`.")
+        raise InputError("Name the log of live traffic: evaltune canary RUN LOG, or add `canary: {log: FILE}`.")
     path = Path(log) if log else live.root / (settings.log or "")
     exchanges = read_traffic(path, settings.columns, named=has_named_inputs(project.suite.cases))
     project.file.labelled_read.extend(exchange.case for exchange in exchanges)
     check = _Check(project, exchanges, path)
-    options = replace(options, output_dir=folder.path / "canary")
     allotment = check.allot(Request.of("canary", live, options), options.output)
     books = allotment.folder
     with books.locked():
-        result = finish(check.run(allotment, replace(options, output_dir=books.path), settings.margin))
+        result = finish(
+            check.run(allotment, replace(options, storage=options.storage.inside(books.path)), settings.margin)
+        )
         if result.verdict == "roll back" and command:
             return replace(result, rollback=_roll_back(command, live, books.path.parent / _ROLLED_BACK))
     return result

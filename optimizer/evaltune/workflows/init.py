@@ -10,6 +10,7 @@ from pathlib import Path
 
 from evaltune.errors import InputError
 from evaltune.spec.schema.for_editors import agent_schema
+from evaltune.spec.stored import DEFAULT_OUTPUT
 from evaltune.workflows.column_choice import Choice
 from evaltune.workflows.first_agent_file import Tuning, Wiring
 
@@ -45,7 +46,7 @@ def init(
     files: str | None = None,
     discover: bool = False,
     max_usd: float | None = None,
-    output_dir: str | Path = "results/optimizer",
+    output_dir: str | Path = DEFAULT_OUTPUT,
     announce: Callable[[str], None] = lambda _: None,
 ) -> NewProject:
     """Writes a starting project, around the user's own `cases` and `target` if given. It never replaces a file.
@@ -113,7 +114,7 @@ def _discover(
     with _writing():
         folder.mkdir(parents=True, exist_ok=True)
     try:
-        options = Options({}, workers=0, output_dir=output_dir)
+        options = Options.of({"workers": 0, "output_dir": output_dir})
         return tuning(finish(probe(folder, wiring.settings, options, max_usd, announce)))
     except BaseException:
         for path in made:

@@ -5,14 +5,18 @@ from pathlib import Path
 from evaltune.errors import InputError
 from evaltune.report.pages import write_reports
 from evaltune.report.run_folder import RunFolder
+from evaltune.storage.locate import Place, locate
 
 
-def build_report(run: str | Path) -> Path:
+def build_report(run: Place, *, output_dir: Place | None = None) -> Path:
     """Writes report.html, report.md and the CSV exports, and gives the path of the first.
 
     It makes no call and takes no lock, so the run may be unfinished, or still going.
     """
+    found = locate(run, output_dir)
+    # A page in a bucket cannot be opened, so that of the local copy is given.
+    found.output.keep()
     try:
-        return write_reports(RunFolder.open(Path(run)))
+        return write_reports(RunFolder.open(found.fetch().path))
     except OSError as error:
         raise InputError(f"{error.filename or run}: {error.strerror}. Report on a copy of the folder.") from None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from evaltune.gateway.budget import NOTHING, Budget, CapReachedError, Nesting, Spend
 from evaltune.metrics.scored import Scored
-from evaltune.run.session import PausedError
+from evaltune.run.supervisor import PausedError
 from evaltune.search.planner import BudgetPlanner, held_out_samples
 
 # Tokens and dollars vary from case to case, and the number of calls mostly does not.

@@ -27,15 +27,16 @@ from evaltune.report.run_folder import (
     runs_in,
     swept_ledgers,
 )
-from evaltune.report.sweep_folder import write_sweep_manifest
+from evaltune.report.sweep_folder import SWEEP_SHAPE, SWEEP_SUMMARY, write_sweep_manifest
 from evaltune.report.sweep_progress import SweepProgress, sweep_progress
-from evaltune.report.sweep_table import SWEEP_SHAPE, SWEEP_SUMMARY, run_labels, run_row, write_sweep_reports
+from evaltune.report.sweep_table import run_labels, run_row, write_sweep_reports
 from evaltune.run.caps import Allotment, History, Request
 from evaltune.run.checks.preflight import least_run_budget
 from evaltune.run.identity import repeats_work
 from evaltune.run.listeners import telemetry, traced_job
 from evaltune.run.options import BUDGET, Options
-from evaltune.run.session import PausedError, SweepSlot, open_fleet, reporting_errors, unchanged, using
+from evaltune.run.session import SweepSlot, open_fleet, reporting_errors, unchanged, using
+from evaltune.run.supervisor import PausedError, supervised
 from evaltune.spec.identity import digest
 from evaltune.spec.stored import FORMAT
 from evaltune.tasks import together
@@ -88,14 +89,18 @@ class Sweep:
         folder, options = self.folder, self._options
         if (summary := folder.read_json(SWEEP_SUMMARY, SWEEP_SHAPE)) and summary["complete"]:
             self.stored_at = finished_at(summary)
-            self._allotment.save_lowered()
+            self._allotment.save_lowered(options.storage)
             return summary
         if not (folder.path / LEDGER).exists():
             await self._require_budget()
-        with folder.locked(), self._listening() as self._progress:
+        projects = [run.project for run in self._runs.values()]
+        with (
+            supervised(self._allotment, options.storage, projects[0]) as self._supervisor,
+            self._listening() as self._progress,
+        ):
             events = self._progress.events
-            with reporting_errors(events), self._quiet_optuna():
-                projects = [run.project for run in self._runs.values()]
+            following = self._supervisor.following(folder, events, "sweep", self._name, projects, self._caps)
+            with following, reporting_errors(events), self._quiet_optuna():
                 async with open_fleet(projects, options, events) as self._fleet:
                     if not (folder.path / LEDGER).exists():
                         # A missing key or package must leave no sweep behind.
@@ -133,7 +138,10 @@ class Sweep:
     async def _work(self, events: Events) -> dict[str, Any]:
         options, allocator = self._options, self._allocator
         self._earlier = earlier_ledgers(options.output, self.folder.path)
-        with closing(Ledger(self.folder.path / LEDGER, self._earlier, fresh=options.fresh)) as self._ledger:
+        self._ledger = Ledger(
+            self.folder.path / LEDGER, self._earlier, fresh=options.fresh, replica=options.storage.replica
+        )
+        with closing(self._ledger):
             self._own = Budget({}, self._ledger.spent()[0])
             self._open_accounts()
             events.spent = self._spent
@@ -207,6 +215,7 @@ class Sweep:
                 result = await run.execute(
                     SweepSlot(
                         self._name,
+                        self._supervisor,
                         folder,
                         self._fleet,
                         open_gateway,
@@ -245,7 +254,7 @@ class Sweep:
         taken = allocator.paid.plus(allocator.owed("stopped")).plus(allocator.carried)
         money = Budget(self._caps).caps.plus(taken._replace(minutes=0), -1)
         caps, groups = allocator.as_caps(money), rivals(finalists)
-        ledger = Ledger(self.folder.path / LEDGER, self._earlier)
+        ledger = Ledger(self.folder.path / LEDGER, self._earlier, replica=self._ledger.replica)
         async with using(Gateway(self._fleet, ledger, Budget(caps, *ledger.spent()), events)) as final:
             first, name = finalists[0].run.project, f"{self.folder.run_id}-final"
             with traced_job(first.file, final, job="final", run_id=name, agent=first.spec.name, sweep=self._name):
@@ -303,6 +312,7 @@ def _runs_at_a_time(in_flight: int) -> int:
 def _allot(entries: Sequence[MatrixEntry], request: Request, options: Options) -> Allotment:
     """The latest of this sweep's folders, unless the code has changed, a cap was raised, or a fresh one is wanted."""
     stem = "sweep-" + digest([(entry.run_id, entry.caps, entry.values) for entry in entries])[:12]
+    options.storage.fetch((), stem)
     taken, following = numbered(options.output, stem, LEDGER)
     history, runs = History(request, options.output), {entry.run_id: entry.run for entry in entries if entry.run}
     for folder in () if options.fresh else taken:

@@ -22,7 +22,7 @@ class SharingLedger(Ledger):
 
     def __init__(self, path: Path, earlier: Iterable[Path], common: Ledger) -> None:
         self._common = common
-        super().__init__(path, earlier, fresh=common.recall("fresh"))
+        super().__init__(path, earlier, fresh=common.recall("fresh"), replica=common.replica)
 
     def earlier_reply(self, key: str, sources: Iterable[Path] | None = None) -> Reply | None:
         return self._common.reply(key) or super().earlier_reply(key, sources)

@@ -1,0 +1,176 @@
+"""The files under a local folder or an fsspec URL, by their names from there."""
+
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from glob import has_magic
+from pathlib import Path
+from typing import Any, TypeVar
+from uuid import uuid4
+
+from evaltune.errors import EvaltuneError, InputError
+from evaltune.extras import install_advice
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
+# What pathlib makes of a URL.
+_BROKEN_URL = re.compile(r"(s3a?|gc?s|az|abfss?|file|https?|sftp|hdfs):/(?!/)")
+_USER_INFO = re.compile(r"(?<=://)([^/:@]*):[^/]*@")
+_REQUESTS_AT_ONCE = 16
+
+
+class StorageError(EvaltuneError):
+    """The output's file system cannot be reached, or refuses."""
+
+
+def is_url(location: str | os.PathLike[str]) -> bool:
+    text = os.fspath(location)
+    if _BROKEN_URL.match(text):
+        raise InputError(f"{text} is a URL that has lost a slash. Write {text.replace(':/', '://', 1)}, as a string.")
+    return bool(_URL.match(text))
+
+
+class FileStore:
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        from fsspec.implementations.local import LocalFileSystem
+
+        self.is_remote, text = is_url(location), os.fspath(location)
+        self._fs: Any
+        if self.is_remote:
+            # For messages and files, so without a password.
+            self.location = _USER_INFO.sub(r"\1@", text.rstrip("/"))
+            self._fs, self._root = self._open(text)
+        else:
+            self.location = os.path.expanduser(text)
+            self._fs, self._root = LocalFileSystem(), os.path.abspath(self.location)
+        # An object store has no folders, and shows an object only once it is whole.
+        self._has_objects = bool(self._fs.async_impl)
+
+    def address(self, name: str) -> str:
+        return posixpath.join(self.location, name).removesuffix("/")
+
+    def names(self, folder: str = "") -> list[str]:
+        """What lies directly in it. Nothing if it does not exist."""
+        with self._explained("read"):
+            try:
+                paths = self._fs.ls(self._path(folder), detail=False)
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+        inside = (path.rstrip("/") for path in paths)
+        return [posixpath.basename(path) for path in inside if path != self._path(folder)]
+
+    def files(self, folder: str) -> list[str]:
+        """All below it, by their names from there."""
+        with self._explained("read"):
+            paths = self._fs.find(top := self._path(folder))
+        names = (path[len(top) + 1 :] for path in paths if not path.endswith("/"))
+        # An object's key can be anything, and these become local paths.
+        return [name for name in names if not {"", ".", ".."}.intersection(name.split("/"))]
+
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes | None:
+        with self._explained("read"):
+            try:
+                return bytes(self._fs.cat_file(self._path(name), start=start, end=end))
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+
+    def size(self, name: str) -> int:
+        with self._explained("read"):
+            try:
+                return int(self._fs.size(self._path(name)))
+            except FileNotFoundError:
+                return 0
+
+    def modified(self, name: str) -> float:
+        """In seconds since 1970. 0 if it is not known."""
+        with self._explained("read"):
+            try:
+                return float(self._fs.modified(self._path(name)).timestamp())
+            except (FileNotFoundError, NotImplementedError):
+                return 0.0
+
+    def download(self, name: str, to: Path) -> None:
+        to.parent.mkdir(parents=True, exist_ok=True)
+        with self._explained("read"):
+            self._fs.get_file(self._path(name), str(to))
+
+    def write(self, name: str, content: bytes | Path) -> None:
+        """A reader finds the old file or the new one."""
+        path = draft = self._path(name)
+        with self._explained("write to"):
+            if not self._has_objects:
+                self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
+                draft = posixpath.join(posixpath.dirname(path), f".{uuid4().hex}.part")
+            if isinstance(content, Path):
+                self._fs.put_file(str(content), draft)
+            else:
+                self._fs.pipe_file(draft, content)
+            if draft != path:
+                self._fs.mv(draft, path)
+
+    def create(self, name: str, content: bytes) -> bool:
+        """Writes it only if it does not exist, in one step. False if it does."""
+        path = self._path(name)
+        with self._explained("write to"):
+            try:
+                if self._has_objects:
+                    self._fs.pipe_file(path, content, mode="create")
+                else:
+                    self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
+                    with self._fs.open(path, "xb") as file:
+                        file.write(content)
+            except Exception:
+                # Each server has its own error for a name that is taken.
+                if not self._fs.isfile(path):
+                    raise
+                return False
+        return True
+
+    def remove(self, names: Sequence[str], *, recursive: bool = False) -> None:
+        if names:
+            with self._explained("delete from"):
+                self._fs.rm([self._path(name) for name in names], recursive=recursive)
+
+    def each(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """At once, where each is a request."""
+        if not self.is_remote:
+            return list(map(work, items))
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(work, items))
+
+    def _open(self, url: str) -> tuple[Any, str]:
+        import fsspec
+
+        try:
+            fs, root = fsspec.url_to_fs(url, skip_instance_cache=True)
+        except ImportError as error:
+            fix = install_advice("s3") if url.startswith("s3") else str(error)
+            raise InputError(f"{self.location} needs a package that is not installed. {fix}") from None
+        except Exception as error:
+            raise InputError(f"Cannot open {self.location}: {error}. Give a folder, or s3://bucket/prefix.") from None
+        if not root.strip("/") or has_magic(root):
+            raise InputError(f"{self.location} must name one folder, without * ? or [, as in s3://bucket/prefix.")
+        # Other machines write there too.
+        fs.dircache.use_listings_cache = False
+        if hasattr(fs, "max_concurrency"):
+            # Otherwise s3fs asks for each file's size before it reads it.
+            fs.max_concurrency = 1
+        return fs, root.rstrip("/")
+
+    def _path(self, name: str) -> str:
+        return posixpath.join(self._root, name) if name else self._root
+
+    @contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # Each file system raises the errors of its own SDK.
+            cause = str(error).rstrip(".") or type(error).__name__
+            fix = "that it exists, and your credentials and endpoint" if self.is_remote else "its permissions"
+            raise StorageError(f"Cannot {action} {self.location}: {cause}. Check {fix}.") from None

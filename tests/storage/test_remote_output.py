@@ -1,0 +1,229 @@
+"""`-o URL`: the remote folder is all that a job needs, and one job at a time works there."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+import evaltune
+from evaltune.errors import EvaltuneError, InputError, RunStoppedError
+from evaltune.storage import change_log
+from tests.support.command import cli, outcome_of, start, wait_until
+from tests.support.evals import project
+from tests.support.router import HEAT, KEY, TEXT, router
+from tests.support.s3 import BUCKET, SECRET, s3_server
+from tests.support.server import Fail
+
+SHORT = {"max_cycles": 1, "textual_phase": {"max_trials": 3}}
+IN_FLIGHT = 16
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    return f"file://{tmp_path}/bucket"
+
+
+@pytest.fixture
+def quick_heartbeat(monkeypatch):
+    monkeypatch.setattr(change_log, "HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr(change_log, "SILENCE_SECONDS", 0.3)
+
+
+class HoldsAfter:
+    """Answers that many calls, and the rest only once it is released."""
+
+    def __init__(self, server, calls):
+        self._server, self._calls = server, calls
+        self.holding, self.released = threading.Event(), threading.Event()
+
+    async def __call__(self, request):
+        while len(self._server.answered) >= self._calls and not self.released.is_set():
+            self.holding.set()
+            await asyncio.sleep(0.02)
+        return router(request)
+
+
+def kill_with_children(process):
+    family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+    for member in family:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    process.communicate()
+    return len(family)
+
+
+def test_a_job_on_a_new_node_resumes_from_s3_alone(server, tmp_path, monkeypatch, quick_heartbeat):
+    path, url, cap = project(server.url, 80, axes=TEXT | HEAT, **SHORT), f"s3://{BUCKET}/team", 1500
+    calm = evaltune.optimize(path, workers=0, output_dir="calm", max_calls=cap)
+    server.requests.clear()
+    with s3_server(tmp_path / "s3") as variables:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        server.handler = held = HoldsAfter(server, calm.summary["calls"] // 2)
+        first = start("run", path, "-o", url, "--workers", 1, "--max-calls", cap, cold=True)
+        assert held.holding.wait(200)
+        [running] = evaltune.runs(url)
+        assert (running.state, running.folder) == ("running", f"{url}/{calm.folder.name}")
+        [copy] = [file.path for file in psutil.Process(first.pid).open_files() if file.path.endswith("ledger.sqlite")]
+        # The driver, Ray's head and the worker.
+        assert kill_with_children(first) > 3
+        shutil.rmtree(Path(copy).parents[1])
+        paid = {request.text for request in server.answered if request.role == "critic"}
+
+        held.released.set()
+        before = len(server.requests)
+        result = evaltune.optimize(path, workers=0, output_dir=url)
+        assert outcome_of(result.folder) == outcome_of(calm.folder) and result.verdict == "improved"
+        lost = result.summary["unconfirmed"]["calls"]
+        assert result.summary["caps"] == {"max_calls": cap} and 0 < lost <= IN_FLIGHT
+        assert len(server.requests) <= result.summary["calls"] == calm.summary["calls"] + lost <= cap
+        assert not paid & {request.text for request in server.requests[before:]}
+        assert f"evaltune apply {running.folder}" in str(result)
+
+        # Each of these starts from the bucket again.
+        assert [(run.state, run.verdict) for run in evaltune.runs(url)] == [("finished", "improved")]
+        assert f"evaltune apply {running.folder}" in evaltune.build_report(running.folder).read_text()
+        assert evaltune.apply(running.id[:5], output_dir=url).applied
+        assert path.read_text() == calm.best.read_text()
+        stored = evaltune.watch(running.folder).folder
+        assert not any(key.encode() in file.read_bytes() for file in stored.iterdir() for key in (KEY, SECRET))
+
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+        with pytest.raises(InputError, match=f"Cannot read {url}: .*credentials.*Nothing was spent"):
+            evaltune.optimize(path, workers=0, output_dir=url)
+
+
+def test_a_finished_run_lies_there_as_plain_files_and_is_read_back_for_free(server, bucket):
+    path = project(server.url, 60, **SHORT)
+    done = cli("run", path, "-o", bucket, "--workers", 0)
+    [folder] = Path("bucket").iterdir()
+    assert done.returncode == 0 and f"Files: {bucket}/{folder.name}" in done.stdout, done.stderr
+    assert "evaltune-copy" not in done.stdout + done.stderr + (folder / "events.jsonl").read_text()
+    assert sorted(os.listdir()) == [".env", "agent.yaml", "bucket", "cases.jsonl"]
+    assert len([*(folder / ".log").iterdir()]) == 2
+    # It is a run folder like any other.
+    copied = shutil.copytree(folder, Path("copied", folder.name))
+    calls = len(server.requests)
+    assert sqlite3.connect(copied / "ledger.sqlite").execute("SELECT SUM(calls) FROM charges").fetchone() == (calls,)
+    for output in (bucket, "copied"):
+        assert evaltune.optimize(path, workers=0, output_dir=output).stored_at
+    assert len(server.requests) == calls
+
+    # Another seed reuses its answers, and `compare` knows on which cases it was tuned.
+    assert evaltune.optimize(path, workers=0, output_dir=bucket, seed=8).summary["reused"]["calls"]
+    compared = json.loads(cli("compare", path, folder.name, "-o", bucket, "--workers", 0, "--json").stdout)
+    assert f"{bucket}/{folder.name}" in compared["tuned_in"]
+    assert Path(compared["folder"].removeprefix("file://"), "scores.jsonl").exists()
+
+
+def test_a_second_job_is_refused_and_a_silent_one_is_shut_out(server, bucket, monkeypatch):
+    path = project(server.url, 60, **SHORT)
+    server.handler = held = HoldsAfter(server, 20)
+    first = start("run", path, "-o", bucket, "--workers", 0, "--max-calls", 900)
+    assert held.holding.wait(100)
+    with pytest.raises(EvaltuneError, match=f"Another job .* is working in {bucket}/"):
+        evaltune.optimize(path, workers=0, output_dir=bucket)
+
+    first.send_signal(signal.SIGSTOP)
+    monkeypatch.setattr(change_log, "SILENCE_SECONDS", 0.3)
+    held.released.set()
+    result = evaltune.optimize(path, workers=0, output_dir=bucket)
+    files = {file: file.read_bytes() for file in Path("bucket").rglob("*") if file.is_file()}
+    first.send_signal(signal.SIGCONT)
+    assert "another has taken over" in first.communicate()[1] and first.returncode == 1
+    assert len(server.requests) <= result.summary["calls"]
+    assert files == {file: file.read_bytes() for file in Path("bucket").rglob("*") if file.is_file()}
+
+
+def test_an_edit_in_mid_run_keeps_the_cap_and_what_was_spent(server, bucket):
+    server.handler = lambda request: router(request) if len(server.requests) <= 40 else Fail(401)
+    with pytest.raises(RunStoppedError):
+        evaltune.optimize(project(server.url, 60), workers=0, output_dir=bucket, max_calls=300)
+    server.handler = router
+    # From another folder, as a new job would.
+    path = shutil.copytree(project(server.url, 60, seed=9).parent, "elsewhere", ignore=lambda *_: ["bucket"])
+    summary = evaltune.optimize(Path(path, "agent.yaml"), workers=0, output_dir=bucket).summary
+    assert summary["caps"] == {"max_calls": 300} and summary["carried"]["calls"] == 40
+    assert len(server.answered) <= 300
+
+
+def test_no_call_is_made_while_the_file_system_is_down(server, bucket, monkeypatch):
+    from fsspec.implementations.local import LocalFileSystem
+
+    down, makedirs, refused = threading.Event(), LocalFileSystem.makedirs, []
+
+    def flaky(*arguments, **keywords):
+        if down.is_set():
+            refused.append(len(server.requests))
+            raise ConnectionError("unreachable")
+        return makedirs(*arguments, **keywords)
+
+    def answer(request):
+        if len(server.requests) == 20:
+            down.set()
+        return router(request)
+
+    monkeypatch.setattr(LocalFileSystem, "makedirs", flaky)
+    server.handler = answer
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(evaltune.optimize, project(server.url, 60, **SHORT), workers=0, output_dir=bucket)
+        wait_until(lambda: len(refused) >= 3)
+        assert len(server.requests) <= 20 + IN_FLIGHT and not running.done()
+        down.clear()
+    assert running.result().summary["calls"] == len(server.requests) and not server.repeated()
+
+
+def test_a_killed_sweep_resumes_with_all_its_runs(server, bucket, quick_heartbeat):
+    project(server.url, 60, **SHORT)
+    sweep = {"agents": ["agent.yaml"], "matrix": {"seed": [1, 2]}, "budget": {"max_calls": 1200}}
+    Path("sweep.yaml").write_text(yaml.safe_dump(sweep))
+    server.handler = held = HoldsAfter(server, 70)
+    first = start("sweep", "-o", bucket, "--workers", 0)
+    assert held.holding.wait(100)
+    kill_with_children(first)
+    held.released.set()
+    result = evaltune.sweep("sweep.yaml", workers=0, output_dir=bucket)
+    assert len(server.requests) <= result.summary["calls"] <= len(server.requests) + IN_FLIGHT
+    assert [run.state for run in evaltune.runs(bucket)] == ["finished"] * 3
+    assert f"evaltune apply {bucket}/{result.folder.name}/" in str(result)
+    assert evaltune.apply(result.winners[0].name, output_dir=bucket).applied
+
+
+def test_a_repeated_eval_starts_again_and_keeps_the_answers(server, bucket):
+    path = project(server.url, 12)
+    results = [evaltune.evaluate(path, workers=0, output_dir=bucket) for _ in range(3)]
+    assert [result.calls for result in results] == [12, 0, 0] and len(server.requests) == 12
+
+
+def test_a_run_that_cannot_start_leaves_nothing(server, bucket):
+    path = project(server.url, 60)
+    Path(".env").write_text("ROUTER_KEY=\n")
+    with pytest.raises(EvaltuneError, match=r"ROUTER_KEY|key"):
+        evaltune.optimize(path, workers=0, output_dir=bucket)
+    assert not [*Path().glob("bucket/*")]
+
+
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [
+        (Path("s3://bucket/results"), "has lost a slash. Write s3://bucket/results"),
+        ("nowhere://bucket", "Cannot open nowhere://bucket"),
+        ("file:///dev/null/results", "Cannot write to file:///dev/null/results"),
+        ("memory://runs/*", "must name one folder"),
+        ("working_dir_files/results", "which Ray deletes"),
+    ],
+)
+def test_an_output_that_cannot_keep_results_is_refused_before_any_call(server, output, message):
+    with pytest.raises(InputError, match=message):
+        evaltune.optimize(project(server.url, 60), workers=0, output_dir=output)
+    assert not server.requests and not Path("s3:").exists()
