@@ -17,7 +17,8 @@ def evaluate(path, **keywords):
 
 def test_only_the_named_step_gets_its_text_model_and_temperature(server):
     solve = {"match": SOLVE, "instructions": "Solve this {{kind}} task. Mind it.", "model": "gpt-4o", "temperature": 0}
-    assert evaluate(program(steps=STEPS | {"solve": solve}, cases=2)).loss == 0
+    result = evaluate(program(steps=STEPS | {"solve": solve}, cases=2))
+    assert result.loss == 0 and "asks for gpt-4o-mini, and steps.solve.model sent those calls to gpt-4o." in str(result)
     sent = {(request.system[:5], request.model, request.temperature) for request in server.answered}
     assert sent == {("Name ", "gpt-4o-mini", None), ("Solve", "gpt-4o", 0), ("Say i", "gpt-4o-mini", None)}
 

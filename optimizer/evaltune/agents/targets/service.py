@@ -127,6 +127,9 @@ class Target(BilledService):
             f"{effect}. Give one under evaluations.optimizer.budget.prices."
         )
 
+    def warnings(self, payload: Mapping[str, Any], value: Mapping[str, Any]) -> Mapping[str, str]:
+        return self.checks.steps.replaced_models(value) if self.checks else {}
+
     def latency(self, value: Mapping[str, Any], measured: float) -> float:
         return value.get("seconds") or measured
 

@@ -38,6 +38,18 @@ class StepCheck:
                 if len(self._answers_with_others) >= min(enough, len(self._file.cases_read) or enough):
                     raise self._mismatch(name if name in self._never_seen else min(self._never_seen), call["prompt"])
 
+    def replaced_models(self, value: Mapping[str, Any]) -> dict[str, str]:
+        """By step, a warning where the file's model replaced the program's, which may have changed since."""
+        warnings = {}
+        for call in (call for call in recorded_calls(value) if "own_model" in call):
+            if call["model"] == self._steps[call["name"]].model:
+                key = f"steps.{call['name']}.model"
+                warnings[key] = (
+                    f"Your program asks for {call['own_model'][:_CHARS_SHOWN]}, and {key} sent those calls to "
+                    f"{call['model']}. To measure the program's own model, write it there or delete that line."
+                )
+        return warnings
+
     def _mismatch(self, name: str, prompt: str) -> InputError:
         expected, sent = _first_difference(self._steps[name].program_texts[0], prompt)
         return InputError(

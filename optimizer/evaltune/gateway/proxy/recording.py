@@ -92,6 +92,8 @@ class Recording:
             request = with_settings(wire, url.path, body, self._steps, earlier.step)
             payload = self._payload(wire, request.body, destination, earlier.tokens)
             described = self._described(wire, request, destination)
+            if (own_model := wire.model(url.path, body)) != described["model"]:
+                described["own_model"] = own_model
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             return refusal(400, f"this is not a request of the {wire.name} API ({type(error).__name__}: {error}).")
         destination = destination._replace(url=url._replace(path=request.path).geturl())
