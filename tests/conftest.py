@@ -18,6 +18,9 @@ gc.set_threshold(50_000)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
+if fork_server.RAY_WORKERS not in (_path := os.environ.get("PYTHONPATH", "")):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_path, fork_server.RAY_WORKERS]))
+
 
 def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith(_OUTSIDE_SETTINGS)]:
@@ -51,6 +54,12 @@ def pytest_collection():
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cold(monkeypatch):
+    """Commands and Ray's workers start as a user's do, and not as forks of a warm process."""
+    monkeypatch.delenv(fork_server.ADDRESS)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from asyncio import sleep
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +28,8 @@ from tests.cluster.machines import wait_until
 from tests.support import evals
 from tests.support.command import outcome_of, start
 from tests.support.router import HEAT, router
+
+pytestmark = pytest.mark.usefixtures("cold")
 
 WATCHER = """
 import sys
@@ -88,7 +91,8 @@ async def opened(workers, make_worker=Caller, address=None, notify=print):
 
 def nap(seconds, value=None):
     async def job(place):
-        await asyncio.sleep(seconds)
+        # Not `asyncio.sleep`: for a package that a function names, cloudpickle searches every module.
+        await sleep(seconds)
         return os.getpid() if value is None else value
 
     return pack(job)

@@ -31,7 +31,8 @@ def test_the_number_of_workers_changes_nothing_and_actors_share_a_study(server):
     alone = evaltune.optimize(path, workers=0)
     assert alone.patch
     for workers in (1, 4):
-        done = cli("run", path, "--workers", workers, "-o", f"on-{workers}")
+        # A cold start has another hash seed.
+        done = cli("run", path, "--workers", workers, "-o", f"on-{workers}", cold=workers == 1)
         assert done.returncode == 0 and KEY not in done.stdout + done.stderr, done.stderr
         [folder] = run_folders(f"on-{workers}")
         assert (folder.name, outcome_of(folder)) == (alone.folder.name, outcome_of(alone.folder))

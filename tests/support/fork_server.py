@@ -1,6 +1,6 @@
-"""Runs `evaltune` commands and xdist's workers as forks of one process that has imported the SDKs.
+"""Runs `evaltune` commands and the workers of xdist and of Ray as forks of one process that has imported the SDKs.
 
-That saves each command about 3 s, and each worker 6 s. `fork_client.py` is started in their place.
+That saves each of them 3 s or more. `fork_client.py` is started in their place.
 """
 
 import atexit
@@ -8,6 +8,7 @@ import gc
 import importlib
 import marshal
 import os
+import runpy
 import select
 import signal
 import socket
@@ -19,15 +20,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 ADDRESS = "EVALTUNE_TEST_FORK_SERVER"
+# With this folder on PYTHONPATH, Ray's workers are forks too.
+RAY_WORKERS = str(Path(__file__).with_name("ray_workers"))
 _ROOT = str(Path(__file__).parents[2])
+# Not Ray, which reads its settings from the environment as it is imported.
 _PRELOADED = (
     "evaltune.cli",
     "evaltune.models.clients.openai",
     "evaltune.telemetry.telemetry",
-    "evaltune_cluster.actor_pool",
-    "ray",
 )
-_PRELOADED_FOR_WORKERS = (
+_PRELOADED_FOR_TESTS = (
     "boto3",
     "google.genai",
     "hypothesis.strategies",
@@ -41,7 +43,7 @@ _PRELOADED_FOR_WORKERS = (
 
 
 def client(announcement="-"):
-    """A command that takes `-c CODE` as Python does, or else the command line of `evaltune`."""
+    """A command that takes `-c CODE`, or a script and its arguments, as Python does."""
     script = str(Path(__file__).with_name("fork_client.py"))
     return [sys.executable, "-I", "-S", script, os.environ[ADDRESS], str(announcement)]
 
@@ -103,7 +105,7 @@ def _serve(listener):
             streams = socket.recv_fds(link, 1, 3)[1]
             arguments, environment, folder = marshal.load(request)
             if not gc.get_freeze_count():
-                _warm_up(_PRELOADED + _PRELOADED_FOR_WORKERS * _is_code(arguments))
+                _warm_up(_PRELOADED + _PRELOADED_FOR_TESTS * _is_code(arguments))
                 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
             if not os.fork():
                 listener.close()
@@ -128,6 +130,9 @@ def _warm_up(modules):
         evals.optimize(model.url, 30, axes=router.HEAT, max_cycles=1, numeric_phase={"max_trials": 1})
     for name in modules:
         importlib.import_module(name)
+    # A user's process has none of these.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "tests"]:
+        del sys.modules[name]
     # A fork would lack them.
     for thread in set(threading.enumerate()) - {threading.current_thread()}:
         thread.join(10)
@@ -188,7 +193,8 @@ if __name__ == "__main__":
         if _is_code(sys.argv):
             exec(sys.argv.pop(), {"__name__": "__main__"})
         else:
-            sys.modules["evaltune.cli"].main()
+            sys.path.insert(0, os.path.dirname(sys.argv[0]))
+            runpy.run_path(sys.argv[0], run_name="__main__")
         status = 0
     except SystemExit as ending:
         status = ending.code or 0
