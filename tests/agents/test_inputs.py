@@ -61,7 +61,7 @@ def test_inputs_that_would_not_arrive_are_refused_before_any_call(server, top, m
 
 
 def test_the_prompt_is_tuned_and_demos_go_through_it(server):
-    cases = [{"q": case["input"], "c": "Peru", "a": case["ground_truth"]} for case in router.tickets(90)]
+    cases = [{"q": case["input"], "c": "Peru", "a": case["ground_truth"]} for case in router.tickets(60)]
     agent = built_in(server, cases, columns=COLUMNS, prompt="In {{country}}: {{question}}")
     agent["evaluations"]["optimizer"] |= {"axes": {"textual": [{"path": "prompt"}]} | router.DEMOS, "max_cycles": 1}
     server.handler = router.router

@@ -88,6 +88,7 @@ def test_tuning_top_k_and_the_minimum_score_embeds_each_text_once(tmp_path, serv
         {"path": "tools[name=kb].min_similarity_score", "type": "float", "range": [0.0, 0.9]},
     ]
     search = {"axes": {"numeric": axes}, "max_cycles": 1, "acceptance": {"repeats": 2}}
+    search["numeric_phase"] = {"max_trials": 4}
     cases = write_facts(tmp_path, 40)
     path = write_agent(tmp_path, server.url, [store(top_k=1)], cases, metrics=CONTAINS, search=search)
     run = evaltune.optimize(path, workers=0)

@@ -60,8 +60,10 @@ def test_a_budget_of_eight_calls_is_refused_with_the_least_that_would_do(server)
 def with_a_thinking_proposer(server, cap):
     """At its usual max_tokens, one of its calls reserves over $0.22."""
     proposer = {"provider": "anthropic", "name": "claude-opus-5-6", "endpoint": server.url, "api_key": "sk-test"}
-    budget = {"max_usd": cap, "prices": {proposer["name"]: {"input": 5, "output": 25}}}
-    return optimize(server.url, 1200, proposer=proposer, budget=budget).summary
+    # The agent is dear too, so that a few hundred of its calls reach the cap.
+    prices = {proposer["name"]: {"input": 5, "output": 25}, "claude-haiku-4-5": {"input": 8, "output": 8}}
+    budget = {"max_usd": cap, "prices": prices}
+    return optimize(server.url, 240, proposer=proposer, budget=budget).summary
 
 
 def test_a_proposer_gets_less_room_to_think_where_the_cap_cannot_reserve_it_all(server):

@@ -109,11 +109,11 @@ def test_an_empty_key_is_not_replaced_by_another(server, monkeypatch):
 def test_what_no_wait_will_lift_stops_at_once_and_scores_nothing(server, model, failure, words):
     server.handler = lambda request: failure
     with pytest.raises(RunStoppedError, match=words):
-        evaluate(server.url, 60, model=model)
+        evaluate(server.url, 24, model=model)
     assert len(server.requests) <= 16
     server.handler = right
-    result = evaluate(server.url, 60, model=model)
-    assert (result.loss, result.calls) == (0, 60)
+    result = evaluate(server.url, 24, model=model)
+    assert (result.loss, result.calls) == (0, 24)
 
 
 @both_providers

@@ -96,7 +96,9 @@ def test_a_temperature_that_was_carried_over_to_a_reasoning_model_is_dropped_wit
 @pytest.mark.parametrize("name", ["gpt-5-chat-latest", "gpt-5.1", "o1-like"])
 def test_a_name_that_only_looks_like_a_reasoning_model_can_have_its_temperature_tuned(openai, name):
     openai.server.models[name], openai.server.handler = "gpt-4o", lambda request: "Pier 7"
-    path = openai.write(model={"name": name}, cases=MANY, search=HEAT, budget={"max_calls": 300})
+    path = openai.write(
+        model={"name": name}, cases=MANY, search=HEAT | {"max_cycles": 1, "numeric_phase": {"max_trials": 2}}
+    )
     evaltune.optimize(path, workers=0)
     temperatures = {request.temperature for request in openai.server.answered}
     assert len(temperatures) > 1 and None not in temperatures

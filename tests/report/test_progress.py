@@ -3,14 +3,13 @@ import json
 import os
 import pty
 import re
-import subprocess
 import time
 from contextlib import suppress
 
 import pytest
 
 from tests.support import router
-from tests.support.command import EVALTUNE, cli, rows, run_folders
+from tests.support.command import cli, rows, run_folders, start
 from tests.support.server import Fail
 
 # What HoloDeck's readers expect of each event.
@@ -81,7 +80,7 @@ def test_a_terminal_gets_a_live_panel(server, agent):
     server.handler = handler
     screen, terminal = pty.openpty()
     environment, shown = os.environ | {"TERM": "xterm", "COLUMNS": "100"}, b""
-    with subprocess.Popen([EVALTUNE, "run", agent, "--workers=0"], stderr=terminal, env=environment) as running:
+    with start("run", agent, "--workers=0", stdout=None, stderr=terminal, env=environment) as running:
         os.close(terminal)
         with suppress(OSError):
             while chunk := os.read(screen, 65536):

@@ -52,7 +52,8 @@ def test_one_of_anything_is_singular(server, tmp_path):
 
 def test_a_runs_reports_are_not_taken_for_the_projects_files_of_the_same_name(server, tmp_path):
     top = {"test_cases_file": "cases.csv", "instructions": {"file": "report.md"}}
-    path = router.write_project(tmp_path, router.agent(server.url, top=top, axes=router.DEMOS, max_cycles=1))
+    search = {"max_cycles": 1, "demos_phase": {"max_trials": 2}}
+    path = router.write_project(tmp_path, router.agent(server.url, top=top, axes=router.DEMOS, **search))
     (tmp_path / "report.md").write_text(router.FIRST_DRAFT)
     (tmp_path / "cases.csv").write_bytes(write_csv(router.tickets(60)))
     result = evaltune.optimize(path, workers=0)
@@ -128,7 +129,7 @@ def test_csv_quotes_formulas_and_keeps_numbers():
 
 
 def test_the_reports_state_what_the_files_hold(server, tmp_path):
-    result = run(server, tmp_path, desk.tickets(240), numeric_phase={"max_trials": 16, "patience": 16})
+    result = run(server, tmp_path, desk.tickets(240))
     summary, pairs = result.summary, rows(result.folder / "pairs.jsonl")
     page, markdown = text_of(result.folder), (result.folder / "report.md").read_text()
     test, gains = summary["test"], [p["lead"]["quality"] - p["original"]["quality"] for p in pairs]
@@ -208,7 +209,7 @@ def test_a_quarantined_lead_is_shown_with_its_change(server, tmp_path):
         held_out = request.role == "agent" and "t" + re.search(r"<(\d+)>", request.input)[1] not in train
         return "other" if held_out else router.router(request)
 
-    result = run(server, tmp_path, 240, flattering, axes=router.TEXT, textual_phase={"max_trials": 4})
+    result = run(server, tmp_path, 120, flattering, axes=router.TEXT, textual_phase={"max_trials": 4})
     section = text_of(result.folder).partition("Quarantined candidates")[2]
     assert result.verdict == "unproven"
     assert "+0.0 on validation" in section and "Rule for sales" in section

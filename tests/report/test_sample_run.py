@@ -129,7 +129,7 @@ def test_a_damaged_ledger_is_not_reported_as_nothing_spent(run):
 
 @pytest.mark.parametrize("name", ["run.json", "events.jsonl", "trials.jsonl", "ledger.sqlite"])
 def test_a_damaged_run_is_not_resumed_and_is_in_no_other_runs_way(server, name):
-    path = project(server.url, 24, max_cycles=1)
+    path = project(server.url, 24, max_cycles=1, textual_phase={"max_trials": 1})
     folder = evaltune.optimize(path, workers=0).folder
     (folder / "summary.json").unlink()
     (folder / name).write_text("{}\n" * 100 if name == "ledger.sqlite" else "{}\n")

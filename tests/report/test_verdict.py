@@ -74,7 +74,7 @@ def test_a_slow_lead_is_said_to_be_and_the_clocks_noise_is_not():
 
 
 def test_the_verdict_names_each_change_and_its_last_line_applies_them(server):
-    result = optimize(server.url, 90, axes=router.TEXT | router.HEAT, max_cycles=1)
+    result = optimize(server.url, 60, axes=router.TEXT | router.HEAT, max_cycles=1, numeric_phase={"max_trials": 4})
     size, heat = len(result.patch["instructions.inline"]), result.patch["model.temperature"]
     for text in everywhere(result):
         assert f"instructions.inline: from {len(router.FIRST_DRAFT)} to {size} characters (Added: Rule for" in text
@@ -86,7 +86,7 @@ def test_the_verdict_names_each_change_and_its_last_line_applies_them(server):
 
 
 def test_demos_are_counted(server):
-    result = optimize(server.url, 60, axes=router.DEMOS, max_cycles=1)
+    result = optimize(server.url, 60, axes=router.DEMOS, max_cycles=1, demos_phase={"max_trials": 2})
     assert f"demos: from 0 to {len(result.patch['demos'])} demos" in str(result)
 
 

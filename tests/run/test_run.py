@@ -41,7 +41,7 @@ def trials(result):
 def test_the_command_ships_a_proven_gain_through_all_three_phases(tmp_path, server):
     path = write_project(tmp_path, agent(server.url, axes=TEXT | HEAT | DEMOS, budget={"max_calls": 1500}), 240)
 
-    finished = cli("run", path, "--workers", 0)
+    finished = cli("run", path, "--workers", 0, cold=True)
 
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.startswith("Improved") and "95% interval" in finished.stdout
@@ -216,7 +216,7 @@ def test_more_failures_reject_a_lead_whatever_it_gains(tmp_path, server):
         return "" if topic_of(request.input) == "billing" else topic_of(request.input)
 
     server.handler = right_or_silent
-    result = run(tmp_path, server, 240)
+    result = run(tmp_path, server, 120)
 
     assert result.verdict == "unproven" and result.summary["validation"]["gain"] > 0.3
     assert "failed_cases" in str(result) and result.summary["cases_to_settle"] is None

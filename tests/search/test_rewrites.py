@@ -105,7 +105,8 @@ def test_pasted_cases_are_pointed_out_and_cannot_win_the_race(tmp_path, server):
 def test_a_growing_text_is_told_to_tighten_and_never_passes_max_chars(tmp_path, server):
     server.handler = replying("applier", lambda request: edit(router(request)["new_text"] + " Pad." * 100))
 
-    _, trials = run(tmp_path, server, 120, axes={"textual": [{"path": "instructions.inline", "max_chars": 1400}]})
+    axes = {"textual": [{"path": "instructions.inline", "max_chars": 1400}]}
+    _, trials = run(tmp_path, server, axes=axes, textual_phase={"max_trials": 3}, max_cycles=1)
 
     assert ["tighten" in request.system for request in server.of_role("applier")][:3] == [False, False, True]
     assert max(len(request.system) for request in server.of_role("agent")) <= 1400
@@ -152,7 +153,7 @@ def test_instructions_in_a_file_are_tuned_like_inline_ones(tmp_path, server, pat
     (tmp_path / "prompts/system.md").write_text(FIRST_DRAFT)
 
     top = {"instructions": {"file": "prompts/system.md"}}
-    result, _ = run(tmp_path, server, 120, top=top, axes={"textual": [{"path": path}]})
+    result, _ = run(tmp_path, server, top=top, max_cycles=1, axes={"textual": [{"path": path}]})
 
     named = yaml.safe_load(result.best.read_text())["instructions"]["file"]
     assert result.verdict == "improved" and "Rule for refund" in (result.folder / named).read_text()

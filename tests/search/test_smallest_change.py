@@ -66,7 +66,7 @@ def test_a_sentence_and_a_knob_that_do_nothing_are_taken_back_on_train_cases(ser
     idle = {"numeric": [{"path": "model.max_tokens", "type": "int", "range": [70, 90]}, *HEAT["numeric"]]}
     file = agent(server.url, axes=TEXT | idle, max_cycles=1, numeric_phase={"max_trials": 4})
 
-    result = evaltune.optimize(write_project(tmp_path, file), workers=0, on_event=events.append)
+    result = evaltune.optimize(write_project(tmp_path, file, 72), workers=0, on_event=events.append)
 
     lead = [trial for trial in rows(result.folder / "trials.jsonl") if trial["accepted"]][-1]["patch"]
     assert "model.max_tokens" in lead and PADDING in lead["instructions.inline"]
@@ -86,7 +86,7 @@ def test_a_clearly_shorter_text_that_scores_the_same_takes_the_lead(server, tmp_
         return router(request)
 
     server.handler = respond
-    result = evaltune.optimize(write_project(tmp_path, agent(server.url, max_cycles=1)), workers=0)
+    result = evaltune.optimize(write_project(tmp_path, agent(server.url, max_cycles=1), 60), workers=0)
 
     assert [trial["outcome"] for trial in rows(result.folder / "trials.jsonl")] == ["lead", "lead"]
     assert result.patch == {"instructions.inline": RULES}

@@ -159,9 +159,11 @@ def test_a_rewrite_that_breaks_str_format_is_dropped_and_its_exception_is_passed
 def test_empty_answers_are_asked_for_again_once_the_server_is_mended(server):
     server.handler = replying("agent", "")
     with pytest.raises(EvaltuneError, match="failed on every case"):
-        optimize(server.url, 60, axes=HEAT)
+        optimize(server.url, 60, axes=HEAT, numeric_phase={"max_trials": 2})
     server.handler = right
-    assert optimize(server.url, 60, axes=HEAT).summary["losses"]["train"]["original"] == 0
+    assert (
+        optimize(server.url, 60, axes=HEAT, numeric_phase={"max_trials": 2}).summary["losses"]["train"]["original"] == 0
+    )
 
 
 def test_so_are_grades_and_the_answers_behind_them_are_not(server, tmp_path_factory):

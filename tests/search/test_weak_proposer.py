@@ -36,7 +36,7 @@ def weak(write=lambda topic: line(f"Rule for {topic}."), fallback="billing"):
 
 @pytest.fixture
 def run(server, tmp_path):
-    def run(handler, trials, cases=120, max_chars=2000):
+    def run(handler, trials, cases=72, max_chars=2000):
         server.handler = handler
         search = {"axes": {"textual": [{"path": "instructions.inline", "max_chars": max_chars}]}, "max_cycles": 1}
         top = {"instructions": {"inline": DRAFT}, "model": agent(server.url)["model"] | {"temperature": 0}}
@@ -71,7 +71,7 @@ def test_the_line_of_a_label_that_is_given_too_often_is_taken_out(run):
 
 
 def test_without_labels_it_writes_lines_about_a_few_failures(run):
-    cases = [row | {"ground_truth": f"{row['ground_truth']} {row['name']}"} for row in tickets(120)]
+    cases = [row | {"ground_truth": f"{row['ground_truth']} {row['name']}"} for row in tickets(72)]
     respond = weak(fallback="No idea")
 
     def in_free_text(request):

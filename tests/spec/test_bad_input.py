@@ -107,7 +107,7 @@ def test_a_dotenv_is_read_as_powershell_saves_it_or_is_named(tmp_path, server):
 
 def test_text_that_the_terminal_cannot_show_is_escaped(tmp_path, server, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
-    assert cli("plan", write_project(tmp_path, agent(server.url, top={"name": "日"}))).stdout.startswith("\\u65e5")
+    assert cli("plan", write_project(tmp_path, agent(server.url, top={"name": "日"}), 12)).stdout.startswith("\\u65e5")
 
 
 def test_a_case_without_ground_truth_is_named(tmp_path, server):

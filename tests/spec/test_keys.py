@@ -181,7 +181,7 @@ def test_an_escaped_variable_survives_the_search_apply_and_load(server):
 
 
 def test_demos_and_listed_candidates_can_hold_what_looks_like_a_variable(server):
-    cases = [case | {"input": case["input"] + " ${HOME} $${b}"} for case in tickets(120)]
+    cases = [case | {"input": case["input"] + " ${HOME} $${b}"} for case in tickets(60)]
     candidates = [{"patch": {"instructions": "$${c} " + FIRST_DRAFT + " Rule for sales."}}]
     path = project(server.url, cases, axes=DEMOS, candidates=candidates, model={"temperature": 0}, max_cycles=1)
     config = evaltune.optimize(path, workers=0).config

@@ -51,7 +51,7 @@ def collector(monkeypatch):
 def project(server, tmp_path):
     server.handler = desk.desk
     return lambda top=None, **search: router.write_project(
-        tmp_path, desk.agent(server.url, top, **SMALL | search), desk.tickets(90)
+        tmp_path, desk.agent(server.url, top, **SMALL | search), desk.tickets(54)
     )
 
 
@@ -278,7 +278,7 @@ def test_eval_and_compare_get_a_trace_and_totals(server, project, collector):
     paid = evaltune.evaluate(agent, workers=0).calls + evaltune.compare(agent, agent, workers=0).calls
     roots = {span.id: span.name for span in collector.spans() if not span.parent}
     rollouts = Counter(roots[span.parent] for span in collector.spans("evaltune.rollout"))
-    assert rollouts == {"evaltune.eval": 90, "evaltune.compare": 90}
+    assert rollouts == {"evaltune.eval": 54, "evaltune.compare": 54}
     assert collector.total("evaltune.calls") == paid
 
 

@@ -15,7 +15,7 @@ from tests.support.timing import Dice
 
 
 def test_a_plan_calls_nothing_writes_nothing_and_starts_no_ray(server, tmp_path):
-    path = write_project(tmp_path, agent(server.url, axes=TEXT | HEAT | DEMOS, max_cycles=1))
+    path = write_project(tmp_path, agent(server.url, axes=TEXT | HEAT | DEMOS, max_cycles=1), 30)
     (tmp_path / ".env").unlink()
     before = set(tmp_path.rglob("*"))
     script = f"import evaltune, sys; print(evaltune.plan({str(path)!r})); assert 'ray' not in sys.modules"
