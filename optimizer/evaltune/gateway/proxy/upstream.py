@@ -128,8 +128,9 @@ class Upstream:
         from yarl import URL
 
         if self._session is None:
+            named = filter(None, map(self._environment.get, _CERTIFICATE_VARIABLES))
             self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, ssl=self._trusted()),
+                connector=aiohttp.TCPConnector(limit=0, ssl=_trusted(frozenset(named))),
                 timeout=aiohttp.ClientTimeout(),
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
@@ -153,16 +154,6 @@ class Upstream:
         if self._session:
             await self._session.close()
 
-    def _trusted(self) -> ssl.SSLContext:
-        """What the SDKs trust, and the certificates that the user has named for any client."""
-        import httpx2
-
-        context = httpx2.create_ssl_context(trust_env=False)
-        for path in filter(None, map(self._environment.get, _CERTIFICATE_VARIABLES)):
-            with suppress(OSError):
-                context.load_verify_locations(path)
-        return context
-
     def _http_proxy(self, scheme: str, host: str) -> str | None:
         """aiohttp would read the environment in a thread for every request, and knows nothing of `.env`."""
         from urllib import request
@@ -173,3 +164,15 @@ class Upstream:
         if request.proxy_bypass_environment(host, {"no": named.get("no_proxy", "")}):  # type: ignore[attr-defined]
             return None
         return proxy if "://" in proxy else f"http://{proxy}"
+
+
+@cache
+def _trusted(paths: frozenset[str]) -> ssl.SSLContext:
+    """What the SDKs trust, and the certificates that the user has named for any client. Each file takes about 40 ms."""
+    import httpx2
+
+    context = httpx2.create_ssl_context(trust_env=False)
+    for path in paths:
+        with suppress(OSError):
+            context.load_verify_locations(path)
+    return context
