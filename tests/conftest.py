@@ -3,6 +3,7 @@ import os
 import shlex
 from contextlib import ExitStack
 
+import certifi
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -54,6 +55,21 @@ def pytest_collection():
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def _one_certificate(tmp_path_factory):
+    path = tmp_path_factory.mktemp("trusted") / "one.pem"
+    path.write_text("".join(certifi.contents().partition("-----END CERTIFICATE-----\n")[:2]))
+    return path
+
+
+@pytest.fixture(autouse=True)
+def few_certificates(_one_certificate, monkeypatch):
+    """Loading the usual ones takes 40 ms in every HTTP client, and no server on loopback needs them."""
+    monkeypatch.setenv("SSL_CERT_FILE", str(_one_certificate))
+    for name in ("REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture

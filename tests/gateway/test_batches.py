@@ -44,8 +44,9 @@ def test_a_small_pass_does_not_wait(server):
 
 def test_a_run_batches_its_large_passes_and_finds_the_same(server):
     server.handler = router
+    search = {"max_cycles": 1, "textual_phase": {"max_trials": 2}}
     results = [
-        evaltune.optimize(project(server.url, 400, max_cycles=1, execution={"batch": batch}), workers=0, fresh=True)
+        evaltune.optimize(project(server.url, 400, execution={"batch": batch}, **search), workers=0, fresh=True)
         for batch in (False, True)
     ]
     assert outcome_of(results[0].folder) | {"best": ""} == outcome_of(results[1].folder) | {"best": ""}

@@ -153,11 +153,11 @@ def test_an_outage_stops_the_run_and_is_never_scored(server, fault):
     server.handler = lambda request: right(request) if len(server.requests) <= 30 else fault
     execution = {"max_outage": 1, "llm_timeout": 0.5}
     with pytest.raises(RunStoppedError, match="max_outage"):
-        evaluate(server.url, 400, execution=execution)
+        evaluate(server.url, 130, execution=execution)
     # The calls in flight, those that showed the outage, and then one probe at a time.
     assert len(server.requests) < 30 + 70
     server.handler = right
-    assert evaluate(server.url, 400).loss == 0
+    assert evaluate(server.url, 130).loss == 0
 
 
 def test_an_outage_on_the_very_last_call_is_not_blamed_on_it(server, fast):

@@ -28,6 +28,11 @@ def needs_the_extra():
         pytest.skip(str(error))
 
 
+@pytest.fixture
+def few_certificates():
+    """These tests reach the model hub, so they keep all of them."""
+
+
 @pytest.fixture(scope="module")
 def chat():
     with local.serve(MODEL, notify=print) as server:

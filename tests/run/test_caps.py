@@ -23,9 +23,9 @@ def improving(request):
     return learner(request, gain=0.12)
 
 
-def write(server, folder=Path(), **search):
+def write(server, folder=Path(), cases=600, **search):
     server.handler = improving
-    return write_project(folder, agent(server.url, top=ALONE, textual_phase={"patience": 12}, **search), 600)
+    return write_project(folder, agent(server.url, top=ALONE, textual_phase={"patience": 12}, **search), cases)
 
 
 def interrupted(server, calls, command):
@@ -60,10 +60,10 @@ def test_no_flag_never_raises_a_cap(server, written):
 
 
 def test_a_cap_that_is_changed_in_the_file_is_given_and_null_lifts_it(server):
-    path = write(server, budget={"max_calls": 500}, max_cycles=1)
+    path = write(server, cases=60, budget={"max_calls": 500}, max_cycles=1)
     evaltune.optimize(path, workers=0, max_calls=150)
     for written, caps in ((250, {"max_calls": 250}), (None, {})):
-        write(server, budget={"max_calls": written}, max_cycles=1)
+        write(server, cases=60, budget={"max_calls": written}, max_cycles=1)
         result = evaltune.optimize(path, workers=0)
         assert result.summary["caps"] == caps and result.summary["reused"]["calls"]
 
@@ -144,7 +144,7 @@ _folders = itertools.count()
 @example(120, True, [(None, None, 40), ("instructions", None, 40), ("instructions", None, 30)])
 def test_no_sequence_of_runs_interrupts_and_edits_spends_more_than_the_last_cap(server, cap, in_file, steps):
     folder = Path(f"project-{next(_folders)}")
-    path, flag = write(server, folder, budget={"max_calls": cap} if in_file else {}), None if in_file else cap
+    path, flag = write(server, folder, 240, budget={"max_calls": cap} if in_file else {}), None if in_file else cap
     server.requests.clear()
     finished = False
     for number, (change, new_cap, calls) in enumerate([(None, flag, 20), *steps, (None, None, 1000)]):

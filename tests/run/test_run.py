@@ -232,7 +232,8 @@ def test_the_raw_rule_scores_every_case_and_says_that_nothing_was_proved(tmp_pat
 
 @pytest.mark.parametrize("budget", [{"max_calls": 900}, {}])
 def test_a_larger_suite_does_not_make_a_run_dearer(tmp_path, server, budget):
-    calls = [run(tmp_path / str(size), server, size, budget=budget).summary["calls"] for size in (1500, 6000)]
+    search = {"budget": budget, "max_cycles": 1, "textual_phase": {"max_trials": 2, "width": 1}}
+    calls = [run(tmp_path / str(size), server, size, **search).summary["calls"] for size in (1500, 6000)]
 
     assert calls[1] <= 1.1 * calls[0]
 

@@ -4,6 +4,7 @@ import gzip
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
@@ -25,6 +26,30 @@ class Span:
     def __post_init__(self):
         self.name, self.attributes = self.raw.name, plain(self.raw.attributes)
         self.trace, self.id, self.parent = self.raw.trace_id, self.raw.span_id, self.raw.parent_span_id
+
+
+# Tests ask again and again while they wait, so each body is read once.
+@cache
+def _spans_in(body):
+    return [
+        Span(span, resource)
+        for group in ExportTraceServiceRequest.FromString(body).resource_spans
+        for resource in [plain(group.resource.attributes)]
+        for scope in group.scope_spans
+        for span in scope.spans
+    ]
+
+
+@cache
+def _points_in(body):
+    return [
+        (resource, metric, point)
+        for group in ExportMetricsServiceRequest.FromString(body).resource_metrics
+        for resource in [plain(group.resource.attributes)]
+        for scope in group.scope_metrics
+        for metric in scope.metrics
+        for point in getattr(metric, metric.WhichOneof("data")).data_points
+    ]
 
 
 class Collector:
@@ -53,25 +78,11 @@ class Collector:
         }
 
     def spans(self, name=None):
-        return [
-            Span(span, plain(group.resource.attributes))
-            for body in self.bodies["traces"]
-            for group in ExportTraceServiceRequest.FromString(body).resource_spans
-            for scope in group.scope_spans
-            for span in scope.spans
-            if name in (None, span.name)
-        ]
+        return [span for body in self.bodies["traces"] for span in _spans_in(body) if name in (None, span.name)]
 
     def points(self):
         """(resource, metric, data point), in the order of arrival."""
-        return [
-            (plain(group.resource.attributes), metric, point)
-            for body in self.bodies["metrics"]
-            for group in ExportMetricsServiceRequest.FromString(body).resource_metrics
-            for scope in group.scope_metrics
-            for metric in scope.metrics
-            for point in getattr(metric, metric.WhichOneof("data")).data_points
-        ]
+        return [point for body in self.bodies["metrics"] for point in _points_in(body)]
 
     def total(self, name, **labels):
         """The sum of each series' last value."""
