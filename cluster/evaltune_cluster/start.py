@@ -1,5 +1,7 @@
 """Starts a pool: on Ray, or in the driver's own loop."""
 
+import os
+import sys
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any
 
@@ -36,6 +38,12 @@ async def open_pool(
         await pool.aclose()
         raise
     return pool  # type: ignore[no-any-return]
+
+
+def starts_own_ray(address: str | None) -> bool:
+    """If so, the workers will have this process's environment."""
+    joined = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return not joined and (address or os.environ.get("RAY_ADDRESS") or "local") == "local"
 
 
 class _InProcess:

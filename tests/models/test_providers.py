@@ -11,9 +11,9 @@ from aiohttp import web
 
 import evaltune
 from evaltune.errors import InputError, RunStoppedError
-from evaltune.gateway import sender
+from evaltune.gateway import fleet, sender
 from evaltune.models import local
-from tests.support.evals import evaluate, right
+from tests.support.evals import evaluate, project, right
 from tests.support.router import KEY, agent, tickets, write_project
 from tests.support.server import Fail, Say, render
 
@@ -82,6 +82,23 @@ def test_a_missing_key_names_its_variable(server):
     with pytest.raises(InputError, match=r"\$\{ELSEWHERE\} is not set"):
         evaluate(server.url, model={"api_key": "${ELSEWHERE}"})
     assert not server.requests
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"api_key": "${ELSEWHERE}"}, r"\$\{ELSEWHERE\} is not set. Export it, or add it to .env.$"),
+        ({"api_key": "${EMPTY}"}, "is empty"),
+        (OPENAI | {"api_key": None, "endpoint": None}, "Export OPENAI_API_KEY"),
+    ],
+)
+def test_a_forgotten_key_is_named_before_ray_starts(server, monkeypatch, model, message):
+    monkeypatch.setenv("EMPTY", "")
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "RAY_ADDRESS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(fleet, "open_pool", lambda *_, **__: pytest.fail("Ray was started"))
+    with pytest.raises(InputError, match=message):
+        evaltune.evaluate(project(server.url, 4, model=model))
 
 
 def test_an_empty_key_is_not_replaced_by_another(server, monkeypatch):

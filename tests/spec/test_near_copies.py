@@ -94,7 +94,8 @@ def test_plan_says_what_was_merged_and_what_left_train_for_it(tmp_path, server):
     done = cli("plan", router.write_project(tmp_path, agent, []), "--workers", "0")
 
     said = " ".join((done.stdout + done.stderr).split())
-    assert "80 cases form 40 clusters, such as c0 and c1" in said
+    assert f'80 cases form 40 clusters, such as c0 ("{rows[0]["input"][:30]}' in said
+    assert ") and c1 (" in said
     assert "a near-copy or a group with a more held-out file: 20 cases" in said
 
 

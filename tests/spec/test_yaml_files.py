@@ -29,6 +29,10 @@ def test_unreadable_files_name_the_fix(tmp_path):
         read_text(tmp_path / "cases.csv")
     with pytest.raises(InputError, match=r"no such file. Did you mean 'cases.csv'"):
         read_text(tmp_path / "case.csv")
+    (tmp_path / "router").mkdir()
+    (tmp_path / "router/agent.yaml").touch()
+    with pytest.raises(InputError, match=r"no such file. Did you mean \S*/router/agent.yaml"):
+        read_text(tmp_path / "agent.yaml")
     with pytest.raises(InputError, match="is a folder"):
         read_text(tmp_path)
     with (tmp_path / "large.yaml").open("wb") as file:

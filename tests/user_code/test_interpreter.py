@@ -62,6 +62,26 @@ def test_a_function_that_is_installed_only_in_the_projects_python(folder, writte
     assert loss() == 0
 
 
+@pytest.mark.parametrize(("folder", "given"), [(".", "envs/a"), ("tuning", "envs/a/bin/python")])
+def test_init_discovers_in_the_python_that_it_is_given(server, folder, given):
+    environment("envs/a")
+    server.handler = lambda request: "yes"
+    program = f"""
+import json, only_here, urllib.request
+def answer(input):
+    messages = [dict(role="system", content="Say " + only_here.WORD), dict(role="user", content=input)]
+    body = json.dumps(dict(model="gpt-4o-mini", messages=messages)).encode()
+    request = urllib.request.Request("{server.url}/v1/chat/completions", body, {{"Content-Type": "application/json"}})
+    return json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"]
+"""
+    write({"app.py": program, "a.csv": "input,ground_truth\n" + "".join(f"{n}+{n},{2 * n}\n" for n in range(12))})
+    settings = {"cases": "a.csv", "target": "app.py:answer", "discover": True}
+    with pytest.raises(InputError, match=r"only_here.*--interpreter"):
+        evaltune.init(folder, **settings)
+    agent = evaltune.init(folder, interpreter=given, **settings).agent
+    assert {row["answer"] for row in evaltune.evaluate(agent, workers=0).rows} == {"yes"}
+
+
 @pytest.mark.parametrize("files", [[], ["../pyproject.toml", ".git/HEAD"]])
 def test_a_venv_above_the_project_is_not_used(files):
     environment("../.venv")

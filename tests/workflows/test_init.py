@@ -146,6 +146,9 @@ def test_a_target_alone_gets_the_example_cases():
         ({"target": "gone.py:f"}, "no file"),
         ({"target": "f"}, "file.py:"),
         ({"sheet": "a"}, "--cases"),
+        ({"interpreter": "python3"}, "--target"),
+        ({"target": "sh agent.sh", "interpreter": "python3"}, "names none"),
+        ({"target": "app:answer", "interpreter": "gone/venv"}, "neither a Python"),
     ],
 )
 def test_what_cannot_be_wired_up_leaves_nothing(given, message):

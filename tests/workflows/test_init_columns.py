@@ -102,6 +102,11 @@ def test_the_user_can_say_which_column_is_which():
     assert (turn.inputs, turn.ground_truth) == ({"Frage": "Q", "Land": "Peru"}, "A")
 
 
+def test_a_column_that_a_flag_spells_differently_is_not_called_unused():
+    Path("a.csv").write_text("Review Text,Mood,stars\nFine,good,4\n")
+    assert "Not used: stars" in evaltune.init(cases="a.csv", inputs="review_text", ground_truth="mood").notes
+
+
 def test_invoices_go_from_init_to_apply_under_a_cap(server, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
     monkeypatch.setenv("ANTHROPIC_API_KEY", "test")

@@ -17,6 +17,7 @@ _INTERRUPTED = 130
 
 app = typer.Typer(
     help="Tunes an LLM agent against its eval suite, and proves the gain.",
+    epilog="To start: `evaltune init DIR`, and in that folder `plan`, `run` and `apply`.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,

@@ -25,7 +25,7 @@ Flags = Any
 
 
 def shared(
-    workers: Annotated[int | None, Option(min=0, help="Ray actors. 0 runs without Ray.")] = None,
+    workers: Annotated[int | None, Option(min=0, help="How many Ray workers. 0 runs without Ray.")] = None,
     address: Annotated[str | None, Option(help="Join this Ray cluster instead of starting one.")] = None,
     output_dir: OutputDir = DEFAULT_OUTPUT,
     seed: Annotated[int | None, Option(help="Seeds the splits and the search.")] = None,
@@ -41,11 +41,11 @@ def shared(
 
 
 def limits(
-    max_cycles: Annotated[int | None, Option(help="Most cycles.")] = None,
-    numeric_max_trials: Annotated[int | None, Option(help="Most trials in a numeric phase.")] = None,
-    numeric_patience: Annotated[int | None, Option(help="Trials without a move that end it.")] = None,
-    textual_max_trials: Annotated[int | None, Option(help="Most trials in a textual phase.")] = None,
-    textual_patience: Annotated[int | None, Option(help="Trials without a move that end it.")] = None,
+    max_cycles: Annotated[int | None, Option(help="The most cycles. A cycle tries each kind of change.")] = None,
+    numeric_max_trials: Annotated[int | None, Option(help="The most settings to try in a cycle.")] = None,
+    numeric_patience: Annotated[int | None, Option(help="Move on after this many settings with no gain.")] = None,
+    textual_max_trials: Annotated[int | None, Option(help="The most rewrites to try in a cycle.")] = None,
+    textual_patience: Annotated[int | None, Option(help="Move on after this many rewrites with no gain.")] = None,
 ) -> None: ...
 
 

@@ -31,7 +31,10 @@ def plan(
     pilot: Annotated[bool, typer.Option("--pilot", help="Measure on a few cases, which costs a little.")] = False,
     json: Json = False,
 ) -> None:
-    """Check an agent, and estimate what a run would cost and could prove."""
+    """Estimate what a run would cost and could prove.
+
+    It also checks the agent file and the cases. Without --pilot, it spends nothing.
+    """
     show(evaltune.plan(agent, pilot=pilot, **flags), flags, json=json)
 
 
@@ -42,7 +45,10 @@ def sweep(
     file: Annotated[Path, typer.Argument(metavar="SWEEP", help=_SWEEP_HELP)] = Path("sweep.yaml"),
     json: Json = False,
 ) -> None:
-    """Optimize a matrix of agents and settings under one budget, or resume that."""
+    """Tune several agents or settings under one budget.
+
+    The same command resumes a sweep that was stopped.
+    """
     show(evaltune.sweep(file, **flags), flags, json=json)
 
 
@@ -53,7 +59,10 @@ def apply(
     yes: Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")] = False,
     output_dir: OutputDir = DEFAULT_OUTPUT,
 ) -> None:
-    """Show a run's evidence and diff, ask, and put the result in place."""
+    """Write a run's result into your files.
+
+    It first shows the diff and the evidence, and asks. Each old file is kept as NAME.bak.
+    """
 
     def approve(change: "Change") -> bool:
         echo(f"{change.diff}\n\n{change.evidence}")
@@ -82,7 +91,10 @@ def canary(
     named_log: Annotated[Path | None, typer.Option("--log", hidden=True)] = None,
     json: Json = False,
 ) -> None:
-    """Grade logged live traffic, and answer promote, wait or roll back (exit 3)."""
+    """Check a run's result on logged live traffic.
+
+    The verdict is promote, wait or roll back. Exits 3 on roll back.
+    """
     result = evaltune.canary(run, log or named_log, **flags)
     show(result, flags, json=json)
     if result.verdict == "roll back":

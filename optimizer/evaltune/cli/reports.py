@@ -11,5 +11,8 @@ commands = typer.Typer()
 
 @commands.command()
 def report(run: Run, output_dir: OutputDir = DEFAULT_OUTPUT) -> None:
-    """Rebuild a run's reports, also while it is unfinished or still going."""
+    """Write a run's or a sweep's reports again.
+
+    The run may be unfinished, or still going.
+    """
     typer.echo(evaltune.build_report(run, output_dir=output_dir))

@@ -11,6 +11,7 @@ from evaltune.errors import InputError
 from evaltune.spec.stored import DEFAULT_OUTPUT
 
 _SIDE_HELP = "An agent file, or a run's folder, URL or id."
+_INTERPRETER_HELP = "The Python or virtual environment that runs your function. Default: the project's .venv."
 
 commands = typer.Typer()
 
@@ -32,9 +33,10 @@ def demo(flags: Flags, json: Json = False) -> None:
 
 @commands.command()
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="DIR")] = Path(),
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write it.")] = Path(),
     cases: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own case file.")] = None,
     target: Annotated[str | None, typer.Option(help='Your own agent: app.py:answer, "node agent.js" or a URL.')] = None,
+    interpreter: Annotated[str | None, typer.Option(metavar="PYTHON", help=_INTERPRETER_HELP)] = None,
     sheet: Annotated[str | None, typer.Option(help="The workbook's sheet that holds the cases.")] = None,
     inputs: Annotated[list[str] | None, _column("--input", "an input. Repeat it for several")] = None,
     ground_truth: Annotated[str | None, _column("--ground-truth", "the expected answer")] = None,
@@ -44,8 +46,14 @@ def init(
     max_usd: Annotated[float | None, typer.Option(help="The most that --discover spends. Default: 0.50.")] = None,
     output_dir: OutputDir = DEFAULT_OUTPUT,
 ) -> None:
-    """Write a starting project."""
-    flags: Flags = {"discover": discover, "max_usd": max_usd, "output_dir": output_dir}
+    """Write an agent file to start from.
+
+    With no flag, this is an example project with cases. For your own program:
+
+    \b
+    evaltune init --cases cases.csv --target app.py:answer --discover
+    """
+    flags: Flags = {"interpreter": interpreter, "discover": discover, "max_usd": max_usd, "output_dir": output_dir}
     flags |= {"inputs": inputs or (), "ground_truth": ground_truth, "any_of": any_of, "files": files}
     echo(evaltune.init(folder, cases=cases, target=target, sheet=sheet, announce=echo, **flags))
 
@@ -61,7 +69,10 @@ def schema() -> None:
 @commands.command()
 @with_flags(shared, limits)
 def run(flags: Flags, agent: Agent = Path("agent.yaml"), json: Json = False) -> None:
-    """Optimize an agent, or resume a run that was stopped."""
+    """Tune an agent, or resume a run that was stopped.
+
+    It changes none of your files. `evaltune apply` puts the result in place.
+    """
     show(evaltune.optimize(agent, **flags), flags, json=json)
 
 
@@ -79,11 +90,14 @@ def compare(
     a: Annotated[str, typer.Argument(metavar="A", help=_SIDE_HELP)],
     b: Annotated[str, typer.Argument(metavar="B", help=_SIDE_HELP)],
     require: Annotated[Literal["better", "same"] | None, typer.Option(help="Exit 3 unless B is at least this.")] = None,
-    reuse: Annotated[bool, typer.Option("--reuse", help="Share answers among comparisons with this flag.")] = False,
+    reuse: Annotated[bool, typer.Option("--reuse", help="Use what earlier comparisons with --reuse paid for.")] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the result for a pull request.")] = False,
     json: Json = False,
 ) -> None:
-    """Test agent B against agent A, on those of A's cases that neither was tuned on. Exits 3 if B is worse."""
+    """Test whether agent B is better or worse than A.
+
+    Both answer those of A's cases that neither was tuned on. Exits 3 if B is worse.
+    """
     if markdown and json:
         raise InputError("--markdown and --json both print the result. Give one: report.md is written either way.")
     result = evaltune.compare(a, b, reuse=reuse, **flags)

@@ -17,7 +17,7 @@ from evaltune.gateway.connections import FLEET, LOST, Hosts, Member, Outcome, Se
 from evaltune.gateway.limiter.limiter import Limiter, Limits
 from evaltune.gateway.media_store import MEDIA, MediaSource
 from evaltune.gateway.shared_limits import sharing_limits
-from evaltune.models.calls import NESTED_CALLS, Call, Service
+from evaltune.models.calls import NESTED_CALLS, Call, Service, WorkerContext
 from evaltune.models.catalog import Catalog
 from evaltune.spec.identity import digest
 from evaltune.spec.project_files import project_files
@@ -25,7 +25,7 @@ from evaltune.spec.schema.agent import Execution
 from evaltune_cluster.errors import ClusterError, WorkerLostError
 from evaltune_cluster.objects import Packed, pack
 from evaltune_cluster.pool import Folder, Place, Pool, PoolWorker, Serve, WorkerFactory
-from evaltune_cluster.start import open_pool
+from evaltune_cluster.start import open_pool, starts_own_ray
 
 # How alike two models' names must be for one to pass for a typing error.
 _ALIKE = 0.85
@@ -203,6 +203,8 @@ class Fleet:
         files = [catalog.file for catalog in self.catalogs]
         for warning in dict.fromkeys(self._misspelt_models()):
             self._notify(warning, warning=True)
+        if self._workers != 0 and starts_own_ray(self._address):
+            await self._check_keys()
         needs_files = any(service.needs_files for service in self._numbers)
         folders = {str(f.root): Folder(f.root, partial(project_files, f.root)) for f in files if needs_files}
         try:
@@ -223,6 +225,13 @@ class Fleet:
             self._add_to_sharing = await self._resources.enter_async_context(sharing)
             for service in self._numbers:
                 self._share_limits(service)
+
+    async def _check_keys(self) -> None:
+        """Workers on this machine would find a forgotten key too, but only once Ray has started."""
+        async with AsyncExitStack() as resources:
+            for service, project in self._members:
+                environment = {**self.catalogs[project].file.dotenv, **os.environ}
+                await service.check_key(WorkerContext(environment, {}, resources=resources))
 
     def _share_limits(self, service: Service) -> None:
         own = _limits(service, self.execution)

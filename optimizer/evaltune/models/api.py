@@ -84,6 +84,13 @@ class ModelApi(Service):
             raise InputError(f"The key for {self.name} holds characters that no key has. Copy it again.")
         return key or None
 
+    async def check_key(self, context: WorkerContext) -> None:
+        info = PROVIDERS[self.provider]
+        expected = self.api_key or (info.key_variables and not (self.base_url or info.account_variables))
+        if expected and self.provider != "local" and not self.key(context):
+            # Only the SDK knows whether it has other credentials.
+            await (await self.open(context)).aclose()
+
     def sole_key(self, context: WorkerContext) -> str | None:
         """For an SDK that would otherwise send any credentials that it finds, perhaps to someone else's endpoint."""
         if not (key := self.key(context)) and self.api_key:

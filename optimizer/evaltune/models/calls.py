@@ -191,6 +191,9 @@ class Service:
         """Starts what a machine's workers share, such as a local model, and gives variables that name it."""
         return nullcontext({})
 
+    async def check_key(self, context: WorkerContext) -> None:
+        """Raises what `open` would for a forgotten key, and takes no time if the key is there."""
+
     async def open(self, context: WorkerContext) -> Connection:
         """Raises `InputError` for a missing key, package or file."""
         raise NotImplementedError

@@ -1,5 +1,6 @@
 """Reads a user's file, or says why it cannot be read."""
 
+import glob
 import json
 from pathlib import Path
 
@@ -48,5 +49,7 @@ def normalize_newlines(text: str) -> str:
 
 
 def _nearest_file(path: Path) -> str:
+    if below := sorted(path.parent.glob(f"*/{glob.escape(path.name)}")):
+        return f"Did you mean {' or '.join(map(str, below[:3]))}?"
     hint = suggest(path.name, (sibling.name for sibling in path.parent.glob("*")))
     return hint if hint.startswith("Did you mean") else "Check the path."

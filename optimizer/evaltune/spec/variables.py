@@ -80,9 +80,8 @@ def unescape(text: str) -> str:
 def expand_text(text: str, environment: Mapping[str, str], where: str) -> str:
     def value_of(match: re.Match[str]) -> str:
         if match[1] and match[1] not in environment:
-            raise InputError(
-                f"{where}: {match[0]} is not set. Export it, or add it to .env. For the text itself, write ${match[0]}."
-            )
+            literal = "" if match[0] == text else f" If it is not meant as a variable, write ${match[0]}."
+            raise InputError(f"{where}: {match[0]} is not set. Export it, or add it to .env.{literal}")
         return environment[match[1]] if match[1] else "${"
 
     return _REFERENCE.sub(value_of, text) if "${" in text else text

@@ -209,7 +209,7 @@ def _advice(service: PythonFunction, python: Path | None, cause: str) -> str:
     if service.interpreter:
         why, fix = f", as this worker has no {service.interpreter.name}", "name a Python of theirs as `interpreter`"
     elif service.kind in ("target", "deploy"):
-        why, fix = "", "name your project's Python as `target.interpreter`"
+        why, fix = "", "name your project's Python as `target.interpreter` (for `init`: --interpreter)"
     else:
         why, fix = "", "put the function in the module of a Python target, whose interpreter it then shares"
     return f". It runs in evaltune's Python, {sys.executable}{why}. Install what is missing there, or {fix}"

@@ -96,8 +96,10 @@ class _Chooser:
         # Beside a conversation, the reader itself takes the text out of a message.
         if reply and not any(inputs == [column.path] for column in talks):
             self.block["ground_truth"] = reply
-        used = {*inputs, *chosen, truth, self._files, self.block["system"]}
-        self.left_out = [column.path for column in columns if column.path not in used]
+        named = {*inputs, *chosen, truth, self._files, self.block["system"]}
+        # A flag may spell a column in another way, as `columns` may.
+        respelt = {fold(name) for name in named - {column.path for column in columns} if name}
+        self.left_out = [c.path for c in columns if c.path not in named and fold(c.path) not in respelt]
 
     def _truth(self, spare: list[Column], choice: Choice, talks: list[Column]) -> str | None:
         def having(*roles: Role | None) -> list[Column]:
@@ -122,7 +124,9 @@ class _Chooser:
         # Beside the one input, the only other column can be nothing else.
         if others == having(None) and len(others) == 1 and (having("input") or self._has_files):
             return others[0].path
-        raise self._unsure("the input and the expected answer", [column.path for column in having("input", "context")])
+        raise self._unsure(
+            "which columns hold the input and the expected answer", [c.path for c in having("input", "context")]
+        )
 
     def _inputs(self, spare: list[Column], truth: str | None, *, with_files: bool) -> list[str]:
         paths = [column.path for column in self._columns]
@@ -152,7 +156,7 @@ class _Chooser:
             example = [column.path for column in spare if column in inputs or column in unknown]
             raise self._unsure(f"whether '{unknown[0].path}' is an input", example, truth)
         if not (inputs or self._has_files):
-            raise self._unsure("the input", (), truth)
+            raise self._unsure("which column holds the input", (), truth)
         return [column.path for column in inputs]
 
     def _answers(self, column: Column) -> dict[str, str]:
@@ -183,15 +187,15 @@ class _Chooser:
         return found[0].path if found else None
 
     def _unsure(self, what: str, inputs: Sequence[str] = (), truth: str | None = None) -> InputError:
-        shown = [f"  {clipped(printable(c.path), 60)}: {_shown(c.values)}" for c in self._columns[:20]]
+        shown = [f"  {clipped(printable(c.path), 60)}{_shown(c.values)}" for c in self._columns[:20]]
         flags = [f"--input {shlex.quote(name)}" for name in inputs or ["COLUMN"]]
         flags += [f"--files {shlex.quote(self._files)}"] if self._files else []
         flags.append(f"--ground-truth {shlex.quote(truth or 'COLUMN')}")
         lines = [
-            printable(f"{self._path}: the names of the columns do not tell {what}. They are, with a first value:"),
+            printable(f"{self._path}: cannot tell {what}. These are the columns, with a first value:"),
             *shown,
-            "If that first row is a case, the file has no header. Add a header, such as: input,ground_truth",
-            printable(f"Otherwise name each input, and the answer. A path reaches into a row: {' '.join(flags)}"),
+            printable(f"Name them, by a column or a path into a row: {' '.join(flags)}"),
+            "If these names are really a case, the file has no header. Add a header, such as: input,ground_truth",
         ]
         return InputError("\n".join(lines))
 
@@ -227,6 +231,8 @@ def _holds_files(column: Column, cases: Path) -> bool:
 
 
 def _shown(values: Sequence[Any]) -> str:
-    first = values[0] if values else ""
+    if not values:
+        return ""
+    first = values[0]
     text = shape_of(first, 5) if isinstance(first, Mapping | list | bytes) else as_text(first) or ""
-    return clipped(printable(text), 200 if isinstance(first, Mapping | list) else 60)
+    return ": " + clipped(printable(text), 200 if isinstance(first, Mapping | list) else 60)

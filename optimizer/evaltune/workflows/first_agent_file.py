@@ -19,6 +19,7 @@ from evaltune.spec.schema.base import validate
 from evaltune.spec.schema.target import TargetSpec
 from evaltune.spec.variables import escape
 from evaltune.spec.yaml_write import flow
+from evaltune.user_code.interpreter import Interpreter
 from evaltune.workflows.column_choice import Choice, choose_columns
 
 _MOST_LABELS, _LONGEST_LABEL, _CASES_FOR_A_LABEL = 100, 60, 2
@@ -126,6 +127,7 @@ class Wiring:
         choice: Choice,
         *,
         unchanged: bool,
+        interpreter: str | None = None,
     ) -> None:
         """An `unchanged` program is given a file's path as its input, as it is in production."""
         columns, left_out = choose_columns(cases_file, sheet, choice, files_are_inputs=unchanged)
@@ -143,10 +145,10 @@ class Wiring:
         self._metric = _metric(truths, self._labels)
         self._fields = field_names(case.label or "" for case in cases) if self._metric == "json_fields" else []
         # What was guessed, for the user to check.
-        self.guesses = list(_guesses(cases, columns, left_out, self._metric))
+        self.guesses = list(_guesses(cases, columns, left_out, self._metric, folder))
         self.settings: dict[str, Any] = {
             "name": folder.resolve().name or "agent",
-            "target": target and _target(target, folder),
+            "target": target and _with_interpreter(_target(target, folder), interpreter, folder),
             "test_cases_file": copy or _from(folder, cases_file),
             "sheet": sheet,
             "columns": columns or None,
@@ -176,14 +178,16 @@ class Wiring:
         return _INSTRUCTIONS.format(text=flow(escape(self.system or (fields if self._fields else _PLAIN_TASK))))
 
 
-def _guesses(cases: list[Case], columns: dict[str, Any], left_out: list[str], metric: str) -> Iterator[str]:
+def _guesses(
+    cases: list[Case], columns: dict[str, Any], left_out: list[str], metric: str, folder: Path
+) -> Iterator[str]:
     yield f"Found {counted(len(cases), 'case')}, to be scored by {metric}. The first:"
     first = cases[0].turns[0]
     shown = [*(first.inputs or {"input": first.input}).items(), *(("file", each.title) for each in first.all_media)]
     for field, text in (*shown, ("ground_truth", cases[0].label or "(none)")):
         yield f"  {printable(field)}: {clipped(printable(str(text)), _SHOWN_CHARS)}"
     if columns:
-        yield printable(f"Check this in agent.yaml: columns: {flow(columns)}")
+        yield printable(f"Check this in {folder / 'agent.yaml'}: columns: {flow(columns)}")
     if left_out:
         yield clipped(printable(f"Not used: {', '.join(left_out)}"), 3 * _SHOWN_CHARS)
 
@@ -233,6 +237,18 @@ def _target(target: str, folder: Path) -> dict[str, Any]:
     path = Path(module.replace(".", "/") + ".py")
     moved = path.is_file() and not (folder / path).is_file()
     return {"python": f"{_from(folder, path)}:{function}"} if moved else block
+
+
+def _with_interpreter(target: dict[str, Any], interpreter: str | None, folder: Path) -> dict[str, Any]:
+    if not interpreter:
+        return target
+    if "python" not in target:
+        raise InputError("--interpreter runs a Python function, and --target names none. Leave it out.")
+    if not Interpreter(interpreter, written=True).locate(Path.cwd(), os.environ):
+        raise InputError(f"--interpreter: {interpreter} is neither a Python nor a virtual environment. Check the path.")
+    if not os.path.exists(interpreter):
+        return target | {"interpreter": interpreter}
+    return target | {"interpreter": _from(folder, Path(interpreter))}
 
 
 def _kind(target: str) -> str:

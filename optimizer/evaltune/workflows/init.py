@@ -16,7 +16,6 @@ from evaltune.workflows.first_agent_file import Tuning, Wiring
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
 _CASES, _SCHEMA = "cases.csv", "agent.schema.json"
-_PUT_PROMPT = "Put your prompt under `instructions` in agent.yaml."
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,7 @@ def init(
     *,
     cases: str | Path | None = None,
     target: str | None = None,
+    interpreter: str | None = None,
     sheet: str | None = None,
     inputs: str | Sequence[str] = (),
     ground_truth: str | None = None,
@@ -52,9 +52,12 @@ def init(
     """Writes a starting project, around the user's own `cases` and `target` if given. It never replaces a file.
 
     `inputs`, `ground_truth`, `any_of` and `files` name columns of the cases, where their own names do not tell.
+    `interpreter` is the Python or virtual environment of a target that is a function.
     With `discover`, it runs the target on a few cases to find its steps. `announce` is first told what that may cost.
     """
     _check_flags(cases, target, sheet, discover=discover, max_usd=max_usd)
+    if interpreter and not target:
+        raise InputError("--interpreter is the Python of your own function. Give that with --target.")
     choice = Choice([inputs] if isinstance(inputs, str) else inputs, ground_truth, any_of, files)
     if any(choice) and not cases:
         raise InputError("--input, --ground-truth, --any-of and --files name columns. Give their file with --cases.")
@@ -63,15 +66,19 @@ def init(
     if cases:
         del written[folder / _CASES]
     if taken := [str(path) for path in written if path.exists() and path.name in (agent.name, _CASES)]:
-        raise InputError(f"{', '.join(taken)} would be replaced. Give `evaltune init` a new folder.")
+        raise InputError(
+            f"{', '.join(taken)} would be replaced. To start over, delete or rename {'them' if taken[1:] else 'it'}, "
+            "or give `evaltune init` a new folder."
+        )
     if cases or target:
         source, copy = (Path(cases), None) if cases else (_EXAMPLES / "starter" / _CASES, _CASES)
-        wiring, found = Wiring(folder, source, target, sheet, copy, choice, unchanged=discover), None
+        wiring = Wiring(folder, source, target, sheet, copy, choice, unchanged=discover, interpreter=interpreter)
+        found = None
         if discover:
             found = _discover(folder, wiring, output_dir, max_usd, announce)
             del written[folder / ".env.example"]
         written[agent] = wiring.agent_file(found).encode()
-        notes = [*wiring.guesses, *(found.notes if found else _advice(wiring))]
+        notes = [*wiring.guesses, *(found.notes if found else _advice(wiring, agent))]
     written[agent] = f"# yaml-language-server: $schema={_SCHEMA}\n".encode() + written[agent]
     written[folder / _SCHEMA] = schema_text().encode()
     return NewProject(agent, _write_missing(written), notes, discover)
@@ -92,8 +99,11 @@ def _check_flags(
         )
 
 
-def _advice(wiring: Wiring) -> Iterator[str]:
-    yield "The conversations' system message is now `instructions`." if wiring.system else _PUT_PROMPT
+def _advice(wiring: Wiring, agent: Path) -> Iterator[str]:
+    if wiring.system:
+        yield "The conversations' system message is now `instructions`."
+    else:
+        yield f"Put your prompt under `instructions` in {agent}."
     if wiring.settings["target"] and wiring.has_media:
         yield "Your agent finds each case's images and PDFs in `files`, beside the instructions."
     if wiring.settings["target"] and "http" not in wiring.settings["target"]:

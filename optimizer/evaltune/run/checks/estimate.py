@@ -61,8 +61,9 @@ async def require_budget(
     for unit, amount in (await least_budget(project, cases, answers, extra))._asdict().items():
         if caps.get(f"max_{unit}", math.inf) < amount:
             raise InputError(
-                f"{project.file.source}: evaluations.optimizer.budget.max_{unit} is {caps[f'max_{unit}']:g}, "
-                f"and {job if unit == 'calls' else 'a single call'} needs at least {amount:g}. Raise it."
+                f"{project.file.source}: the cap max_{unit} is {caps[f'max_{unit}']:g}, "
+                f"and {job if unit == 'calls' else 'a single call'} needs at least {amount:g}. Raise it with "
+                f"--max-{unit}, or under `evaluations.optimizer.budget`. `evaltune plan` estimates a whole run."
             )
 
 

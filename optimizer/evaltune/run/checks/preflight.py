@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from evaltune.errors import counted
 from evaltune.gateway.budget import Budget, Spend
 from evaltune.models.chat import Prompt
+from evaltune.report.wording import clipped, printable
 from evaltune.run.checks.estimate import CasePrice, least_budget, require_budget
 from evaltune.run.judges.monitor import calibration_calls
 from evaltune.run.project import Project
@@ -43,7 +44,7 @@ def run_warnings(
     if merged := near_copy_cases(project.suite.cases):
         yield (
             f"Near-copies count as one case and stay in one split: {counted(len(merged), 'case')} form "
-            f"{counted(count_clusters(merged), 'cluster')}, such as {_two_names(merged)}. "
+            f"{counted(count_clusters(merged), 'cluster')}, such as {_two_examples(merged)}. "
             "To keep such cases apart, give each a `group` of its own."
         )
     if dropped := len(project.suite.cases) - sum(map(len, vars(splits).values())):
@@ -65,10 +66,11 @@ def run_warnings(
     )
 
 
-def _two_names(merged: Sequence[Case]) -> str:
+def _two_examples(merged: Sequence[Case]) -> str:
     first = merged[0]
     other = next(case for case in merged if case.group == first.group and case.id != first.id)
-    return f"{first.name} and {other.name}"
+    # A name that evaltune made up cannot be looked up in the case file, but an input can.
+    return " and ".join(f'{case.name} ("{clipped(printable(case.turns[0].input), 60)}")' for case in (first, other))
 
 
 def _beside_answers(project: Project, splits: Splits) -> Spend:
