@@ -183,7 +183,13 @@ def test_no_control_character_of_a_case_or_a_model_reaches_a_report_or_the_termi
     done.append(cli("eval", "--workers", 0, "--fresh"))
     texts = {f"command {n}": each.stdout + each.stderr for n, each in enumerate(done)}
     texts |= {"run": str(result), "progress": capsys.readouterr().err, "sweep": str(sweep)}
-    for path in [*folder.glob("report.*"), *folder.glob("*.csv"), *sweep.folder.glob("sweep.*")]:
+    for path in [
+        *folder.glob("report.*"),
+        *folder.glob("*.csv"),
+        *sweep.folder.glob("sweep.*"),
+        *sweep.folder.glob("report.*"),
+        sweep.folder / "matrix.json",
+    ]:
         texts[path.name] = path.read_bytes().decode().replace("\r\n", "\n")
     assert {name: unsafe(text) for name, text in texts.items() if unsafe(text)} == {}
     # A reviewer must see that they are in the prompt, and Persian needs its joiner.

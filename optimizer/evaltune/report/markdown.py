@@ -1,9 +1,9 @@
 """report.md: the essentials, for a pull request. Whatever users and models wrote stays text."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from evaltune.errors import counted
+from evaltune.report import markdown_text as md
 from evaltune.report.case_results import TIE, is_broken, worst_first
 from evaltune.report.diffs import line_diff
 from evaltune.report.escapes import escaped
@@ -17,7 +17,6 @@ from evaltune.report.wording import (
     clipped,
     dollars,
     points,
-    printable,
     shown_value,
     stop_sentence,
     suspects_sentence,
@@ -29,15 +28,12 @@ _LONGEST_DIFFS, _LONGEST_NAME, _MOST_ROWS = 40_000, 80, 10
 
 def render_markdown(record: Record) -> str:
     blocks = [
-        f"# {_text(record.manifest['agent'])}",
-        f"**{_text(record.headline)}** {_text(record.cost)}",
+        f"# {md.text(record.manifest['agent'])}",
+        f"**{md.text(record.headline)}** {md.text(record.cost)}",
         "\n".join(
-            f"- {_text(line)}" for line in [*(f"Changed {line}" for line in record.change_lines), *record.remarks]
+            f"- {md.text(line)}" for line in [*(f"Changed {line}" for line in record.change_lines), *record.remarks]
         ),
-        *(
-            f"{_text(text)}: {_code(code, len(code))}" if code else f"{_text(text)}."
-            for text, code in record.next_steps
-        ),
+        *map(md.step, record.next_steps),
         *_change(record),
         *_metrics(record),
         *_cases(record),
@@ -52,20 +48,23 @@ def render_markdown(record: Record) -> str:
 
 def render_comparison(findings: Sequence[str], metrics: Mapping[str, Sequence[float]], rows: Sequence[Row]) -> str:
     head, *rest = findings
-    scores = [[_cell(name), f"{a:.3f}", f"{b:.3f}", points(b - a)] for name, (a, b) in metrics.items()]
+    scores = [[md.cell(name), f"{a:.3f}", f"{b:.3f}", points(b - a)] for name, (a, b) in metrics.items()]
     broken = [rows[index] for index in worst_first(rows) if is_broken(rows[index])]
     fixed = sum((row["gain"] or 0) > TIE for row in rows)
     texts = [
-        [_cell(text or "") for text in (row["name"], row["input"], row["expected"], row["a"]["answer"], row["answer"])]
+        [
+            md.cell(text or "")
+            for text in (row["name"], row["input"], row["expected"], row["a"]["answer"], row["answer"])
+        ]
         for row in broken[:_MOST_ROWS]
     ]
     blocks = [
-        f"**{_text(head)}**",
-        _table(["Metric", "A", "B", "Change"], scores[: 5 * _MOST_ROWS]),
-        "\n".join(f"- {_text(line.strip())}" for line in rest),
+        f"**{md.text(head)}**",
+        md.table(["Metric", "A", "B", "Change"], scores[: 5 * _MOST_ROWS]),
+        "\n".join(f"- {md.text(line.strip())}" for line in rest),
         f"B scores higher on {counted(fixed, 'case')} and lower on {len(broken):,}."
         + " The worst of those:" * (len(broken) > _MOST_ROWS),
-        _table(["Case", "Input", "Expected", "A", "B"], texts) if texts else "",
+        md.table(["Case", "Input", "Expected", "A", "B"], texts) if texts else "",
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -76,11 +75,11 @@ def _change(record: Record) -> Iterator[str]:
     for change in changes:
         before, after = (escaped(shown_value(value, change.path)) for value in (change.before, change.after))
         if "\n" not in before + after and max(len(before), len(after)) <= _LONGEST_NAME / 2:
-            yield f"{_code(change.path)}: {_code(before)} → {_code(after)}"
+            yield f"{md.code(change.path)}: {md.code(before)} → {md.code(after)}"
         else:
             diff = clipped(line_diff(before, after), _LONGEST_DIFFS // len(changes))
-            fence = _backticks(diff, 3)
-            yield f"{_code(change.path)}:\n\n{fence}diff\n{diff}\n{fence}"
+            fence = md.backticks(diff, 3)
+            yield f"{md.code(change.path)}:\n\n{fence}diff\n{diff}\n{fence}"
 
 
 def _metrics(record: Record) -> Iterator[str]:
@@ -92,11 +91,11 @@ def _metrics(record: Record) -> Iterator[str]:
         for split, loss in summary["losses"].items()
         if loss and None not in loss.values()
     ]
-    yield _table(["Loss on", "Original", "Lead", "Gain"], losses)
+    yield md.table(["Loss on", "Original", "Lead", "Gain"], losses)
     for split, changes in list(record.metric_changes.items())[:1]:
         rows = [
             [
-                _cell(name),
+                md.cell(name),
                 f"{change['original']:.3f}",
                 f"{change['lead']:.3f}",
                 points(change["gain"]),
@@ -104,9 +103,9 @@ def _metrics(record: Record) -> Iterator[str]:
             ]
             for name, change in changes.items()
         ]
-        yield _table([f"Metric on {split}", "Original", "Lead", "Change", "95% interval"], rows)
+        yield md.table([f"Metric on {split}", "Original", "Lead", "Change", "95% interval"], rows)
     if guards := (summary["validation"] or {}).get("guards"):
-        red = [f"{_code(g['name'])} ({g['before']:.4g} to {g['after']:.4g})" for g in guards if g["red"]]
+        red = [f"{md.code(g['name'])} ({g['before']:.4g} to {g['after']:.4g})" for g in guards if g["red"]]
         yield f"Red guards: {', '.join(red)}." if red else "No guard is red."
 
 
@@ -118,7 +117,7 @@ def _gain(record: Record, split: str, loss: Row) -> str:
 def _cases(record: Record) -> Iterator[str]:
     if record.pairs:
         fixed, broken = record.fixed, record.broken
-        names = ", ".join(_code(pair["name"]) for pair in broken[:_MOST_ROWS])
+        names = ", ".join(md.code(pair["name"]) for pair in broken[:_MOST_ROWS])
         yield (
             f"Of {counted(len(record.pairs), 'case')} that both answered, {counted(len(fixed), 'is', 'are')} fixed and "
             f"{len(broken):,} broken{': ' * bool(broken)}{names}{', …' if len(broken) > _MOST_ROWS else '.'}"
@@ -128,18 +127,21 @@ def _cases(record: Record) -> Iterator[str]:
 def _suspects(record: Record) -> Iterator[str]:
     if suspects := record.suspects:
         rows = [
-            [*(_cell(row[key]) for key in ("name", "expected", "answer")), f"{row['agreeing']} of {row['candidates']}"]
+            [
+                *(md.cell(row[key]) for key in ("name", "expected", "answer")),
+                f"{row['agreeing']} of {row['candidates']}",
+            ]
             for row in suspects[:_MOST_ROWS]
         ]
-        yield f"## Labels to check\n\n{_text(suspects_sentence(len(suspects)))}"
-        yield _table(["Case", "Ground truth", "Their answer", "Candidates"], rows)
+        yield f"## Labels to check\n\n{md.text(suspects_sentence(len(suspects)))}"
+        yield md.table(["Case", "Ground truth", "Their answer", "Candidates"], rows)
 
 
 def _judges(record: Record) -> Iterator[str]:
     if record.judges:
         yield "## Judges\n\n" + "\n".join(
-            f"- {_code(name)}: {'passed' if health['passed'] else 'failed'} calibration. "
-            + _text(" ".join(health["problems"]))
+            f"- {md.code(name)}: {'passed' if health['passed'] else 'failed'} calibration. "
+            + md.text(" ".join(health["problems"]))
             for name, health in record.judges.items()
         )
 
@@ -149,55 +151,28 @@ def _steps(record: Record) -> Iterator[str]:
     sides = [who for who in ("original", "lead") if any(getattr(cost, who) for cost in costs)]
 
     def cell(step: Row | None) -> str:
-        return f"{step_price(step, unpriced)} on {_cell(', '.join(step['models']))}" if step else "not called"
+        return f"{step_price(step, unpriced)} on {md.cell(', '.join(step['models']))}" if step else "not called"
 
-    rows = [[_cell(cost.name), *(cell(getattr(cost, who)) for who in sides), step_spend(cost.run)] for cost in costs]
+    rows = [[md.cell(cost.name), *(cell(getattr(cost, who)) for who in sides), step_spend(cost.run)] for cost in costs]
     if rows:
-        yield "## Cost by step\n\n" + _table(["Step", *(f"A case, {who}" for who in sides), "The run spent"], rows)
+        yield "## Cost by step\n\n" + md.table(["Step", *(f"A case, {who}" for who in sides), "The run spent"], rows)
 
 
 def _cost(record: Record) -> Iterator[str]:
     rows = [
-        [f"{title}: {_cell(name)}", f"{all_calls(bill):,}", dollars(bill["usd"]), dollars(bill["list_usd"])]
+        [f"{title}: {md.cell(name)}", f"{all_calls(bill):,}", dollars(bill["usd"]), dollars(bill["list_usd"])]
         for key, title in COST_GROUPS.items()
         for name, bill in sorted(record.spending["cost_by"].get(key, {}).items(), key=lambda item: -item[1]["usd"])[
             :_MOST_ROWS
         ]
     ]
     if rows:
-        yield "## Cost\n\n" + _table(["", "Calls", "As billed", "Without the cache"], rows)
+        yield "## Cost\n\n" + md.table(["", "Calls", "As billed", "Without the cache"], rows)
     if record.spending.get("program_calls"):
         yield PROGRAM_CALLS_NOTE
 
 
 def _closing(record: Record) -> str:
-    stop = f" {_text(stop_sentence(record.summary['stop_reason']))}" if record.summary else ""
-    run = f"Run {_code(record.folder.run_id)}, {counted(len(record.trials), 'trial')}."
+    stop = f" {md.text(stop_sentence(record.summary['stop_reason']))}" if record.summary else ""
+    run = f"Run {md.code(record.folder.run_id)}, {counted(len(record.trials), 'trial')}."
     return f"{run}{stop} `report.html` has the trials and the cases."
-
-
-def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [head, [":--", *["--:"] * (len(head) - 1)], *rows])
-
-
-def _text(text: str) -> str:
-    plain = re.sub(
-        r"[\\`*\[\]<>|~&!#]|(?<![^\W_])_|_(?![^\W_])|\$(?![\d.,]+[\s,.]|[\d.,]+$)", r"\\\g<0>", printable(text)
-    )
-    # No escape keeps GitHub from making a mention, a reference or a link of these. A word joiner does.
-    return re.sub(r"@|#|:(?=//)|www(?=\.)", "\\g<0>\u2060", plain, flags=re.IGNORECASE)
-
-
-def _code(text: str, most: int = _LONGEST_NAME) -> str:
-    line = clipped(printable(text), most)
-    fence, padding = _backticks(line, 1), " " * ("`" in line or not line)
-    return f"{fence}{padding}{line}{padding}{fence}"
-
-
-def _cell(text: str) -> str:
-    # A table is split at its bars before code spans are read.
-    return _code(text).replace("|", "¦")
-
-
-def _backticks(text: str, fewest: int) -> str:
-    return "`" * max([fewest, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -1,6 +1,7 @@
 """Writes a run's reports from the files in its folder."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from evaltune.errors import InputError
@@ -18,26 +19,32 @@ _TRIAL_COLUMNS = (
 
 def write_reports(folder: RunFolder) -> Path:
     """Needs no lock. Gives the path of report.html."""
-    from jinja2 import UndefinedError
-
     from evaltune.report.html import render_html
 
-    try:
+    with incomplete_files(folder):
         record = Record(folder)
         pages = {"trials.csv": write_csv(_trial_rows(record))}
         if record.pairs:
             pages["cases.csv"] = write_csv(_case_rows(record))
         # report.md is last, because a finished run that has it writes no reports again.
         pages |= {"report.html": render_html(record).encode(), "report.md": render_markdown(record).encode()}
-    except (LookupError, TypeError, AttributeError, ValueError, UndefinedError) as error:
-        # Reports read nothing but the folder, and go deeper into its files than their shapes are checked.
-        raise InputError(f"The files in {folder.path} lack what a report needs ({error!r}). Restore them.") from error
     for name, content in pages.items():
         folder.write(name, content)
     if record.summary is None and folder.summary:
         # The run has finished meanwhile, and its own reports may just have been overwritten.
         return write_reports(folder)
     return folder.path / "report.html"
+
+
+@contextmanager
+def incomplete_files(folder: RunFolder) -> Iterator[None]:
+    """Reports read nothing but the folder, and go deeper into its files than their shapes are checked."""
+    from jinja2 import UndefinedError
+
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError, UndefinedError) as error:
+        raise InputError(f"The files in {folder.path} lack what a report needs ({error!r}). Restore them.") from error
 
 
 def _trial_rows(record: Record) -> Iterator[Row]:

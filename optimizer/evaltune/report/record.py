@@ -74,10 +74,12 @@ class Record:
     def next_steps(self) -> list[Step]:
         if not self.summary:
             return [Step("If it has stopped, the command that started it resumes it")]
-        # Reports are shared, so they give the path from the agent file's folder, and none of this machine.
-        path = self.folder.path
-        folder = url_of(path) or os.path.relpath(path.resolve(), self.folder.project)
-        return next_steps(self.summary, self.manifest, folder)
+        return next_steps(self.summary, self.manifest, self.shown_folder)
+
+    @property
+    def shown_folder(self) -> str:
+        """Reports are shared, so they give the path from the agent file's folder, and none of this machine."""
+        return url_of(self.folder.path) or os.path.relpath(self.folder.path.resolve(), self.folder.project)
 
     @cached_property
     def trials(self) -> list[Row]:

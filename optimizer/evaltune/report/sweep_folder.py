@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+import orjson
+
+from evaltune.report.escapes import escaped_json
 from evaltune.report.run_folder import RunFolder
 from evaltune.spec.stored import FORMAT
 
@@ -24,5 +27,11 @@ def write_sweep_manifest(
     earlier = read_sweep_manifest(folder)
     started_at = earlier["started_at"] if earlier else datetime.now(UTC).isoformat(timespec="seconds")
     manifest = {"id": folder.run_id, "sweep": name, "started_at": started_at, "caps": caps, "runs": runs}
-    folder.write_json(SWEEP_MANIFEST, {"format": FORMAT, **manifest})
+    write_for_people(folder, SWEEP_MANIFEST, {"format": FORMAT, **manifest})
     return manifest
+
+
+def write_for_people(folder: RunFolder, name: str, value: Mapping[str, Any]) -> None:
+    """JSON that is safe to print, whatever the matrix's values hold."""
+    content = orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE).decode()
+    folder.write(name, escaped_json(content).encode())

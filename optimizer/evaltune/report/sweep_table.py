@@ -7,13 +7,12 @@ from typing import Any
 import orjson
 
 from evaltune.errors import counted
-from evaltune.report.advice import change_lines, higher_cap, use_step
-from evaltune.report.escapes import escaped, escaped_json
+from evaltune.report.advice import Step, change_lines, higher_cap, use_step
+from evaltune.report.escapes import escaped
 from evaltune.report.run_folder import TRIALS, RunFolder, address
-from evaltune.report.spreadsheet import write_csv
-from evaltune.report.sweep_folder import SWEEP_SUMMARY
 from evaltune.report.wording import clipped, cost_sentence, dollars, points, printable, remarks
 
+HEADINGS = ("verdict", "validation loss", "test gain", "$/1,000 cases", "calls", "spent")
 _LONGEST_VALUE = 32
 
 Row = Mapping[str, Any]
@@ -50,38 +49,38 @@ def run_row(summary: Row | None, runs: int) -> dict[str, Any]:
     }
 
 
-def write_sweep_reports(folder: RunFolder, summary: Row) -> None:
-    # Jinja is slow to import.
-    from evaltune.report.html import render_sweep_svg
-
-    winners = {pick["winner"] for pick in summary["picks"]}
-    folder.write("sweep.csv", write_csv(_csv_row(row, row["run_id"] in winners) for row in summary["runs"]))
-    folder.write("sweep.svg", render_sweep_svg(summary).encode())
-    # Written last: it is what makes a sweep final.
-    content = orjson.dumps(summary, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE).decode()
-    folder.write(SWEEP_SUMMARY, escaped_json(content).encode())
-
-
 def sweep_text(summary: Row, folder: Path) -> str:
     rows = summary["runs"]
-    table = [["#", "run", "verdict", "validation loss", "test gain", "$/1,000 cases", "calls", "spent"]]
-    table += [[str(number), *_cells(row)] for number, row in enumerate(rows, 1)]
+    table = [["#", "run", *HEADINGS], *([str(n), row["label"], *figures(row)] for n, row in enumerate(rows, 1))]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-    if any(row["verdict"] == "improved" and not row["proven_among_all"] for row in rows):
-        lines.append(f"* Not significant after correcting for {len(rows)} runs.")
-    lines += [printable(f"Run {n} {r['state']}: {r['error']}") for n, r in enumerate(rows, 1) if r["error"]]
-    lines += [line for pick in summary["picks"] for line in _pick_lines(pick, rows, folder)]
-    if not summary["picks"]:
-        lines.append("No winner: the runs have no validation cases, or the budget ran out.")
-    if summary["usd"] > (cap := summary["caps"].get("max_usd", summary["usd"])) + 1e-9:
-        lines.append(f"max_usd, which is {dollars(cap)}, was passed: calls cost more than was reserved for them.")
-    lines += [cost_sentence({"reused": {"calls": 0}, **summary}), f"Files: {address(folder)}"]
-    if not summary["complete"]:
-        lines.append("The same command resumes the runs that stopped.")
-    elif cap := _cap_reached(summary):
-        lines.append(f"To search further, sweep again with a higher cap: {higher_cap(cap, summary['caps'][cap])}")
+    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table] + table_notes(summary)
+    for pick in summary["picks"]:
+        first, *rest = winner_sentences(pick, rows)
+        lines += [first, *(f"  {line}" for line in [*rest, *_winner_lines(RunFolder(folder / pick["winner"]))])]
+    lines += [cost_sentence({"reused": {"calls": 0}, **summary}), *closing_notes(summary), f"Files: {address(folder)}"]
     return escaped("\n".join(lines))
+
+
+def table_notes(summary: Row) -> list[str]:
+    rows = summary["runs"]
+    starred = any(row["verdict"] == "improved" and not row["proven_among_all"] for row in rows)
+    errors = [printable(f"Run {n} {row['state']}: {row['error']}") for n, row in enumerate(rows, 1) if row["error"]]
+    return [f"* Not significant after correcting for {len(rows)} runs."] * starred + errors
+
+
+def closing_notes(summary: Row) -> list[str]:
+    notes, states = [], {row["state"] for row in summary["runs"]}
+    if not summary["picks"] and summary["complete"]:
+        notes.append("No winner: the runs have no validation cases, or the budget ran out.")
+    if summary["usd"] > (cap := summary["caps"].get("max_usd", summary["usd"])) + 1e-9:
+        notes.append(f"max_usd, which is {dollars(cap)}, was passed: calls cost more than was reserved for them.")
+    if "stopped" in states:
+        notes.append("The same command resumes the runs that stopped.")
+    elif not summary["complete"]:
+        notes.append("If the sweep has stopped, the command that started it resumes it.")
+    elif cap := _cap_reached(summary):
+        notes.append(f"To search further, sweep again with a higher cap: {higher_cap(cap, summary['caps'][cap])}")
+    return notes
 
 
 def _cap_reached(summary: Row) -> str | None:
@@ -89,10 +88,10 @@ def _cap_reached(summary: Row) -> str | None:
     return next((cap for cap in summary["caps"] if cap in stops or not summary["picks"]), None)
 
 
-def _cells(row: Row) -> list[str]:
+def figures(row: Row) -> list[str]:
+    """A cell for each of `HEADINGS`."""
     final, test = row["final"], row["test"]
     return [
-        row["label"],
         (row["verdict"] or row["state"]) + "*" * (row["verdict"] == "improved" and not row["proven_among_all"]),
         f"{final['loss']:.3f} ({final['low']:.2f} to {final['high']:.2f})" if final else "",
         f"{points(test['gain'])} ({points(test['low'])} to {points(test['high'])})" if test else "",
@@ -108,7 +107,7 @@ def _price(final: Row) -> str:
     return f"{counted(round(final['tokens']), 'token')} a case"
 
 
-def _pick_lines(pick: Row, rows: Sequence[Row], folder: Path) -> Iterator[str]:
+def winner_sentences(pick: Row, rows: Sequence[Row]) -> Iterator[str]:
     numbers = {row["run_id"]: number for number, row in enumerate(rows, 1)}
     number, tied = numbers[pick["winner"]], ", ".join(str(numbers[name]) for name in pick["tied"])
     why = "the lowest loss" if pick["goal"] == "quality" else f"the lowest {pick['goal']} within the tolerance"
@@ -119,8 +118,13 @@ def _pick_lines(pick: Row, rows: Sequence[Row], folder: Path) -> Iterator[str]:
     yield f"Winner: run {number} ({label}), with {why} of {rivals} {basis}."
     if pick["goal"] == "quality" and len(pick["runs"]) > 1:
         runs = "runs" if len(pick["tied"]) > 1 else "run"
-        yield (f"  It is not proven better than {runs} {tied}." if tied else "  It is proven better than the rest.")
-    yield from (f"  {line}" for line in _winner_lines(RunFolder(folder / pick["winner"])))
+        yield f"It is not proven better than {runs} {tied}." if tied else "It is proven better than the rest."
+
+
+def winner_step(manifest: Row, summary: Row, folder: str) -> Step:
+    if not (summary["patch"] or manifest["matrix"]):
+        return Step("It is the agent as it stands, so there is nothing to apply")
+    return use_step("To use it", manifest, folder)
 
 
 def _winner_lines(run: RunFolder) -> Iterator[str]:
@@ -129,12 +133,12 @@ def _winner_lines(run: RunFolder) -> Iterator[str]:
     if patch := summary["patch"]:
         yield from (f"Changed {line}" for line in change_lines(patch, manifest["original"], run.read_rows(TRIALS)))
         yield from remarks(summary)
-    if not (patch or manifest["matrix"]):
-        yield "It is the agent as it stands, so there is nothing to apply."
-    elif manifest["file"]:
-        yield str(use_step("To use it", manifest, address(run.path)))
-    else:
-        yield f"To use it: evaltune.load({str(run.path / 'best.yaml')!r})"
+    yield str(winner_step(manifest, summary, address(run.path)))
+
+
+def csv_rows(summary: Row) -> Iterator[dict[str, Any]]:
+    winners = {pick["winner"] for pick in summary["picks"]}
+    return (_csv_row(row, row["run_id"] in winners) for row in summary["runs"])
 
 
 def _csv_row(row: Row, winner: bool) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections.abc import Collection
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -10,13 +11,14 @@ import jinja2
 
 from evaltune.errors import counted
 from evaltune.events import Json
-from evaltune.report import steps, wording
+from evaltune.report import steps, sweep_table, wording
 from evaltune.report.diffs import short_diff, word_diff
 from evaltune.report.escapes import escaped
 from evaltune.report.html import charts
 from evaltune.report.knobs import knobs
 from evaltune.report.outcomes import Confusion, case_gain
 from evaltune.report.record import Record
+from evaltune.report.sweep_record import SweepRecord
 
 _HERE = Path(__file__).parent
 
@@ -36,13 +38,18 @@ def render_html(record: Record) -> str:
 
 
 def render_page(name: str, images: str = "", **values: object) -> str:
-    """`images` are the sources that the page may load pictures from."""
-    style, script = ((_HERE / file).read_text(encoding="utf-8") for file in ("report.css", f"{name}.js"))
+    """`images` are the sources that the page may load pictures from. A page may have a script and styles of its own."""
+    style, script = _read("report.css", f"{name}.css"), _read(f"{name}.js")
     policy = (
         f"default-src 'none'; style-src {_allowed(style)}; script-src {_allowed(script)}; "
         f"img-src {f'data: {images}'.strip()}; base-uri 'none'; form-action 'none'"
     )
     return _environment().get_template(f"{name}.html.j2").render(style=style, script=script, policy=policy, **values)
+
+
+def render_sweep_html(record: SweepRecord, linked: Collection[str]) -> str:
+    """`linked` are the ids of the runs that have a report."""
+    return render_page("sweep", record=record, summary=record.summary, linked=linked, table=sweep_table)
 
 
 def render_sweep_svg(summary: Json) -> str:
@@ -82,6 +89,11 @@ def _environment() -> jinja2.Environment:
         "steps": steps,
     }
     return environment
+
+
+def _read(*names: str) -> str:
+    paths = (_HERE / name for name in dict.fromkeys(names))
+    return "".join(path.read_text(encoding="utf-8") for path in paths if path.exists())
 
 
 def _allowed(source: str) -> str:

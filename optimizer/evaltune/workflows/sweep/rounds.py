@@ -28,8 +28,9 @@ from evaltune.report.run_folder import (
     swept_ledgers,
 )
 from evaltune.report.sweep_folder import SWEEP_SHAPE, SWEEP_SUMMARY, write_sweep_manifest
+from evaltune.report.sweep_pages import write_sweep_results
 from evaltune.report.sweep_progress import SweepProgress, sweep_progress
-from evaltune.report.sweep_table import run_labels, run_row, write_sweep_reports
+from evaltune.report.sweep_table import run_labels, run_row
 from evaltune.run.caps import Allotment, History, Request
 from evaltune.run.checks.preflight import least_run_budget
 from evaltune.run.identity import repeats_work
@@ -109,7 +110,7 @@ class Sweep:
                     self._manifest = write_sweep_manifest(folder, self._name, self._caps, self._cells)
                     events.listeners.insert(0, Journal(folder, [EVENTS]))
                     summary = await self._work(events)
-                write_sweep_reports(folder, summary)
+                write_sweep_results(folder, summary)
                 events.emit(SweepCompleted(run_id=folder.run_id, summary=summary))
         return summary
 
