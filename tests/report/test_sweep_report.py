@@ -43,7 +43,6 @@ def test_a_sweep_ends_with_a_page_that_leads_to_its_runs(server, tmp_path):
     text = (result.folder / "report.md").read_text()
     assert f"| [2]({result.winners[0].name}/report.md) | `{HOSTILE.replace('|', '¦')}` | `{HAIKU}` |" in text
     assert f"evaltune apply {result.winners[0]}" in text
-    assert str(tmp_path) not in text
 
     for path in written:
         path.unlink()

@@ -190,7 +190,9 @@ def test_no_control_character_of_a_case_or_a_model_reaches_a_report_or_the_termi
         *sweep.folder.glob("report.*"),
         sweep.folder / "matrix.json",
     ]:
-        texts[path.name] = path.read_bytes().decode().replace("\r\n", "\n")
+        texts[path.name if path.parent == folder else f"sweep {path.name}"] = (
+            path.read_bytes().decode().replace("\r\n", "\n")
+        )
     assert {name: unsafe(text) for name, text in texts.items() if unsafe(text)} == {}
     # A reviewer must see that they are in the prompt, and Persian needs its joiner.
     assert "\\x1b[2J" in texts["report.md"] and "می\u200cشود" in texts["report.md"]

@@ -148,6 +148,26 @@ def test_a_raised_cap_starts_a_sweep_that_reuses_answers(server, tmp_path):
     assert not asked & {request.key for request in server.requests[first.summary["calls"] :]}
 
 
+def test_what_a_sweep_of_the_first_release_spent_counts_against_the_cap(server, tmp_path):
+    def interrupt(event):
+        if event.name == "sweep_run" and len(server.requests) > 80:
+            raise KeyboardInterrupt
+
+    server.handler = router
+    path = write_sweep(tmp_path, server, {"model.temperature": [0.1, 0.9]}, {"max_calls": 300})
+    with pytest.raises(KeyboardInterrupt):
+        evaltune.sweep(path, workers=0, on_event=interrupt)
+    # That release gave it another id, and none of these files.
+    (folder,) = tmp_path.glob("results/optimizer/sweep-*")
+    for name in ("account.json", "matrix.json", "events.jsonl"):
+        (folder / name).unlink()
+    folder.rename(folder.with_name("sweep-0123456789ab"))
+    events = []
+    assert evaltune.sweep(path, workers=0, on_event=events.append).summary["complete"]
+    assert any("sweep-0123456789ab spent still count" in event.data.get("message", "") for event in events)
+    assert len(server.requests) <= 300
+
+
 def test_values_stay_text_and_a_matrix_alone_is_enough(server, tmp_path):
     texts = ["=1+1", "<script>Rule for billing</script>"]
     result = evaltune.sweep(write_sweep(tmp_path, server, {"instructions.inline": texts}, axes={}), workers=0)

@@ -1,16 +1,15 @@
 """Works a sweep: rounds of runs until each has its verdict, then the final."""
 
 import asyncio
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from datetime import datetime
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evaltune.errors import EvaltuneError, InputError, RunStoppedError, counted
+from evaltune.errors import EvaltuneError, InputError, RunStoppedError
 from evaltune.events import Event, Events, SweepCompleted, SweepRunChanged
 from evaltune.gateway.budget import NOTHING, Budget, Spend
 from evaltune.gateway.fleet import Fleet
@@ -23,36 +22,28 @@ from evaltune.report.run_folder import (
     earlier_ledgers,
     finished_at,
     finishing_now,
-    numbered,
-    runs_in,
     swept_ledgers,
 )
 from evaltune.report.sweep_folder import SWEEP_SHAPE, SWEEP_SUMMARY, write_sweep_manifest
 from evaltune.report.sweep_pages import write_sweep_results
 from evaltune.report.sweep_progress import SweepProgress, sweep_progress
 from evaltune.report.sweep_table import run_labels, run_row
-from evaltune.run.caps import Allotment, History, Request
-from evaltune.run.checks.preflight import least_run_budget
-from evaltune.run.identity import repeats_work
 from evaltune.run.listeners import telemetry, traced_job
 from evaltune.run.options import BUDGET, Options
-from evaltune.run.session import SweepSlot, open_fleet, reporting_errors, unchanged, using
+from evaltune.run.session import SweepSlot, open_fleet, reporting_errors, using
 from evaltune.run.supervisor import PausedError, supervised
-from evaltune.spec.identity import digest
 from evaltune.spec.stored import FORMAT
 from evaltune.tasks import together
 from evaltune.telemetry.sweep_source import SweepSource
 from evaltune.user_code.dependencies import Dependencies
-from evaltune.workflows.sweep.allocator import RUNS_SHARE, BudgetAllocator, RunAccount
+from evaltune.workflows.sweep.allocator import BudgetAllocator, RunAccount
 from evaltune.workflows.sweep.final import Finalist, pick, rivals, score_finalists
 from evaltune.workflows.sweep.grant import Grant, SweepPlanner
-from evaltune.workflows.sweep.matrix import MatrixEntry, read_sweep
+from evaltune.workflows.sweep.matrix import read_sweep
+from evaltune.workflows.sweep.preflight import allot, require_budget, runs_at_a_time
 from evaltune.workflows.sweep.priority import TrainRecord
 from evaltune.workflows.sweep.sharing import KeyLocks, SharingGateway, SharingLedger
 
-# A run with a small budget keeps a few more calls than this in flight, on average.
-_CALLS_OF_A_RUN = 6
-_FEWEST_RUNS_AT_A_TIME, _MOST_RUNS_AT_A_TIME = 4, 64
 _ACCOUNTS = "accounts"
 
 
@@ -63,7 +54,7 @@ class Sweep:
 
     def __init__(self, source: str | Path | Mapping[str, Any], options: Options) -> None:
         spec, entries, request = read_sweep(source, options)
-        self._allotment = allotment = _allot(entries, request, options)
+        self._allotment = allotment = allot(spec.name or "", entries, request, options)
         if allotment.caps != request.caps:
             kept = {(*BUDGET, key): cap for key, cap in allotment.caps.items()}
             spec, entries, _ = read_sweep(source, replace(options, settings={**options.settings, **kept}))
@@ -78,7 +69,7 @@ class Sweep:
         self._numbers = {entry.run_id: number for number, entry in enumerate(entries, 1) if entry.run}
         self._runs = {entry.run_id: entry.run for entry in entries if entry.run}
         self._own_caps = {entry.run_id: entry.caps for entry in entries}
-        at_a_time = _runs_at_a_time(next(iter(self._runs.values())).project.spec.execution.parallel_test_cases)
+        at_a_time = runs_at_a_time(next(iter(self._runs.values())).project.spec.execution.parallel_test_cases)
         self._parallel_runs, self._key_locks = asyncio.Semaphore(at_a_time), KeyLocks()
         searches = {name: run.project.search for name, run in self._runs.items()}
         self._allocator = BudgetAllocator(self._caps, searches, at_a_time, allotment.carried)
@@ -93,7 +84,7 @@ class Sweep:
             self._allotment.save_lowered(options.storage)
             return summary
         if not (folder.path / LEDGER).exists():
-            await self._require_budget()
+            await require_budget(self._allocator, list(self._runs.values()))
         projects = [run.project for run in self._runs.values()]
         with (
             supervised(self._allotment, options.storage, projects[0]) as self._supervisor,
@@ -123,18 +114,6 @@ class Sweep:
             with telemetry(next(iter(self._runs.values())).project.file, [warn], source) as sent:
                 progress.events.listeners[:0] = sent
                 yield progress
-
-    async def _require_budget(self) -> None:
-        share = self._allocator.as_caps(self._allocator.share)
-        least = reduce(Spend.at_least, [await least_run_budget(r.project, r.splits) for r in self._runs.values()])
-        for key, cap in share.items():
-            if (amount := getattr(least, key.removeprefix("max_"))) > cap:
-                whole = amount * len(self._runs) / RUNS_SHARE
-                raise InputError(
-                    f"The sweep's budget.{key} is {self._caps[key]:g}, "
-                    f"and its {counted(len(self._runs), 'run needs', 'runs need')} "
-                    f"at least {whole if key == 'max_usd' else math.ceil(whole):g}. Raise it."
-                )
 
     async def _work(self, events: Events) -> dict[str, Any]:
         options, allocator = self._options, self._allocator
@@ -228,7 +207,8 @@ class Sweep:
                 )
                 account.state, news = "finished", (verdict := result.verdict)
             except PausedError:
-                account.state, news = "paused", f"waits for money, {100 * train.standing:+.1f} points on train"
+                account.state, news = "paused", f"paused, at {100 * train.standing:+.1f} points on train"
+                news *= train.standing != account.train.standing or not account.short_of
             except Exception as error:
                 account.state = "failed" if isinstance(error, InputError) else "stopped"
                 account.error = str(error.args[0]) if isinstance(error, EvaltuneError) else repr(error)
@@ -241,7 +221,8 @@ class Sweep:
         money = {"calls": int(account.paid.calls), "usd": account.paid.usd}
         changed = SweepRunChanged(run_id=name, state=account.state, verdict=verdict, error=account.error, **money)
         self._progress.events.emit(changed)
-        self._progress.events.notice(f"{number:>3} {self._labels[number - 1]}: {news}", warning=bool(account.error))
+        if news:
+            self._progress.events.notice(f"{number:>3} {self._labels[number - 1]}: {news}", warning=bool(account.error))
 
     async def _final(self, events: Events) -> dict[str, Any]:
         allocator = self._allocator
@@ -303,25 +284,3 @@ class Sweep:
                 stack.callback(logging.set_verbosity, logging.get_verbosity())
                 logging.set_verbosity(logging.ERROR)
             yield
-
-
-def _runs_at_a_time(in_flight: int) -> int:
-    """Enough to keep that many calls in flight, though some runs wait for their proposer."""
-    return min(_MOST_RUNS_AT_A_TIME, max(_FEWEST_RUNS_AT_A_TIME, math.ceil(in_flight / _CALLS_OF_A_RUN)))
-
-
-def _allot(entries: Sequence[MatrixEntry], request: Request, options: Options) -> Allotment:
-    """The latest of this sweep's folders, unless the code has changed, a cap was raised, or a fresh one is wanted."""
-    stem = "sweep-" + digest([(entry.run_id, entry.caps, entry.values) for entry in entries])[:12]
-    options.storage.fetch((), stem)
-    taken, following = numbered(options.output, stem, LEDGER)
-    history, runs = History(request, options.output), {entry.run_id: entry.run for entry in entries if entry.run}
-    for folder in () if options.fresh else taken:
-        if all(unchanged(RunFolder(folder.path / name), run.identity.codes) for name, run in runs.items()):
-            return history.resume(folder, following)
-    earlier = [run for run in runs_in(history.last.path) if run.manifest] if history.last else []
-    same_work = bool(earlier) and all(
-        any(repeats_work(old, run.identity.changes_since(old), run.project.file) for old in earlier)
-        for run in runs.values()
-    )
-    return history.start(following, fresh=options.fresh, same_work=same_work)
