@@ -1,6 +1,7 @@
 """Sweeps: one cap, one fleet, and a fair pick."""
 
 import csv
+import itertools
 import json
 import os
 import signal
@@ -150,10 +151,10 @@ def test_a_raised_cap_starts_a_sweep_that_reuses_answers(server, tmp_path):
 
 def test_what_a_sweep_of_the_first_release_spent_counts_against_the_cap(server, tmp_path):
     def interrupt(event):
-        if event.name == "sweep_run" and len(server.requests) > 80:
+        if event.name == "sweep_run" and next(turns) == 2:
             raise KeyboardInterrupt
 
-    server.handler = router
+    server.handler, turns = router, itertools.count(1)
     path = write_sweep(tmp_path, server, {"model.temperature": [0.1, 0.9]}, {"max_calls": 300})
     with pytest.raises(KeyboardInterrupt):
         evaltune.sweep(path, workers=0, on_event=interrupt)

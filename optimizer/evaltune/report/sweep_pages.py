@@ -68,8 +68,8 @@ def _markdown(record: SweepRecord, linked: list[str]) -> Iterator[str]:
     for pick in summary["picks"]:
         first, *rest = map(md.text, winner_sentences(pick, rows))
         yield " ".join([f"**{first}**", *rest])
-        if winner := record.winners.get(pick["winner"]):
-            changes = [f"Changed {line}" for line in winner.change_lines if winner.summary and winner.summary["patch"]]
+        if (winner := record.winners.get(pick["winner"])) and winner.summary:
+            changes = [f"Changed {line}" for line in winner.change_lines if winner.summary["patch"]]
             yield "\n".join(f"- {md.text(line)}" for line in [winner.headline, *changes, *winner.remarks])
             yield md.step(winner_step(winner.manifest, winner.summary, winner.shown_folder))
     yield from map(md.text, [record.cost, *closing_notes(summary)])

@@ -53,7 +53,8 @@ class RunAccount:
         """Older releases stored other fields."""
         known = {each.name: data[each.name] for each in fields(cls) if each.name in data}
         known |= {key: Spend(*value) for key, value in known.items() if isinstance(value, list)}
-        return cls(**known | {"train": TrainRecord(**data.get("train", {}))})
+        known["train"] = TrainRecord(**data.get("train", {}))
+        return cls(**known)
 
     def as_json(self) -> dict[str, Any]:
         return {key: list(value) if isinstance(value, Spend) else value for key, value in vars(self).items()}

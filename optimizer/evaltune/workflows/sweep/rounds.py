@@ -218,7 +218,7 @@ class Sweep:
         if grant and account.state == "paused":
             self._allocator.pause(name, grant, train)
         self._save_accounts()
-        money = {"calls": int(account.paid.calls), "usd": account.paid.usd}
+        money: dict[str, Any] = {"calls": int(account.paid.calls), "usd": account.paid.usd}
         changed = SweepRunChanged(run_id=name, state=account.state, verdict=verdict, error=account.error, **money)
         self._progress.events.emit(changed)
         if news:
