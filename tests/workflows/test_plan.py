@@ -25,6 +25,14 @@ def test_a_plan_calls_nothing_writes_nothing_and_starts_no_ray(server, tmp_path)
     assert set(tmp_path.rglob("*")) == before
 
 
+def test_a_plan_says_that_an_earlier_cap_still_holds(server, tmp_path):
+    path = write_project(tmp_path, agent(server.url, max_cycles=1), 30)
+    evaltune.optimize(path, workers=0, max_calls=200)
+    plan = evaltune.plan(path)
+    assert plan.at_most["calls"] == 200
+    assert "max_calls stays at 200" in str(plan)
+
+
 def test_only_a_cap_is_called_a_bound(server, tmp_path):
     done = cli("plan", write_project(tmp_path, agent(server.url)), "--json", "--max-calls", 300)
     plan = json.loads(done.stdout)

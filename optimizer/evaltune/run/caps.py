@@ -113,12 +113,17 @@ class Allotment:
             self.folder.write_json(ACCOUNT, asdict(self.account))
             output.publish(self.folder.path / ACCOUNT)
 
-    def explain(self, events: Events) -> None:
+    def notes(self) -> Iterator[str]:
+        """Why there is less to spend than the command and the file say."""
         for key, cap in self.caps.items():
             if cap != self.request.caps.get(key):
-                events.notice(f"{key} stays at {cap:g}, as given before. To change it, pass --{key.replace('_', '-')}.")
+                yield f"{key} stays at {cap:g}, as given before. To change it, pass --{key.replace('_', '-')}."
         if self.caps and self.carried.calls:
-            events.notice(self._carried_sentence)
+            yield self._carried_sentence
+
+    def explain(self, events: Events) -> None:
+        for note in self.notes():
+            events.notice(note)
 
     def require(self, least: Spend) -> None:
         """Refuses to start where too little of a cap is left."""

@@ -93,7 +93,7 @@ def apply(
     evidence = "\n".join(_evidence(folder, summary, candidate=candidate))
     by_hand = [redact(str(each)) for each in program.by_hand]
     if not (edits := [edit for edit in sources if edit.new != edit.old]):
-        return Change(evidence + " It is in place already." * bool(patch and not by_hand), "", by_hand=by_hand)
+        return Change(evidence + "\nThe result is in place already." * bool(patch and not by_hand), "", by_hand=by_hand)
     _require_same_run(folder, file, sources, program)
     evidence = "\n".join([evidence, *(redact(each.headline) for each in program.by_hand)])
     change = Change(evidence, _diff(edits, redact), [edit.path for edit in edits], by_hand=by_hand)

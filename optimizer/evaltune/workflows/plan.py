@@ -72,7 +72,7 @@ class Plan:
         if pilot := self.pilot:
             lines.append(
                 f"Pilot on {counted(pilot['cases'], 'train case')}: loss {pilot['loss']:.2f} ({pilot['low']:.2f} to "
-                f"{pilot['high']:.2f}), which is all that can be gained."
+                f"{pilot['high']:.2f}). No search can gain more than that."
             )
             if pilot["noise"] is not None:
                 lines.append(f"  Asked again, a case's score moves by {pilot['noise']:.2f} (standard deviation).")
@@ -82,7 +82,9 @@ class Plan:
             )
         lines += ["", *self._table(), "", f"That is about {counted(self.trials, 'trial')}. {self._provable()}"]
         if not self.pilot:
-            lines.append("Answer lengths, speed and headroom are guessed. --pilot measures them on a few cases.")
+            lines.append(
+                "Answer lengths, speed and the room to gain are guesses. --pilot measures them on a few cases."
+            )
         if self.unmeasured:
             lines.append("The tokens and dollars leave out your program's model calls. --pilot measures them too.")
         elif self.unpriced:
@@ -142,7 +144,7 @@ async def _plan(run: Run, *, pilot: bool) -> Plan:
     gate = int(median(simulated.gate_cases for simulated in simulations))
     clusters = count_clusters(distinct(run.splits.validation)[:gate])
     smallest = smallest_provable_gain(clusters, spec.acceptance.alpha, variance)
-    warnings = list(run_warnings(project, run.splits, gate, variance))
+    warnings = [*run.allotment.notes(), *run_warnings(project, run.splits, gate, variance)]
     if project.spec.execution.batch:
         warnings.append("The minutes leave out the wait for batches, which can take up to a day each.")
     if report and smallest and spec.goal == "quality" and report["loss"] < smallest:
