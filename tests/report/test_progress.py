@@ -7,7 +7,10 @@ import time
 from contextlib import suppress
 
 import pytest
+import yaml
 
+import evaltune
+from evaltune.report.status import Status
 from tests.support import router
 from tests.support.command import cli, rows, run_folders, start
 from tests.support.server import Fail
@@ -69,6 +72,23 @@ def test_plain_progress_goes_to_stderr_and_cannot_steer_a_terminal(agent):
     assert done.stdout.startswith("Improved")
     assert re.search(r"1  new lead +\+[\d.]+ on +\d+ cases +\[2J\[bold\]é", done.stderr)
     assert "\x1b" not in done.stderr and "Gate passed" in done.stderr
+
+
+def test_the_status_shows_a_change_of_loss_only_once_the_lead_has_moved(agent):
+    status, stages = Status(), []
+
+    def note(event):
+        status.update(event)
+        if isinstance(event, evaltune.events.TrialCompleted):
+            stages.append((event.accepted, "→" in status.stage))
+
+    search = {"candidates": [{"model.max_tokens": 99}, {"model.max_tokens": 98}]}
+    file = yaml.safe_load(agent.read_text())
+    file["evaluations"]["optimizer"] |= search
+    agent.write_text(yaml.safe_dump(file))
+    evaltune.optimize(agent, workers=0, on_event=note)
+    moved = [accepted for accepted, _ in stages].index(True)
+    assert moved and [arrow for _, arrow in stages] == [n >= moved for n in range(len(stages))]
 
 
 def test_a_terminal_gets_a_live_panel(server, agent):

@@ -263,6 +263,14 @@ def test_a_discovery_that_fails_says_why_and_leaves_nothing(server, code, option
     assert not server.usd
 
 
+def test_a_discovery_that_fails_with_no_key_at_hand_says_where_to_put_one(server, monkeypatch):
+    Path(".env").unlink(missing_ok=True)
+    for name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(InputError, match=r"(?s)cannot sign in.*put it in \.env"):
+        discover("def answer(ticket): raise TypeError('cannot sign in')")
+
+
 def test_the_cap_of_a_discovery_holds(server):
     found = discover(max_usd=0.0001)
     assert 0 < server.usd <= 0.0001

@@ -120,7 +120,7 @@ class Gateway:
             if paid_for := [task for task, each in self._tasks.items() if each.sending and each.call.service.billed]:
                 self.events.notice(
                     f"Waiting for {counted(len(paid_for), 'call')} in flight, so that their answers are kept. "
-                    f"Ctrl-C leaves at once, and a resume then pays for them again.{self._sender.job_advice()}",
+                    f"To leave at once, press Ctrl-C. A resume then pays for them again.{self._sender.job_advice()}",
                     warning=True,
                 )
                 await asyncio.wait(paid_for)

@@ -49,8 +49,13 @@ class Status:
                 self._batches[event.scope.trial_id if self._stage != "sweep" else None] = (event.done, event.of)
             case events.RunStarted() | events.JobStarted() | events.SweepStarted():
                 self._open(event)
-            case events.BaselineCompleted(loss=loss) | events.TrialCompleted(best_loss=loss):
-                self._losses = [*self._losses[:1], loss]
+            case events.BaselineCompleted():
+                self._losses = [event.loss]
+            case events.TrialCompleted() if event.accepted or self._losses[1:]:
+                self._losses = [*self._losses[:1], event.best_loss]
+            case events.TrialCompleted():
+                # The original's loss moves as it answers more cases. An arrow would blame that on the search.
+                self._losses = [event.baseline_loss]
             case events.TrialStarted():
                 first = self._stage.partition(", trial")[2].strip("s ").partition(" ")[0]
                 trials = f"trials {first} to {event.trial_id}" if first else f"trial {event.trial_id}"
@@ -65,7 +70,7 @@ class Status:
     @property
     def stage(self) -> str:
         done, of = self._progress()
-        return " · ".join([self._stage + f" {done:,}/{of:,}" * bool(of), *self._lead()])
+        return " · ".join([self._stage + f" ({done:,}/{of:,})" * bool(of), *self._lead()])
 
     def __str__(self) -> str:
         return " · ".join([self._clock(), self.stage, *self._spending(), *self._trouble()])

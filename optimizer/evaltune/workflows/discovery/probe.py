@@ -12,6 +12,7 @@ from evaltune.errors import InputError, RunStoppedError, counted
 from evaltune.gateway.budget import CapReachedError
 from evaltune.metrics.scored import Scored, steps_of
 from evaltune.models.calls import Failure
+from evaltune.models.providers import PROVIDERS
 from evaltune.report.wording import dollars
 from evaltune.rollouts.failures import forget_failures
 from evaltune.run.options import Options
@@ -132,19 +133,29 @@ async def _run(project: Project, cases: Sequence[Case], options: Options) -> Pro
     except UnseenCallsError as error:
         raise InputError(f"Nothing was written, because {error.cause}. {_NOT_SEEN}") from None
     except RunStoppedError as error:
-        raise InputError(f"Nothing was written, because your program could not be run. {error.args[0]}") from None
+        cause = f"{error.args[0]}{_key_advice(project)}"
+        raise InputError(f"Nothing was written, because your program could not be run. {cause}") from None
     answered = sorted(_answered(scores), key=lambda scored: cases.index(scored.case))
     found = Probe(project.file, answered, paid["usd"], None, [*paid["billing_warnings"], *_warnings(scores, cases)])
     if not answered:
         failure = next(filter(None, map(_failure, scores)), None)
         raise InputError(
             f"Nothing was written, because your program failed on {counted(len(scores), 'case')}: {failure.message}"
+            + _key_advice(project)
             if failure
             else "Nothing was written, because the cap does not cover one case. Raise it with --max-usd."
         )
     if not found.calls:
         raise InputError(f"Nothing was written, because no model call of your program was seen. {_NOT_SEEN}")
     return found
+
+
+def _key_advice(project: Project) -> str:
+    """An SDK's own complaint about a missing key does not say where evaltune looks for one."""
+    environment = project.file.environment
+    if any(environment.get(name) for provider in PROVIDERS.values() for name in provider.key_variables):
+        return ""
+    return "\nIf it lacks a key, export one such as ANTHROPIC_API_KEY or OPENAI_API_KEY, or put it in .env."
 
 
 def _passes_stdin_on(project: Project, scores: Sequence[Scored]) -> bool:
