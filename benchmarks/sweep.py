@@ -156,6 +156,8 @@ def main():
                 found.values(), whole if arguments.whole else [allocated, searched_alone], strict=True
             ):
                 results.append(way(worlds_for(arguments.mix, seed), arguments.cap))
+        ours, even = (100 * fmean(results[-1].gains) for results in found.values())
+        print(f"seed {seed}: sweep {ours:.2f}, even split {even:.2f}", flush=True)
     for name, results in found.items():
         gains, changed, tests = ([each for result in results for each in result[part]] for part in range(3))
         print(

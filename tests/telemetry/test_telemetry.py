@@ -17,7 +17,7 @@ from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.schema.observability import ObservabilitySpec
 from evaltune.telemetry import spans as tracing
 from evaltune.telemetry import telemetry
-from evaltune.telemetry.exporters import RECEIPTS
+from evaltune.telemetry.exporters import SENT_SPANS
 from evaltune.telemetry.settings import ignored_keys, read_settings
 from tests.support import desk, router
 from tests.support.collector import Collector, plain
@@ -158,7 +158,7 @@ def test_trial_spans_that_the_collector_missed_come_with_the_resume(server, proj
     agent, collector.mode = project(), "refuse"
 
     def refusals_are_noted():
-        receipts = run_folders()[0] / RECEIPTS
+        receipts = run_folders()[0] / SENT_SPANS
         return receipts.read_text().split()[-1].startswith("-") and time.time() - receipts.stat().st_mtime > 0.5
 
     stop_in_a_trial(server, agent, signal.SIGKILL, refusals_are_noted, "--workers", 0)
@@ -253,7 +253,7 @@ def test_a_collector_in_trouble_costs_one_warning(project, protocol, mode, cause
 
 def test_spans_that_find_no_room_are_dropped_in_silence(server, tmp_path, collector, monkeypatch, caplog):
     collector.mode = "hang"
-    monkeypatch.setattr(telemetry, "_PATIENCE", 0.2)
+    monkeypatch.setattr(telemetry, "_FLUSH_SECONDS", 0.2)
     monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "2")
     evaltune.evaluate(router.write_project(tmp_path, router.agent(server.url), 12), workers=0)
     assert [record.name for record in caplog.records] == ["evaltune"]

@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from evaltune.telemetry.settings import Destination
 
 # In the run folder: `+id` as a span leaves, and `-id` if it turns out not to have arrived.
-RECEIPTS = ".spans"
+SENT_SPANS = ".spans"
 _CLASSES = {"traces": ("trace_exporter", "OTLPSpanExporter"), "metrics": ("metric_exporter", "OTLPMetricExporter")}
 # A request that is cancelled was given up by us.
 _STATUS = re.compile(r"code: (?:StatusCode\.)?(?!CANCELLED)([0-9]{3}|[A-Z_]+),")
@@ -76,13 +76,13 @@ class QuietExporter(SpanExporter, MetricExporter):
             self._otlp.shutdown()
 
 
-class ReceiptExporter(QuietExporter):
+class ResendingExporter(QuietExporter):
     """Sends each span until the collector has it, and not again after that, across resumes too."""
 
     def __init__(self, to: Destination, batch_size: int, folder: Path | None) -> None:
         super().__init__(to)
-        self._batch_size, self._receipts = batch_size, folder and folder / RECEIPTS
-        marks = self._receipts.read_text().split() if self._receipts and self._receipts.exists() else []
+        self._batch_size, self._sent_log = batch_size, folder and folder / SENT_SPANS
+        marks = self._sent_log.read_text().split() if self._sent_log and self._sent_log.exists() else []
         self._signs = {mark[1:]: mark[0] for mark in marks}
         self._unconfirmed: list[ReadableSpan] = []
 
@@ -104,9 +104,9 @@ class ReceiptExporter(QuietExporter):
             self._note("-", self._unconfirmed[: self._batch_size])
 
     def _note(self, sign: str, spans: Sequence[ReadableSpan]) -> None:
-        if self._receipts and spans:
+        if self._sent_log and spans:
             # A full disk is for the ledger to report.
-            with suppress(OSError), self._receipts.open("a") as file:
+            with suppress(OSError), self._sent_log.open("a") as file:
                 file.write("".join(f"\n{sign}{_name(span)}" for span in spans))
 
 

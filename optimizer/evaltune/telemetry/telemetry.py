@@ -27,7 +27,7 @@ from evaltune.events import (
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.identity import digest
 from evaltune.telemetry.attributes import ChangeDescriber
-from evaltune.telemetry.exporters import QuietExporter, ReceiptExporter
+from evaltune.telemetry.exporters import QuietExporter, ResendingExporter
 from evaltune.telemetry.meters import Meters
 from evaltune.telemetry.settings import Settings
 from evaltune.telemetry.spans import Spans
@@ -38,10 +38,10 @@ from evaltune.version import __version__
 # The spans of the search are never dropped for want of room.
 _STEP_QUEUE_SIZE = 10**9
 # How long the last spans and totals may take to leave.
-_PATIENCE, _SHORT_PATIENCE = 1.8, 0.1
+_FLUSH_SECONDS, _SHORT_FLUSH_SECONDS = 1.8, 0.1
 # The runs of a sweep share a collector. For this long after it has failed one, the others do not warn of it
 # again, and for this long after one has waited for it in vain, they hardly wait.
-_MEMORY_SECONDS = 60
+_QUIET_SECONDS = 60
 _failed_at: dict[str, float] = {}
 _waited_at: dict[str, float] = {}
 
@@ -77,13 +77,13 @@ class Telemetry:
         threads = {exporter: Thread(target=finish, daemon=True) for exporter, finish in self._exporters.items()}
         for thread in threads.values():
             thread.start()
-        patience = {each: _SHORT_PATIENCE if _lately(_waited_at, each) else _PATIENCE for each in threads}
+        timeouts = {each: _SHORT_FLUSH_SECONDS if _lately(_waited_at, each) else _FLUSH_SECONDS for each in threads}
         for exporter, thread in threads.items():
-            thread.join(max(0.0, started + patience[exporter] - time.monotonic()))
+            thread.join(max(0.0, started + timeouts[exporter] - time.monotonic()))
             if thread.is_alive():
                 exporter.failed = True
                 exporter.shutdown()
-                if patience[exporter] == _PATIENCE:
+                if timeouts[exporter] == _FLUSH_SECONDS:
                     _waited_at[exporter.destination.endpoint] = time.monotonic()
         self._warn_of_failure()
 
@@ -96,7 +96,7 @@ class Telemetry:
         settings, resource = self._settings, self._resource(event)
         if to := settings.traces:
             size = min(settings.batch_size, settings.queue_size)
-            kept = ReceiptExporter(to, size, Path(event.folder) if isinstance(event, RunStarted) else None)
+            kept = ResendingExporter(to, size, Path(event.folder) if isinstance(event, RunStarted) else None)
             steps = BatchSpanProcessor(kept, _STEP_QUEUE_SIZE, schedule_delay_millis=0, max_export_batch_size=size)
             detail = BatchSpanProcessor(sampled := QuietExporter(to), settings.queue_size, settings.span_millis, size)
             self._exporters |= {kept: steps.shutdown, sampled: detail.shutdown}
@@ -126,4 +126,4 @@ class Telemetry:
 
 
 def _lately(times: dict[str, float], exporter: QuietExporter) -> bool:
-    return time.monotonic() - times.get(exporter.destination.endpoint, -float("inf")) < _MEMORY_SECONDS
+    return time.monotonic() - times.get(exporter.destination.endpoint, -float("inf")) < _QUIET_SECONDS

@@ -182,13 +182,13 @@ class BudgetAllocator:
 
     def _additions(self, waiting: Sequence[RunAccount], amount: float) -> list[tuple[RunAccount, float]]:
         """In even shares. They bring the grants into proportion with the weights, as far as `amount` goes."""
-        rivals = [(each, self._shares(each), each.train.weight(self._shares(each))) for each in waiting]
-        while rivals:
-            level = (amount + sum(shares for _, shares, _ in rivals)) / sum(weight for *_, weight in rivals)
-            more = [level * weight - shares for _, shares, weight in rivals]
+        candidates = [(each, self._shares(each), each.train.weight(self._shares(each))) for each in waiting]
+        while candidates:
+            level = (amount + sum(shares for _, shares, _ in candidates)) / sum(weight for *_, weight in candidates)
+            more = [level * weight - shares for _, shares, weight in candidates]
             if min(more) >= _LEAST_ADDITION - 1e-9:
-                return [(account, each) for (account, *_), each in zip(rivals, more, strict=True)]
-            del rivals[more.index(min(more))]
+                return [(account, each) for (account, *_), each in zip(candidates, more, strict=True)]
+            del candidates[more.index(min(more))]
         return []
 
     def _add(self, account: RunAccount, shares: float) -> None:

@@ -33,10 +33,10 @@ class Finalist:
     run: Run
     summary: Mapping[str, Any]
     # What its own agent file's caps leave.
-    own_left: Spend
+    own_budget_left: Spend
     scores: list[Scored] = field(default_factory=list)
     # Under a judge: what the group's first run scored on the same cases, graded together with these answers.
-    beside: list[Scored] = field(default_factory=list)
+    reference: list[Scored] = field(default_factory=list)
 
     @property
     def best(self) -> Candidate:
@@ -65,7 +65,7 @@ class Finalist:
         return describe(scores, loss) | {"low": low, "high": high, "cases": count, "tokens": tokens}
 
 
-def rivals(finalists: Sequence[Finalist]) -> list[list[Finalist]]:
+def comparable_groups(finalists: Sequence[Finalist]) -> list[list[Finalist]]:
     """Only runs with the same validation cases, loss and goal can be compared."""
     groups: dict[str, list[Finalist]] = defaultdict(list)
     for finalist in finalists:
@@ -82,7 +82,7 @@ async def score_finalists(group: Sequence[Finalist], gateway: Gateway, money: Sp
     ledger, name = gateway.ledger, f"final/{digest([finalist.run_id for finalist in group])}"
     pool = distinct(group[0].run.splits.validation)[:_MOST_CASES]
     # A run's own caps are laid on the one budget while it is scored, so then each needs it alone.
-    turns = [[finalist] for finalist in group] if any(min(f.own_left) < math.inf for f in group) else [group]
+    turns = [[finalist] for finalist in group] if any(min(f.own_budget_left) < math.inf for f in group) else [group]
     done, size = 0, min(_FIRST_CASES, len(pool))
     while size > done and ledger.recall(f"{name}/cut") != size:
         cases = pool[done:size]
@@ -96,19 +96,19 @@ async def score_finalists(group: Sequence[Finalist], gateway: Gateway, money: Sp
         done = size
         affordable = min(
             money.holds(reduce(Spend.plus, (finalist.price for finalist in group), NOTHING)),
-            *(finalist.own_left.holds(finalist.price) for finalist in group),
+            *(finalist.own_budget_left.holds(finalist.price) for finalist in group),
         )
         size = int(min(len(pool), _GROWTH * done, affordable + 1e-9))
     for finalist in group:
         del finalist.scores[done:]
-        if finalist.beside:
-            finalist.scores = list(map(_without_drift, finalist.scores, finalist.beside, group[0].scores))
+        if finalist.reference:
+            finalist.scores = list(map(_without_drift, finalist.scores, finalist.reference, group[0].scores))
 
 
-def _without_drift(own: Scored, beside: Scored, first: Scored) -> Scored:
+def _without_drift(own: Scored, reference: Scored, first: Scored) -> Scored:
     """The first run's score plus the paired difference from it, which can leave the range from 0 to 1."""
-    keys = own.metrics.keys() & beside.metrics.keys() & first.metrics.keys()
-    return replace(own, metrics={k: own.metrics[k] + (first.metrics[k] - beside.metrics[k]) for k in sorted(keys)})
+    keys = own.metrics.keys() & reference.metrics.keys() & first.metrics.keys()
+    return replace(own, metrics={k: own.metrics[k] + (first.metrics[k] - reference.metrics[k]) for k in sorted(keys)})
 
 
 async def _score(finalist: Finalist, first: Finalist, cases: Sequence[Case], gateway: Gateway) -> None:
@@ -117,7 +117,7 @@ async def _score(finalist: Finalist, first: Finalist, cases: Sequence[Case], gat
     scoring = digest(first.run_id, finalist.run_id)
     runner = Runner(agents.__getitem__, project.scorecard, gateway, project.search.acceptance.repeats, scoring)
     caps, used = budget.caps, budget.paid.plus(gateway.ledger.spent()[1])
-    budget.caps = Spend(*map(min, caps, used.plus(finalist.own_left).plus(finalist.spent, -1)))
+    budget.caps = Spend(*map(min, caps, used.plus(finalist.own_budget_left).plus(finalist.spent, -1)))
     # The gates' answers are not used again: a lead that passed was lucky with them.
     scope = Scope("final", salt="final")
     try:
@@ -125,7 +125,7 @@ async def _score(finalist: Finalist, first: Finalist, cases: Sequence[Case], gat
             finalist.scores += await runner.score(_CHALLENGER, cases, scope)
         else:
             pairs = await runner.duel(ORIGINAL, _CHALLENGER, cases, scope)
-            finalist.beside += [pair.before for pair in pairs]
+            finalist.reference += [pair.before for pair in pairs]
             finalist.scores += [pair.after for pair in pairs]
     finally:
         budget.caps = caps

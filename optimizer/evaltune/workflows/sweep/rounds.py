@@ -37,7 +37,7 @@ from evaltune.tasks import together
 from evaltune.telemetry.sweep_source import SweepSource
 from evaltune.user_code.dependencies import Dependencies
 from evaltune.workflows.sweep.allocator import BudgetAllocator, RunAccount
-from evaltune.workflows.sweep.final import Finalist, pick, rivals, score_finalists
+from evaltune.workflows.sweep.final import Finalist, comparable_groups, pick, score_finalists
 from evaltune.workflows.sweep.grant import Grant, SweepPlanner
 from evaltune.workflows.sweep.matrix import read_sweep
 from evaltune.workflows.sweep.preflight import allot, require_budget, runs_at_a_time
@@ -228,14 +228,14 @@ class Sweep:
         allocator = self._allocator
         summaries = {name: RunFolder(self.folder.path / name).summary for name in self._runs}
         finalists = [
-            Finalist(name, self._runs[name], summary, self._own_left(name))
+            Finalist(name, self._runs[name], summary, self._own_budget_left(name))
             for name, summary in summaries.items()
             if summary
         ]
         stopped = allocator.named("stopped")
         taken = allocator.paid.plus(allocator.owed("stopped")).plus(allocator.carried)
         money = Budget(self._caps).caps.plus(taken._replace(minutes=0), -1)
-        caps, groups = allocator.as_caps(money), rivals(finalists)
+        caps, groups = allocator.as_caps(money), comparable_groups(finalists)
         ledger = Ledger(self.folder.path / LEDGER, self._earlier, replica=self._ledger.replica)
         async with using(Gateway(self._fleet, ledger, Budget(caps, *ledger.spent()), events)) as final:
             first, name = finalists[0].run.project, f"{self.folder.run_id}-final"
@@ -271,7 +271,7 @@ class Sweep:
             "picks": [found for group in groups if (found := pick(group))],
         }
 
-    def _own_left(self, name: str) -> Spend:
+    def _own_budget_left(self, name: str) -> Spend:
         return Budget(self._own_caps[name]).caps.plus(self._allocator.accounts[name].paid, -1)
 
     @contextmanager
