@@ -66,7 +66,8 @@ class AnswerTally:
             for mark, agreeing in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
                 voters = [who for who, marks in by_candidate.items() if mark in marks]
                 right = [who for who, marks in by_candidate.items() if mark._replace(given=None) in marks]
-                agreed = len(right) <= (1 - _AGAINST) * len(by_candidate) and agreeing >= _ALIKE * len(by_candidate)
+                against = len(by_candidate) - len(right)
+                agreed = against / len(by_candidate) >= _AGAINST and agreeing / len(by_candidate) >= _ALIKE
                 if agreed and agreeing > 1 and lead.id not in right and record.is_unusual(mark, voters):
                     shown = f"{mark.field}: {mark.given}" if mark.field else self._answers[key][min(voters)]
                     found.append(
