@@ -1,10 +1,13 @@
 """A proposer that cannot rewrite a text, but can say what a few similar cases have in common."""
 
 import re
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 import evaltune
+from evaltune.models import local
 from tests.support.command import rows
 from tests.support.router import TOPICS, agent, router, tickets, topic_of, write_project
 from tests.support.server import Say
@@ -110,3 +113,28 @@ def test_after_four_sets_of_lines_have_lost_it_may_rewrite_again(run, server):
     _, trials = run(weak(lambda topic: line(f"Mind point {len(server.requests)}.")), 6)
 
     assert [bool(trial["gradient"]) for trial in trials] == [True, False, False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("provider", "chars", "form"), [("local", 600, "new_text"), ("local", 601, "edits"), ("openai", 601, "new_text")]
+)
+def test_a_local_proposer_is_asked_for_edits_above_600_characters(server, tmp_path, monkeypatch, provider, chars, form):
+    def respond(request):
+        if request.role != "applier" or "summary" not in request.schema["required"]:
+            return weak(lambda topic: line(f"Mind point {len(server.requests)}."))(request)
+        edits = [{"old_text": "Rule for sales too.", "new_text": "Rule for refund."}]
+        return {"edits": edits, "summary": "Refunds."}
+
+    served = SimpleNamespace(base_url=f"{server.url}/v1", api_key="local")
+    monkeypatch.setattr(local, "serve", lambda name, notify: nullcontext(served))
+    monkeypatch.setattr(local, "check_installed", lambda: None)
+    server.handler, text = respond, (DRAFT + " Be brief." * 60)[:chars]
+    proposer = {"proposer": {"provider": "local", "name": "small"}} if provider == "local" else {}
+    # A local proposer may rewrite only after four sets of notes have lost.
+    search = {"max_cycles": 1, "textual_phase": {"max_trials": 5 if proposer else 1}, **proposer}
+    file = write_project(tmp_path, agent(server.url, top={"instructions": {"inline": text}}, **search), 120)
+
+    last = rows(evaltune.optimize(file, workers=0).folder / "trials.jsonl")[-1]
+
+    assert server.of_role("applier")[-1].schema["required"] == [form, "summary"]
+    assert last["patch"] == {"instructions.inline": text.replace("Rule for sales too.", "Rule for refund.")}
