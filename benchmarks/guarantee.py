@@ -35,6 +35,10 @@ NULL_WORLDS = {
         replace(BARREN, knobs=2),
         {"textual_phase": {"width": 3}, "budget": {"max_calls": 700}},
     ),
+    "a large budget, where a lucky lead shrinks the gate": (
+        replace(BARREN, memorises=True),
+        {"textual_phase": {"width": 4}, "budget": {"max_calls": 5000}},
+    ),
     "a look after each phase": (
         BARREN,
         {"plateau": 3, "textual_phase": {"max_trials": 3}, "budget": {"max_calls": 600}},

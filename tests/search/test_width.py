@@ -9,7 +9,7 @@ import pytest
 import evaltune
 from benchmarks.simulated import search
 from benchmarks.simulated.world import REPORTED, World
-from evaltune.events import ProposeCompleted
+from evaltune.events import GateStarted, ProposeCompleted
 from tests.support.command import outcome_of, rows
 from tests.support.router import KEY, TOPICS, agent, chance, router, write_project
 from tests.support.server import Say
@@ -37,7 +37,7 @@ def test_the_rewrites_of_one_step_are_combined_whatever_the_order_of_the_replies
 @pytest.mark.parametrize(
     ("cases", "in_flight", "settings", "widths"),
     [
-        (1000, 256, {}, {"numeric": 8, "textual": 7}),
+        (1000, 256, {}, {"numeric": 8, "textual": 8}),
         (1000, 16, {}, {"numeric": 8, "textual": 1}),
         (100, 256, {}, {"numeric": 8, "textual": 1}),
         (1000, 256, {"budget": {"max_calls": 1000}}, {"numeric": 4, "textual": 1}),
@@ -55,6 +55,26 @@ def test_width_follows_from_the_budget_the_suite_and_the_calls_in_flight(cases, 
     search.optimize(World(REPORTED["typical"], cases, 0), listeners=[listen], in_flight=in_flight, **settings)
 
     assert found == widths
+
+
+def test_each_critic_of_a_wave_sees_as_many_failures_as_a_lone_one_would(monkeypatch):
+    world, shown = World(REPORTED["typical"].text_only(), 1000, 0), []
+    rewrite = world.rewrite
+    monkeypatch.setattr(world, "rewrite", lambda text, cases: shown.append(frozenset(cases)) or rewrite(text, cases))
+
+    search.optimize(world, max_cycles=1, textual_phase={"width": 4, "max_trials": 4}, budget={"max_calls": 9400})
+
+    assert len(set(shown)) == 4 and {len(cases) for cases in shown} == {20}
+
+
+@pytest.mark.parametrize(("name", "trials", "gate"), [("large effects", 20, 400), ("small effects", 2, 500)])
+def test_a_large_gain_on_train_shrinks_a_large_gate_but_never_the_test(name, trials, gate):
+    events, settings = [], {"max_cycles": 1, "textual_phase": {"max_trials": trials}, "budget": {"max_calls": 5005}}
+
+    found = search.optimize(World(REPORTED[name].text_only(), 2000, 1), listeners=[events.append], **settings).finding
+
+    assert [event.cases for event in events if type(event) is GateStarted] == [gate]
+    assert len(found.test.pairs) == 334
 
 
 def test_more_listed_candidates_than_the_budget_can_race_are_halved_and_the_last_can_win():

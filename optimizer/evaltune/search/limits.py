@@ -16,7 +16,7 @@ _RAW = {"numeric": (10, 5), "textual": (5, 3), "demos": (5, 3)}
 _UNLIMITED = 10_000
 _WAVE, _WIDEST = 4, 8
 # For each trial of a wider wave: the answers that the search must be able to pay for.
-_ANSWERS_PER_POINT, _ANSWERS_PER_REWRITE, _ANSWERS_PER_LISTED = 1000, 1100, 8
+_ANSWERS_PER_WIDE_TRIAL, _ANSWERS_PER_LISTED = 1000, 8
 # For each rewrite of a step: the cases that train must hold, and the calls that must be allowed in flight.
 _CASES_PER_REWRITE, _CALLS_PER_REWRITE = 30, 16
 # Of a textual phase, at least.
@@ -105,7 +105,7 @@ def phases(spec: SearchSpec) -> list[str]:
 
 def _wave(phase: str, pace: Pace) -> int:
     usual = max(1, min(_WAVE, int(pace.answers * _PHASE_SHARE / _ANSWERS_PER_TRIAL)))
-    return max(usual, min(_WIDEST, int(pace.answers / _ANSWERS_PER_POINT))) if phase == "numeric" else usual
+    return max(usual, min(_WIDEST, int(pace.answers / _ANSWERS_PER_WIDE_TRIAL))) if phase == "numeric" else usual
 
 
 def _rewrites_at_once(spec: SearchSpec, pace: Pace) -> int:
@@ -113,7 +113,7 @@ def _rewrites_at_once(spec: SearchSpec, pace: Pace) -> int:
     written = spec.textual_phase
     if not pace.capped or spec.goal != "quality" or written.chain == "momentum":
         return 1
-    widths = [_WIDEST, pace.answers / _ANSWERS_PER_REWRITE, pace.in_flight / _CALLS_PER_REWRITE]
+    widths = [_WIDEST, pace.answers / _ANSWERS_PER_WIDE_TRIAL, pace.in_flight / _CALLS_PER_REWRITE]
     # Rewrites differ by the failures that they are shown, and a small suite has few.
     widths.append(pace.train_cases / _CASES_PER_REWRITE)
     # Written limits must still leave a chain of steps.

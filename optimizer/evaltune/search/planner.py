@@ -1,6 +1,7 @@
 """Divides the budget between the search, the gate and the test."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -20,6 +21,10 @@ _HELD_OUT_SHARE, _GATE_SHARE = 1 / 3, 0.6
 _AMPLE_GATE_CASES, _SCARCE_HELD_OUT_SHARE, _SCARCE_GATE_SHARE = 150, 0.4, 0.75
 # More cases would narrow the intervals by less than a point.
 _MOST_GATE_CASES, _MOST_TEST_CASES = 2000, 1000
+# For a lead with a large gain, the gate may shrink to this share of its cases. Its guards still need this many.
+_LEAST_GATE_SHARE, _GUARD_CASES = 2 / 3, 400
+# A lead's gain on train holds luck, so the gate must be able to prove this share of it.
+_TRUSTED_GAIN = 1 / 3
 _FEWEST_TEST_CASES = 4
 _LOOKS_PLANNED_FOR = 3
 # Tokens, dollars and time vary from case to case, and the number of calls mostly does not.
@@ -40,6 +45,7 @@ class Pace(NamedTuple):
     train_cases: int
     # The calls that may be in flight, when the run began.
     in_flight: float
+    gate_cases: int
 
 
 def held_out_samples(answers: float, splits: Splits, spec: SearchSpec) -> Samples:
@@ -85,12 +91,12 @@ class BudgetPlanner:
         self._budget, self._ledger, self._splits, self._spec = budget, ledger, splits, spec
         self._in_flight, self._runs_key = in_flight, f"paces/{lineage}"
         self._own_in_flight = in_flight / sharing
-        self._steps = self._answers_admitted = self._held_back = 0
+        self._steps = self._answers_admitted = self._held_back = self._planned_gate = 0
         self._original = self._lead = Spend(calls=1)
         self._minutes_per_answer = self._shared = 0.0
-        self.samples = Samples(0, 0)
+        self.samples, self._most_gate = Samples(0, 0), sys.maxsize
         self._answers: float = UNCAPPED_ANSWERS
-        # For each earlier run under a lower cap: its last step, its `answer_budget` and its calls in flight.
+        # For each earlier run under a lower cap: its last step, `answer_budget`, calls in flight and gate cases.
         self._earlier_runs: list[list[float]] = []
 
     @property
@@ -107,9 +113,14 @@ class BudgetPlanner:
 
     @property
     def pace(self) -> Pace:
-        own = self._answers, self._own_in_flight
-        answers, *in_flight = next((run[1:] for run in self._earlier_runs if self._steps < run[0]), own)
-        return Pace(answers, self.capped, len(self._splits.train), max(in_flight, default=1))
+        run = next((run[1:] for run in self._earlier_runs if self._steps < run[0]), self._own_pace)
+        # A run of version 0.1.0 stored only its answers.
+        answers, in_flight, gate = *run, *(0, 1, self.samples.gate)[len(run) :]
+        return Pace(answers, self.capped, len(self._splits.train), in_flight, int(gate))
+
+    @property
+    def _own_pace(self) -> list[float]:
+        return [self._answers, self._own_in_flight, self.samples.gate]
 
     @property
     def answers_left(self) -> float:
@@ -136,12 +147,21 @@ class BudgetPlanner:
         # A cap that the user or a sweep has raised since also buys a larger gate and test, unless they have run.
         if not self._spec.looks_after_phases:
             self.samples = Samples(*map(max, self.samples, map(int, choose()[:2])))
+        self._planned_gate = self.samples.gate
         self._set_aside()
 
     def reprice(self, lead: Sequence[Scored], shared: float = 0.0) -> None:
         """`shared` is the share of the lead's price that goes to calls which the original makes too."""
         self._lead, self._shared = self._price(lead), shared
         self._set_aside()
+
+    def fit_gate(self, train_gain: float) -> None:
+        """Hands the search the cases that a gain this large does not need. No held-out score has a say in that."""
+        if self._spec.goal == "quality" and not self._spec.looks_after_phases and train_gain > 0:
+            needed = clusters_to_prove(_TRUSTED_GAIN * train_gain, self._spec.acceptance.alpha)
+            least = max(needed, _GUARD_CASES, int(_LEAST_GATE_SHARE * self._planned_gate))
+            self._most_gate = min(self._most_gate, least)
+            self._set_aside()
 
     def hold_back(self, answers: int) -> None:
         """Keeps this many of the lead's answers from the search, for trimming the lead once it is over."""
@@ -171,7 +191,7 @@ class BudgetPlanner:
             self._set_aside()
 
     def end_search(self) -> None:
-        self._ledger.remember(self._runs_key, [*self._earlier_runs, [self._steps, self._answers, self._own_in_flight]])
+        self._ledger.remember(self._runs_key, [*self._earlier_runs, [self._steps, *self._own_pace]])
         # This also frees what a sweep has kept from the search.
         self._budget.set_aside = NOTHING
         self.hold_back(0)
@@ -198,6 +218,7 @@ class BudgetPlanner:
         return [run for run in next(iter(runs), []) if run[1] < self._answers or not self.capped]
 
     def _set_aside(self) -> None:
+        self.samples = self.samples._replace(gate=min(self.samples.gate, self._most_gate))
         needed = Spend(*(amount * margin for amount, margin in zip(self._pair, _MARGIN, strict=True)))
         held_out = Spend(*map(min, needed.times(sum(self.samples)), self._budget.whole.times(0.5)))
         self._budget.set_aside = held_out.plus(self._timed(self._lead), self._held_back)

@@ -63,6 +63,8 @@ class Race(Selector):
         self._min_sample = FIRST_BATCH
         self._shared = 1.0
         self._moves = Moves(context)
+        # As it was when answers were last held back for trimming.
+        self._numeric_spread = 0.0
 
     @property
     def _reference(self) -> Candidate:
@@ -87,7 +89,7 @@ class Race(Selector):
     async def decide(self, trials: Sequence[Trial], phase: str) -> None:
         racers = [self._enter(trial, self._history[phase], trials[0].id) for trial in trials]
         for racer in racers:
-            racer.batch = racer.order[: self._first_batch(racer, len(racers), phase)]
+            self._open(racer, len(racers), phase)
         await self._settle(racers, phase)
 
     def combination(self) -> Proposal | None:
@@ -97,7 +99,8 @@ class Race(Selector):
         """Once the search is over, takes back the parts of the lead that do not pay."""
         context, lead = self._context, self.lead
         shown = [*self._pasted(lead.candidate), *self._leaks.demos(lead.candidate.patch)]
-        async for candidate, scores in take_back(context, lead, self._moves.made, {case.group for case in shown}):
+        barred = {case.group for case in shown}
+        async for candidate, scores in take_back(context, lead, self._moves.made, self._numeric_spread, barred):
             self._set_lead(candidate, scores, lead.standing)
             context.planner.reprice(scores, self._shared)
 
@@ -125,8 +128,10 @@ class Race(Selector):
         shared = shared_share(racer.pairs)
         # A lead shares with the original only the steps that every lead before it did.
         self._shared = shared if self._reference is ORIGINAL else min(self._shared, shared)
-        self._context.planner.reprice(self.lead.scores, self._shared)
-        self._context.planner.hold_back(answers_to_hold_back(self._context, self.lead.candidate, self._moves.made))
+        context, lead, self._numeric_spread = self._context, self.lead, self._history["numeric"].prior.spread
+        context.planner.reprice(lead.scores, self._shared)
+        context.planner.fit_gate(lead.standing)
+        context.planner.hold_back(answers_to_hold_back(context, lead.candidate, self._moves.made, self._numeric_spread))
 
     def finish(self) -> Sequence[Guard]:
         """If only a trial with a collapse beat the original, it goes to the gate, so that the verdict says why."""
@@ -213,17 +218,18 @@ class Race(Selector):
         racer.compare_length(self.lead, self._context.spec.axes.textual)
         return racer
 
-    def _first_batch(self, racer: Racer, width: int, phase: str) -> int:
-        opening = self._opening(racer)
-        if racer.trial.proposal.is_rerun:
-            return racer.min_sample
-        # Rewrites race side by side to save time, and one more batch would take a round trip.
-        first = opening if opening < 2 * _SHORTEST_BATCH or (phase == "textual" and width > 1) else _SHORTEST_BATCH
-        return min(first, halving.first_batch(self._context, width)) if halving.applies(phase, width) else first
-
-    def _opening(self, racer: Racer) -> int:
-        """The cases that every trial runs, unless it is clearly worse before that."""
-        return min(max(_SHORTEST_BATCH, self._min_sample // 4), math.ceil(len(racer.order) / 2))
+    def _open(self, racer: Racer, width: int, phase: str) -> None:
+        """Sets its opening cases and its first batch."""
+        opening = min(max(_SHORTEST_BATCH, self._min_sample // 4), math.ceil(len(racer.order) / 2))
+        first = opening if opening < 2 * _SHORTEST_BATCH else _SHORTEST_BATCH
+        # A wave opens in one round trip if about that many calls may be in flight.
+        room = int(self._context.planner.pace.in_flight / width)
+        if width > 1 and room >= max(_SHORTEST_BATCH, opening / 3):
+            first = opening = min(opening, room)
+        if halving.applies(phase, width):
+            first = min(first, halving.first_batch(self._context, width))
+        racer.opening = opening
+        racer.batch = racer.order[: racer.min_sample if racer.trial.proposal.is_rerun else first]
 
     @property
     def _longest(self) -> int:
@@ -287,14 +293,14 @@ class Race(Selector):
 
     def _next_batch(self, racer: Racer, rivals: Sequence[Racer]) -> list[Case]:
         done = len(racer.pairs)
-        ends = (end for end in (self._opening(racer), racer.min_sample) if done < end <= 3 * done)
+        ends = (end for end in (racer.opening, racer.min_sample) if done < end <= 3 * done)
         batch = racer.order[done : next(ends, 2 * done)]
         if not batch or not racer.eligible or is_unscored(racer.trial.scores):
             return []
         return batch if self._is_worth(batch, racer, rivals) else []
 
     def _is_worth(self, batch: Sequence[Case], racer: Racer, rivals: Sequence[Racer]) -> bool:
-        if racer.measured and len(racer.pairs) < self._opening(racer):
+        if racer.measured and len(racer.pairs) < racer.opening:
             return racer.measured.gain > -_CLEARLY_WORSE * racer.measured.error
         bar = max([0.0, *(other.merit for other in rivals if other is not racer and other.eligible)])
         ahead = GainDistribution(racer.merit - bar, racer.posterior.spread)

@@ -27,6 +27,8 @@ class Racer:
     history: PhaseHistory
     prior: GainDistribution
     posterior: GainDistribution
+    # The cases that it runs unless it is clearly worse before that.
+    opening: int = 0
     pairs: list[Pair] = field(default_factory=list)
     measured: MeasuredGain | None = None
     won: list[Case] = field(default_factory=list)

@@ -78,7 +78,7 @@ class SavingsRace(Race):
         if racer.has_min_sample:
             contrast = self._context.loss.contrast(pairs)
             gain, error = contrast.gain, contrast.estimate.error
-        gate_error = error * math.sqrt(len(pairs) / max(1, self._context.planner.samples.gate))
+        gate_error = error * math.sqrt(len(pairs) / max(1, self._context.planner.pace.gate_cases))
         needed = _NORMAL.inv_cdf(1 - spec.acceptance.alpha) * gate_error
         slack = gain + (spec.tolerance or 0)
         return Tradeoff(saving(pairs, spec), _saving_error(pairs, spec), slack, error, gate_error, needed)

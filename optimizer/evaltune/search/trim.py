@@ -1,6 +1,7 @@
 """Before the gate, takes back each part of the lead that does not pay on train, so that the smallest change ships.
 
 The race is lenient, and a numeric trial moves all its axes at once, so a lead gathers parts that do nothing.
+But a small sample cannot tell those from parts that gain a little, so a part stays until the evidence is against it.
 """
 
 import math
@@ -23,25 +24,31 @@ from evaltune.search.proposal import Lead
 from evaltune.spec.candidate import Candidate
 from evaltune.spec.cases import Case
 from evaltune.spec.splits import distinct
+from evaltune.stats.power import TYPICAL_VARIANCE
 from evaltune.tasks import together
 
 # Of the search's budget: for the numeric axes, for the edits, and if nothing else has a use for it.
 _SHARE_FOR_AXES, _SHARE_FOR_EDITS, _SPARE_SHARE = 0.1, 0.05, 0.25
 _FEWEST_CASES, _MOST_CASES = 16, 512
-_ROUNDS = 3
+_ROUNDS = 2
+# Axes are checked in full if the numeric trials differ by this share of the check's standard error.
+_VISIBLE = 0.65
 # Of a loss, in standard errors. A clear one needs no more cases.
 _CLEAR, _LIKELY, _SIGNIFICANT = 2.5, 2.0, 1.5
 # What an edit must be expected to gain.
 _LEAST_GAIN = 0.005
+# Beside a text, an axis that shows no gain goes once a small gain is ruled out, or another axis gains much more.
+_SMALL_GAIN, _MUCH_MORE = 0.02, 0.05
 _MOST_WON_CASES = 8
 
 
-def answers_to_hold_back(context: Context, lead: Candidate, moves: Sequence[Move]) -> int:
-    return sum(_held_back(context, parts) for parts in _by_kind(doubtful_parts(context, lead, moves)))
+def answers_to_hold_back(context: Context, lead: Candidate, moves: Sequence[Move], spread: float) -> int:
+    """`spread` is by how much the true gains of the numeric trials differ."""
+    return sum(_held_back(context, parts, spread) for parts in _by_kind(doubtful_parts(context, lead, moves)))
 
 
 async def take_back(
-    context: Context, lead: Lead, moves: Sequence[Move], barred: Collection[str | None]
+    context: Context, lead: Lead, moves: Sequence[Move], spread: float, barred: Collection[str | None]
 ) -> AsyncIterator[tuple[Candidate, list[Scored]]]:
     """Ever smaller leads, with their results. The `barred` clusters cannot measure the lead."""
     candidate, planner, chosen_on = lead.candidate, context.planner, {scored.case.id for scored in lead.scores}
@@ -51,7 +58,7 @@ async def take_back(
     with suppress(CapReachedError):
         for parts in _by_kind(doubtful_parts(context, candidate, moves)):
             spare = min(planner.answers_left / 2, _SPARE_SHARE * planner.answer_budget)
-            answers = max(_held_back(context, parts), _answers(context, len(parts), spare))
+            answers = max(_held_back(context, parts, spread), _answers(context, len(parts), spare))
             if answers and (trimmed := await _Trim(context, candidate, cases).run(parts, answers)):
                 context.events.notice(f"Taken back for gaining nothing on train: {_named(trimmed.parts)}.")
                 candidate = trimmed.candidate
@@ -64,10 +71,18 @@ def _by_kind(parts: Sequence[Part]) -> list[list[Part]]:
     return [kind for kind in kinds if kind]
 
 
-def _held_back(context: Context, parts: Sequence[Part]) -> int:
+def _held_back(context: Context, parts: Sequence[Part], spread: float) -> int:
     """For the parts that never raced alone. The others are checked only if the search leaves money over."""
-    share = _SHARE_FOR_EDITS if parts[0].gain else _SHARE_FOR_AXES if context.spec.axes.textual else _SPARE_SHARE
-    return _answers(context, sum(not part.raced_alone for part in parts), share * context.planner.answer_budget)
+    count, budget = sum(not part.raced_alone for part in parts), context.planner.answer_budget
+    if parts[0].gain:
+        return _answers(context, count, _SHARE_FOR_EDITS * budget)
+    if not context.spec.axes.textual:
+        return _answers(context, count, _SPARE_SHARE * budget)
+    answers = _answers(context, count, _SHARE_FOR_AXES * budget)
+    if spread * math.sqrt(answers / (count + 1) / TYPICAL_VARIANCE) >= _VISIBLE:
+        return answers
+    # The answers would gain more on rewrites. A few still show an axis that changes no score.
+    return min(answers, (count + 1) * _FEWEST_CASES)
 
 
 def _answers(context: Context, parts: int, most: float) -> int:
@@ -139,13 +154,18 @@ class _Trim:
     def _pays(self, trimmed: Trimmed, strongest: float) -> bool:
         if trimmed.clearly_loses or not trimmed.error:
             return trimmed.clearly_loses
+        # A few cases that differ understate the error.
+        loss, error = trimmed.loss, math.hypot(trimmed.error, 1 / len(trimmed.pairs))
         if known := trimmed.parts[0].gain:
-            # A few cases that differ understate the error.
-            return known.posterior(trimmed.loss, math.hypot(trimmed.error, 1 / len(trimmed.pairs))).mean > _LEAST_GAIN
-        # If another axis explains the gain, this one must show its own. If none does, any gain will do.
-        # A noisy agent's lead is the luckiest of many trials, so it takes more to show that.
-        needed = _CLEAR if trimmed.wins_a_case else _SIGNIFICANT
-        return trimmed.loss > min(needed * trimmed.error, strongest / 2)
+            return known.posterior(loss, error).mean > _LEAST_GAIN
+        # A noisy agent's lead is the luckiest of many trials, so it takes more to show a gain.
+        if loss > (_CLEAR if trimmed.wins_a_case else _SIGNIFICANT) * trimmed.error:
+            return True
+        if self._context.spec.goal != "quality" or not self._context.spec.axes.textual:
+            # If another axis explains the gain, this one must show its own. If none does, any gain will do.
+            return loss > strongest / 2
+        is_outdone = strongest > max(_SIGNIFICANT * error, 2 * loss, loss + _MUCH_MORE)
+        return not is_outdone and loss + _LIKELY * error > _SMALL_GAIN
 
     async def _loses_what_it_won(self, trimmed: Trimmed) -> bool:
         """If no case goes its way, the agent may have little noise, and the sample may just lack the cases it mends."""
@@ -155,7 +175,8 @@ class _Trim:
             return False
         with self._context.planner.step(len(cases)):
             gains = self._gains(await self._duel(trimmed, cases))
-        return sum(gain < 0 for gain in gains) >= len(cases) / 2
+        # A part that has changed no score so far goes only if it loses none of these either.
+        return sum(gain < 0 for gain in gains) >= (len(cases) / 2 if trimmed.error else 1)
 
     async def _extend(self, some: Sequence[Trimmed], cases: int) -> int:
         """Runs each up to that many cases, and says how many answers it took."""

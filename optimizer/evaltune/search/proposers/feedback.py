@@ -15,8 +15,6 @@ from evaltune.spec.clipping import clipped
 from evaltune.spec.media import Media
 
 _MOST_CASES = 20
-# Each rewrite of a wave is shown at least this many failures, though others are shown some of them too.
-_FEWEST_CASES = 10
 _MOST_PASSED, _PASSED_CHARS = 6, 200
 # A case with its steps is several times as long. After this many, only the ends of each step's reply are shown.
 _FULL_TRACES, _BRIEF_REPLY_CHARS = 5, 90
@@ -38,7 +36,8 @@ def samples(failed: Sequence[Scored], count: int) -> list[list[Scored]]:
     if count == 1:
         return [_labels_in_turn(failed[: 3 * _MOST_CASES])[:_MOST_CASES]]
     worst = list(chain(*_by_label(failed[: count * _MOST_CASES])))
-    size = min(len(worst), max(_FEWEST_CASES, len(worst) // count))
+    # A Critic that sees fewer cases finds fewer causes, which costs more than an overlap between the samples does.
+    size = min(len(worst), _MOST_CASES)
     starts = (number * len(worst) // count for number in range(count))
     return [(worst * 2)[start : start + size] for start in starts]
 
