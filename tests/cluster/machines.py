@@ -102,8 +102,10 @@ class Node:
 
 
 class Machines:
-    def __init__(self, hidden, *, dashboard=False):
-        self._hidden, self._dashboard = list(hidden), dashboard
+    """With `start=False` the head has no Ray, for a test that starts its own there."""
+
+    def __init__(self, hidden, *, dashboard=False, start=True):
+        self._hidden, self._dashboard, self._start = list(hidden), dashboard, start
         self.nodes = []
 
     def __enter__(self):
@@ -130,7 +132,8 @@ class Machines:
         bridge = f"ip link add lan type bridge; ip addr add {HEAD_IP}/24 dev lan; ip link set lan up"
         options = f"--head --node-ip-address={HEAD_IP} --num-cpus=0 --include-dashboard={self._dashboard}"
         self.head = self._node("head", bridge, options, {})
-        self.head.start()
+        if self._start:
+            self.head.start()
         return self
 
     def __exit__(self, *_):
