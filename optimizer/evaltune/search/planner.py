@@ -115,7 +115,7 @@ class BudgetPlanner:
     def pace(self) -> Pace:
         run = next((run[1:] for run in self._earlier_runs if self._steps < run[0]), self._own_pace)
         # A run of version 0.1.0 stored only its answers.
-        answers, in_flight, gate = *run, *(0, 1, self.samples.gate)[len(run) :]
+        answers, in_flight, gate = run + [0, 1, self.samples.gate][len(run) :]
         return Pace(answers, self.capped, len(self._splits.train), in_flight, int(gate))
 
     @property
