@@ -2,6 +2,7 @@ import gc
 import os
 import shlex
 from contextlib import ExitStack
+from itertools import chain, groupby, islice
 
 import certifi
 import pytest
@@ -12,6 +13,7 @@ from tests.support.router import router
 from tests.support.server import ModelServer
 
 _OUTSIDE_SETTINGS = ("ANTHROPIC_", "OPENAI_", "AZURE_OPENAI_", "OTEL_", "RAY_ADDRESS", "EVALTUNE_STORAGE")
+_LONG_WAITS = ("cluster", "deploy", "guides", "rollouts", "storage", "telemetry")
 
 # As the command does. With every SDK imported, the default spends much of a test looking for garbage.
 gc.set_threshold(50_000)
@@ -50,6 +52,21 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_modifyitems(config, items):
+    """Each worker begins with some of the files that wait for long, so that none is left for the end."""
+    workers = getattr(config, "workerinput", {}).get("workercount", 1)
+    files = [list(tests) for _, tests in groupby(items, lambda item: item.path)]
+    long = [tests for tests in files if tests[0].path.parent.name in _LONG_WAITS]
+    rest = chain.from_iterable(tests for tests in files if tests not in long)
+    ordered = []
+    for worker in range(workers):
+        # xdist gives each worker the next tests in this order, in equal shares.
+        share = (len(items) - len(ordered)) // (workers - worker)
+        first = list(chain.from_iterable(long[worker::workers]))
+        ordered += [*first, *islice(rest, max(share - len(first), 0))]
+    items[:] = [*ordered, *rest]
 
 
 @pytest.fixture(autouse=True)

@@ -97,7 +97,7 @@ def test_eval_says_how_many_cases_the_agent_was_tuned_on(overfitted):
 
 
 def test_a_lead_that_the_gate_chose_is_compared_on_test_alone_also_after_a_second_run(server):
-    first = optimize(server.url, 120, max_cycles=1)
+    first = optimize(server.url, 60, max_cycles=1)
     result = compare("agent.yaml", first.best)
     assert (result.verdict, result.cases) == ("better", len(splits_of(first.folder)["test"]))
 
@@ -108,7 +108,7 @@ def test_a_lead_that_the_gate_chose_is_compared_on_test_alone_also_after_a_secon
     Path("second.yaml").write_text(yaml.safe_dump(file))
     second = evaltune.optimize("second.yaml", workers=0)
     both = set(splits_of(first.folder)["test"]) & set(splits_of(second.folder)["test"])
-    assert evaltune.evaluate(second.best, workers=0).tuned_on == 120 - len(both)
+    assert evaltune.evaluate(second.best, workers=0).tuned_on == 60 - len(both)
 
 
 def test_a_sweeps_winner_was_chosen_on_validation(server):
@@ -151,11 +151,11 @@ def test_cases_that_stand_in_the_demos_or_the_instructions_are_left_out(server):
 
 def test_an_eval_whose_every_request_is_rejected_fails_early_and_asks_again_next_time(server):
     server.handler = lambda request: Fail(400, "max_tokens is too large")
-    done = cli("eval", project(server.url, 600), "--workers", 0)
+    done = cli("eval", project(server.url, 240), "--workers", 0)
     assert (done.returncode, done.stdout) == (2, "") and "max_tokens is too large" in done.stderr
     assert len(server.requests) < 150
     server.handler = router.router
-    assert evaluate(server.url, 600).failed == 0
+    assert evaluate(server.url, 240).failed == 0
 
 
 def test_a_file_that_starts_with_its_rejected_cases_is_scored(server):

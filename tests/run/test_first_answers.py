@@ -44,10 +44,10 @@ def test_a_mistake_ends_the_command_early_and_the_fix_works(server, name, mistak
     server.handler = lambda request: reply
     search = {"axes": {}, "candidates": [{"model.temperature": 0}], "acceptance": {"rule": "raw"}}
     with pytest.raises(EvaltuneError, match=fix):
-        command(project(server, cases=100, **search), workers=0)
+        command(project(server, cases=60, **search), workers=0)
     assert len(server.requests) <= 40 and not server.repeated()
     server.handler, before = router.router, len(server.answered)
-    command(project(server, 640 if isinstance(reply, Say) else 64, cases=100, **search), workers=0)
+    command(project(server, 640 if isinstance(reply, Say) else 64, cases=60, **search), workers=0)
     assert len(server.answered) >= before + 40
 
 

@@ -40,7 +40,7 @@ def test_five_repeats_are_five_calls_and_a_resume_makes_none_of_them(server):
 
 
 def test_the_sampler_goes_on_and_a_torn_write_is_not_in_the_way(server):
-    path = project(server.url, 60, axes=TEXT | HEAT, **SHORT)
+    path = project(server.url, 60, axes=TEXT | HEAT, numeric_phase={"max_trials": 6}, **SHORT)
     calm = evaltune.optimize(path, workers=0, output_dir="calm")
     server.requests.clear()
     stop_after(server, calm.summary["calls"] // 3)

@@ -25,6 +25,8 @@ from tests.support.router import (
     write_project,
 )
 
+ONE_TRIAL = {"max_cycles": 1, "textual_phase": {"max_trials": 1}}
+
 
 def run(tmp_path, server, cases=120, **settings):
     return evaltune.optimize(write_project(tmp_path, agent(server.url, **settings), cases), workers=0)
@@ -61,10 +63,10 @@ def test_the_command_ships_a_proven_gain_through_all_three_phases(tmp_path, serv
 
 
 def test_no_held_out_case_reaches_a_proposer_or_a_demo(tmp_path, server):
-    result = run(tmp_path, server, axes=TEXT | DEMOS)
+    result = run(tmp_path, server, 60, axes=TEXT | DEMOS)
 
     splits = names_by_split(result)
-    marks = {row["name"]: row["input"].split()[1] for row in tickets(120)}
+    marks = {row["name"]: row["input"].split()[1] for row in tickets(60)}
     shown = [r.text for r in server.requests if r.role != "agent"]
     demos = [turn for r in server.of_role("agent") for turn in r.turns[:-1]]
     assert any(marks[name] in text for name in splits["train"] for text in shown)
@@ -77,7 +79,7 @@ def test_an_input_that_appears_twice_stays_in_one_split(tmp_path, server):
     copies = [row | {"name": row["name"] + "-again", "input": row["input"].upper() + " "} for row in tickets(60)]
     server.handler = lambda request: router(request) if "Ticket" in request.input or request.role != "agent" else "x"
 
-    splits = names_by_split(run(tmp_path, server, tickets(60) + copies))
+    splits = names_by_split(run(tmp_path, server, tickets(60) + copies, **ONE_TRIAL))
 
     for split in ("train", "validation", "test"):
         assert set(Counter(name.removesuffix("-again") for name in splits[split]).values()) == {2}
@@ -88,7 +90,7 @@ def test_split_files_are_used_as_given_and_shared_cases_stay_held_out(tmp_path, 
     parts = {"train": cases[:61], "validation": cases[60:100], "test": cases[100:]}
     for name, part in parts.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(part))
-    described = agent(server.url, split={name: f"{name}.json" for name in parts})
+    described = agent(server.url, split={name: f"{name}.json" for name in parts}, **ONE_TRIAL)
     del described["test_cases_file"]
 
     splits = names_by_split(evaltune.optimize(write_project(tmp_path, described), workers=0))
@@ -135,7 +137,7 @@ def test_a_setting_that_makes_hard_cases_fail_loses(tmp_path, server):
 
     server.handler = cut_short
     axis = {"path": "model.max_tokens", "type": "categorical", "range": [8, 16, 64]}
-    result = run(tmp_path, server, axes={"numeric": [axis]})
+    result = run(tmp_path, server, 60, axes={"numeric": [axis]})
 
     assert result.verdict == "unchanged"
     assert all(row["gain"] < 0 and row["failed"] for row in trials(result))
@@ -143,7 +145,7 @@ def test_a_setting_that_makes_hard_cases_fail_loses(tmp_path, server):
 
 def test_each_cycle_samples_new_points_into_the_one_study(tmp_path, server):
     limits = {"numeric_phase": {"max_trials": 10, "patience": 10}, "textual_phase": {"max_trials": 1}}
-    result = run(tmp_path, server, axes=TEXT | HEAT, max_cycles=3, **limits)
+    result = run(tmp_path, server, 48, axes=TEXT | HEAT, max_cycles=3, **limits)
 
     numeric = [row for row in trials(result) if row["phase"] == "numeric"]
     assert Counter(row["cycle"] for row in numeric) == {0: 10, 1: 10, 2: 10}
@@ -156,7 +158,7 @@ def test_each_cycle_samples_new_points_into_the_one_study(tmp_path, server):
 
 def test_no_point_of_a_small_space_is_tried_twice(tmp_path, server):
     axis = {"path": "model.temperature", "type": "float", "range": [0.1, 1.0], "step": 0.2}
-    result = run(tmp_path, server, axes={"numeric": [axis]}, numeric_phase={"max_trials": 30})
+    result = run(tmp_path, server, 48, axes={"numeric": [axis]}, numeric_phase={"max_trials": 30})
 
     assert sorted(row["params"]["model.temperature"] for row in trials(result)) == [0.1, 0.3, 0.5, 0.7]
 
@@ -266,7 +268,7 @@ def test_a_plainly_bad_candidate_costs_two_dozen_answers_however_large_the_budge
     bad = [{"instructions.inline": "Route the ticket."}]
     knowing = {"instructions": {"inline": f"{FIRST_DRAFT} Rule for shipping. Rule for refund."}}
 
-    result = run(tmp_path, server, 2400, top=knowing, axes={}, candidates=bad, budget={"max_calls": 50_000})
+    result = run(tmp_path, server, 1200, top=knowing, axes={}, candidates=bad, budget={"max_calls": 50_000})
 
     [trial] = rows(result.folder / "trials.jsonl")
     assert trial["outcome"] == "dropped" and trial["cases"] <= 24

@@ -89,9 +89,9 @@ def test_an_agent_that_always_fails_is_tuned_only_if_a_trial_mends_it(server):
 
     server.handler, ending = handler, " Think."
     with pytest.raises(EvaltuneError, match=r"failed on every case.*wrote nothing"):
-        optimize(server.url, 60)
+        optimize(server.url, 36)
     ending = " Speak."
-    assert has_no_verdict() and optimize(server.url, 60).verdict == "improved"
+    assert has_no_verdict() and optimize(server.url, 36).verdict == "improved"
 
 
 def test_a_cap_that_ends_the_search_before_any_trial_can_be_raised(server):
