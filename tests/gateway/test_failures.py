@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 import resource
 import subprocess
 from pathlib import Path
@@ -261,10 +262,14 @@ def test_an_outage_does_not_use_up_max_minutes(server):
 
 @pytest.mark.parametrize("answers", [0, 20])
 def test_nor_does_a_model_that_times_out_for_everyone(server, monkeypatch, answers):
-    fast_clock(monkeypatch, 100)
-    budget_clock(monkeypatch)
-    calls = itertools.count()
-    server.handler = lambda request: router(request) if next(calls) < answers else Fail(504)
+    def handler(request):
+        if next(calls) < answers:
+            return router(request)
+        # Only now, or on a busy machine the answers would seem too slow for max_minutes.
+        clock.speed = 100
+        return Fail(504)
+
+    server.handler, clock, calls = handler, budget_clock(monkeypatch), itertools.count()
     with pytest.raises(RunStoppedError, match="half of what max_minutes had left"):
         optimize(server.url, budget={"max_minutes": 0.5}, execution={"parallel_test_cases": 1})
 
@@ -298,7 +303,8 @@ def test_a_full_disk_stops_the_run_cleanly_and_it_resumes(server, disk):
     path = project(server.url, 60, axes=TEXT | HEAT, **SHORT)
     limit = None if disk.is_mount() else limit_files
     stopped = cli("run", path, "--workers", 0, "-o", disk, preexec_fn=limit)
-    assert stopped.returncode == 1 and "disk full" in stopped.stderr, stopped.stderr
+    # The ledger or the study's journal may be the first to find no room.
+    assert stopped.returncode == 1 and re.search("disk full|No space left", stopped.stderr), stopped.stderr
     assert "Traceback" not in stopped.stderr and server.answered
     if disk.is_mount():
         subprocess.run(["mount", "-o", "remount,size=50m", disk], check=True)

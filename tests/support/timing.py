@@ -18,12 +18,23 @@ class ControlledClock(clock.Clock):
     """Real time, until one of the functions below says otherwise."""
 
     def __init__(self):
-        self.speed, self.seconds = 1, None
+        self.seconds = None
+        # The speed, and what keeps the time from jumping when that changes.
+        self._pace = 1, 0.0
         # Within a call: the one time-out that is to hold, or 0 for none.
         self.strict_timeout = ContextVar("strict_timeout", default=None)
 
+    @property
+    def speed(self):
+        return self._pace[0]
+
+    @speed.setter
+    def speed(self, speed):
+        self._pace = speed, self.now() - speed * super().now()
+
     def now(self):
-        return self.speed * super().now()
+        speed, offset = self._pace
+        return offset + speed * super().now()
 
     def minutes(self):
         return super().minutes() if self.seconds is None else self.seconds / 60

@@ -103,9 +103,9 @@ async def answer(question):
 
 
 def test_a_program_that_gives_up_while_evaltune_holds_its_call_is_not_scored_for_it(server):
-    failures = iter([Fail(429, retry_after=1)])
+    failures = iter([Fail(429, retry_after=3)])
     server.handler = lambda _: next(failures, "yes")
-    code = f"""{ASK.replace("urlopen(request)", "urlopen(request, timeout=0.7)")}
+    code = f"""{ASK.replace("urlopen(request)", "urlopen(request, timeout=2)")}
 def answer(question):
     try:
         return ask("Say it.", question)
@@ -115,7 +115,7 @@ def answer(question):
     target = {"command": [sys.executable, "-S", "app.py"]}
     assert evaluate(program(code, cases=1, target=target)).loss == 0 and len(server.answered) == 1
     # Without evaltune it would have given up on this one too.
-    server.handler = lambda _: Say("yes", delay=1)
+    server.handler = lambda _: Say("yes", delay=3)
     with pytest.raises(InputError, match=r"scored nothing.*did not wait"):
         evaluate(program(code, cases=1, target=target), fresh=True)
 
