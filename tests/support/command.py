@@ -14,7 +14,9 @@ EVALTUNE = str(Path(sys.executable).with_name("evaltune"))
 
 def _interpreter_settings(environment):
     """The variables that Python reads only as it starts."""
-    return {name: value for name, value in environment.items() if name.startswith(("PYTHON", "LANG", "LC_", "TZ"))}
+    # Ray leaves PYTHONBREAKPOINT set, which is not one of them.
+    names = {name for name in environment if name.startswith(("PYTHON", "LANG", "LC_", "TZ"))} - {"PYTHONBREAKPOINT"}
+    return {name: environment[name] for name in names}
 
 
 _USUAL_SETTINGS = _interpreter_settings(os.environ)
