@@ -42,7 +42,8 @@ def change(number):
 
 @settings(max_examples=40)
 @given(
-    st.lists(st.sampled_from(["write"] * 4 + ["before", "after", "takeover", "checkpoint"]), max_size=30), st.booleans()
+    st.lists(st.sampled_from(["write"] * 4 + ["before", "after", "takeover", "checkpoint", "handover"]), max_size=30),
+    st.booleans(),
 )
 def test_confirmed_changes_are_read_in_order_and_earlier_writers_are_shut_out(steps, ignores_condition):
     store = Unreliable(f"memory://{uuid4().hex}")
@@ -53,6 +54,10 @@ def test_confirmed_changes_are_read_in_order_and_earlier_writers_are_shut_out(st
         for number, step in enumerate(steps):
             if step == "takeover":
                 earlier.append(log)
+                log = claimed(store)
+            elif step == "handover":
+                log.checkpoint(release=True)
+                confirmed.clear()
                 log = claimed(store)
             elif step == "checkpoint":
                 log.checkpoint(release=False)
@@ -76,6 +81,17 @@ def test_of_two_jobs_that_start_together_one_gets_the_folder(tmp_path):
     first.claim()
     with pytest.raises(TakenOverError):
         second.claim()
+
+
+def test_jobs_that_close_the_log_do_not_make_it_grow_and_a_late_claim_still_fails(tmp_path):
+    store = FileStore(f"file://{tmp_path}")
+    claimed(store).checkpoint(release=True)
+    (late := ChangeLog(store, "run")).read(settled=True)
+    for _ in range(5):
+        claimed(store).checkpoint(release=True)
+    assert len(store.names("run/.log")) == 2
+    with pytest.raises(TakenOverError):
+        late.claim()
 
 
 def test_only_a_writers_last_entry_may_be_torn(tmp_path):

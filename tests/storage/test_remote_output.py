@@ -1,6 +1,7 @@
 """`-o URL`: the remote folder is all that a job needs, and one job at a time works there."""
 
 import asyncio
+import gc
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ import yaml
 import evaltune
 from evaltune.errors import EvaltuneError, InputError, RunStoppedError
 from evaltune.storage import change_log
+from evaltune.storage.file_store import FileStore
 from tests.support.command import cli, outcome_of, start, wait_until
 from tests.support.evals import project
 from tests.support.router import HEAT, KEY, TEXT, router
@@ -155,6 +157,101 @@ def test_an_edit_in_mid_run_keeps_the_cap_and_what_was_spent(server, bucket):
     summary = evaltune.optimize(Path(path, "agent.yaml"), workers=0, output_dir=bucket).summary
     assert summary["caps"] == {"max_calls": 300} and summary["carried"]["calls"] == 40
     assert len(server.answered) <= 300
+
+
+def under_way(server, output):
+    """A job with calls in flight, and the switch that lets the server go on."""
+    server.handler = held = HoldsAfter(server, 20)
+    job = start("run", project(server.url, 60, **SHORT), "-o", output, "--workers", 0, "--max-calls", 150)
+    assert held.holding.wait(100)
+    return job, held.released
+
+
+def test_a_silent_job_cannot_spend_the_cap_that_its_edited_successor_has_taken(server, bucket, quick_heartbeat):
+    first, released = under_way(server, bucket)
+    first.send_signal(signal.SIGSTOP)
+    released.set()
+    path = project(server.url, 60, model={"max_tokens": 65}, **SHORT)
+    assert evaltune.optimize(path, workers=0, output_dir=bucket).summary["carried"]["calls"] >= 20
+    first.send_signal(signal.SIGCONT)
+    assert "another has taken over" in first.communicate()[1] and len(server.requests) <= 150
+
+
+def test_a_killed_local_run_can_be_moved_into_a_bucket(server, bucket):
+    first, released = under_way(server, "bucket")
+    with pytest.raises(EvaltuneError, match="Another job"):
+        evaltune.optimize("agent.yaml", workers=0, output_dir=bucket)
+    kill_with_children(first)
+    released.set()
+    assert [*Path().glob("bucket/*/ledger.sqlite-wal")]
+    assert evaltune.optimize("agent.yaml", workers=0, output_dir=bucket).summary["calls"] >= len(server.requests)
+    assert not [*Path().glob("bucket/*/ledger.sqlite-wal")]
+
+
+def test_a_folder_whose_log_was_not_merged_is_not_resumed_by_its_path(server, bucket):
+    first, _ = under_way(server, bucket)
+    kill_with_children(first)
+    with pytest.raises(InputError, match=f"-o {bucket}"):
+        evaltune.optimize("agent.yaml", workers=0, output_dir="bucket")
+
+
+def test_a_run_counts_as_finished_only_once_all_its_files_are_there(server, bucket, monkeypatch):
+    write, written = FileStore.write, []
+
+    def recording(store, name, content):
+        write(store, name, content)
+        done = name.endswith("status.json") and b'"finished"' in content
+        written.append("finished" if done else Path(name).name)
+
+    monkeypatch.setattr(FileStore, "write", recording)
+    evaltune.optimize(project(server.url, 30, **SHORT), workers=0, output_dir=bucket)
+    before, after = written[: written.index("summary.json")], written[written.index("summary.json") :]
+    assert "trials.jsonl" in before and "trials.jsonl" not in after and "finished" not in before
+    assert "finished" in after
+
+
+def test_the_last_runs_cap_is_kept_however_many_evals_follow(server, bucket, monkeypatch):
+    monkeypatch.setattr("evaltune.storage.output.MOST_EARLIER_LEDGERS", 1)
+    evaltune.optimize(project(server.url, 30, **SHORT), workers=0, output_dir=bucket, max_calls=200)
+    evaltune.evaluate("agent.yaml", workers=0, output_dir=bucket)
+    result = evaltune.optimize("agent.yaml", workers=0, output_dir=bucket, seed=8)
+    assert result.summary["caps"] == {"max_calls": 200}
+    # Of the local copies, only the result's own outlasts the call.
+    gc.collect()
+    assert [path.parent for path in result.folder.parent.rglob("ledger.sqlite")] == [result.folder]
+
+
+def test_apply_and_canary_work_in_the_current_checkout(server, bucket, monkeypatch, tmp_path):
+    original = project(server.url, 48).read_text()
+    run = evaltune.optimize("agent.yaml", workers=0, output_dir=bucket).folder.name
+    monkeypatch.chdir(shutil.copytree(".", "second", ignore=lambda *_: ["bucket"]))
+    assert evaltune.apply(f"{bucket}/{run[:5]}").applied
+    assert (tmp_path / "agent.yaml").read_text() == original != Path("agent.yaml").read_text()
+
+    with open("agent.yaml", "a") as file:
+        file.write("canary: {log: live.jsonl, rollback: [touch, undone]}\n")
+    row = {"input": "Live", "ground_truth": "a"}
+    live = [row | {"cohort": ("control", "canary")[n % 2], "output": "ab"[n % 2], "time": n} for n in range(80)]
+    Path("live.jsonl").write_text("".join(json.dumps(each) + "\n" for each in live))
+    first, second = (evaltune.canary(run, workers=0, output_dir=bucket).rollback for _ in range(2))
+    assert first == "The rollback command has run." and Path("undone").exists()
+    assert second.endswith(f"delete {bucket}/{run}/canary/rolled_back.")
+
+    for command in (evaltune.build_report, evaltune.canary):
+        with pytest.raises(InputError, match=f"{bucket} is not a run"):
+            command(bucket)
+    (tmp_path / "bucket" / run / "run.json").write_text("{")
+    with pytest.raises(InputError, match=f"^{bucket}/{run}/run.json is damaged"):
+        evaltune.apply(run, output_dir=bucket)
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://id:hun/ter2@bucket/a", "s3:/id:hunter2@bucket", "nowhere://me:hunter2@host/a", "memory://a?sig=ter2"]
+)
+def test_no_message_shows_a_urls_password(url):
+    with pytest.raises(InputError) as raised:
+        evaltune.runs(url)
+    assert "ter2" not in str(raised.value)
 
 
 def test_no_call_is_made_while_the_file_system_is_down(server, bucket, monkeypatch):

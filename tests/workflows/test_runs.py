@@ -82,6 +82,7 @@ def test_one_run_of_a_sweep_stops_while_the_other_goes_on(server):
             released.set()
     assert [row["state"] for row in working.result().summary["runs"]] == ["finished", "stopped"]
     assert [run.state for run in evaltune.runs()] == ["stopped", "finished", "stopped"]
+    assert [run.caps for run in evaltune.runs()] == [sweep["budget"], {}, {}]
     assert evaltune.watch(first.folder).verdict == "improved"
 
     released = holding(server, lambda request: True)
@@ -100,10 +101,23 @@ def test_one_run_of_a_sweep_stops_while_the_other_goes_on(server):
     assert evaltune.runs()[0].verdict == "2 of 2 improved" and "Winner" in cli("watch", whole.id).stdout
 
 
+def test_a_run_that_is_stopped_as_it_starts_leaves_nothing_and_is_reported_as_stopped(server, monkeypatch):
+    monkeypatch.setattr("evaltune.gateway.fleet.Fleet.ready", lambda _: asyncio.Event().wait())
+    with ThreadPoolExecutor() as pool:
+        working = pool.submit(evaltune.optimize, project(server.url, 60), workers=0)
+        wait_until(evaltune.runs)
+        assert evaltune.stop(evaltune.runs()[0].id).state == "stopped"
+    assert isinstance(working.exception(), evaltune.StopRequestedError) and not evaltune.runs()
+
+
 def test_a_killed_run_is_not_listed_as_running(server):
     holding(server, lambda request: True)
     running = start("run", project(server.url, 60), "--workers", 0)
     wait_until(lambda: server.requests)
+    watching = start("watch", evaltune.runs()[0].id)
+    watching.stderr.readline()
+    watching.terminate()
+    assert "The run itself goes on" in watching.communicate()[1] and watching.returncode == 130
     running.kill()
     running.communicate()
     [killed] = evaltune.runs()

@@ -6,9 +6,14 @@ import typer
 
 import evaltune
 from evaltune.cli.flags import Json, OutputDir, Run, echo, show, show_json
+from evaltune.errors import EvaltuneError
 from evaltune.spec.stored import DEFAULT_OUTPUT
 
 commands = typer.Typer()
+
+
+class _WatchEndedError(EvaltuneError):
+    exit_code = 130
 
 
 @commands.command()
@@ -46,7 +51,8 @@ def watch(
                 on_status=lambda info: show_status(f"{info.stage or info.state} · {info.spent}"),
             )
     except KeyboardInterrupt:
-        return
+        # Not 0, which a script takes to mean that the run has finished.
+        raise _WatchEndedError("Stopped watching. The run itself goes on.") from None
     show(result, {"progress": "json" if json else None})
 
 

@@ -325,14 +325,20 @@ class Ledger:
         self._saver = asyncio.create_task(self._save()) if self._waiters else None
 
 
-def restore(path: Path, writes: Iterable[Write]) -> None:
-    """Adds what a replica holds beyond the ledger's file, which need not exist."""
+def restore(path: Path, writes: Sequence[Write]) -> None:
+    """Adds what a replica and SQLite's own log hold beyond the ledger's file, which need not exist."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with closing(sqlite3.connect(path)) as db:
-        db.executescript(_SCHEMA)
-        for kind, values in writes:
-            db.execute(_WRITES[kind], values)
-        db.commit()
+    try:
+        with closing(sqlite3.connect(path)) as db:
+            # A ledger of format 1 is known by its schema.
+            db.executescript(_SCHEMA if writes else "PRAGMA wal_checkpoint")
+            for kind, values in writes:
+                db.execute(_WRITES[kind], values)
+            db.commit()
+    except sqlite3.Error as error:
+        if is_damage(error):
+            raise damaged(path, str(error)) from None
+        raise
 
 
 def reply_hash(reply: Reply) -> str:

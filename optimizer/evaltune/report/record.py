@@ -11,9 +11,10 @@ from evaltune.errors import counted
 from evaltune.gateway.ledger import LEDGER, Ledger
 from evaltune.report.advice import Step, change_lines, next_steps
 from evaltune.report.outcomes import changed_cases
-from evaltune.report.run_folder import EVENTS, PAIRS, STEPS, SUSPECTS, RunFolder, url_of
+from evaltune.report.run_folder import EVENTS, PAIRS, STEPS, SUSPECTS, RunFolder
 from evaltune.report.spending import spending
 from evaltune.report.wording import all_calls, cost_sentence, remarks, sweep_remarks, verdict_sentence
+from evaltune.spec.stored import url_of
 
 Row = dict[str, Any]
 

@@ -16,14 +16,12 @@ import orjson
 from evaltune.errors import EvaltuneError, InputError
 from evaltune.gateway.ledger import LEDGER
 from evaltune.spec.files import read_bytes
-from evaltune.spec.stored import MANIFEST, RUN_ID, Shape, parse, read_manifest
+from evaltune.spec.stored import MANIFEST, RUN_ID, Shape, parse, read_manifest, url_of
 
 SUMMARY, EVENTS, TRIALS, PAIRS = "summary.json", "events.jsonl", "trials.jsonl", "pairs.jsonl"
 STEPS, SUSPECTS = "steps.jsonl", "suspect_labels.jsonl"
 EVALS, MEDIA, ACCOUNT, JOURNAL = ".evals", "media", "account.json", "optuna.journal"
 LOCK, STATUS = ".lock", ".status.json"
-# The local copy of a remote output folder has such a name, and holds the URL in such a file.
-COPY_PREFIX, URL_FILE = "evaltune-copy-", ".url"
 # Marks the folder of a command that is no run, once it has ended.
 FINISHED = "finished"
 # Each earlier ledger is asked about every new call.
@@ -108,6 +106,8 @@ class RunFolder:
     @property
     def is_locked(self) -> bool:
         try:
+            # Taking the lock would create it, and its folder too.
+            (self.path / LOCK).stat()
             with filelock.FileLock(self.path / LOCK, timeout=0):
                 return False
         except OSError as error:
@@ -120,7 +120,9 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             held = filelock.FileLock(self.path / LOCK, thread_local=False).acquire(_LOCK_SECONDS)
         except filelock.Timeout:
-            raise EvaltuneError(f"Another process is working in {self.path}. Wait for it, or stop it.") from None
+            raise EvaltuneError(
+                f"Another process is working in {address(self.path)}. Wait for it, or stop it."
+            ) from None
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. {advice}") from None
         with held:
@@ -131,14 +133,6 @@ class RunFolder:
             finally:
                 if all(path.name in (LOCK, STATUS) for path in self.path.iterdir()):
                     shutil.rmtree(self.path)
-
-
-def url_of(path: Path) -> str | None:
-    """Where it really lies, if it is part of a local copy."""
-    for folder in (path, *path.parents):
-        if folder.name.startswith(COPY_PREFIX) and (folder / URL_FILE).is_file():
-            return "/".join([(folder / URL_FILE).read_text("utf-8"), *path.relative_to(folder).parts])
-    return None
 
 
 def address(path: Path) -> str:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, Unpack, cast
 
 from evaltune.errors import InputError, suggest
-from evaltune.report.run_folder import RunFolder, address, url_of
+from evaltune.report.run_folder import RunFolder, address
 from evaltune.run.blocking import finish
 from evaltune.run.compare import Comparison
 from evaltune.run.compare import compare as compare_files
@@ -23,6 +23,7 @@ from evaltune.run.result import RunResult
 from evaltune.search.proposers.custom import AnyProposer
 from evaltune.spec.agent_file import AgentFile, function_name
 from evaltune.spec.case_files.frames import rows_of
+from evaltune.spec.stored import url_of
 from evaltune.storage.locate import Place, locate, names_a_run
 from evaltune.user_code.standalone.config import Config
 

@@ -16,13 +16,14 @@ from evaltune.errors import EvaltuneError, InputError, counted
 from evaltune.events import Events
 from evaltune.gateway.budget import NOTHING, Spend
 from evaltune.gateway.ledger import LEDGER, Ledger
-from evaltune.report.run_folder import ACCOUNT, EVALS, EVENTS, FINISHED, SUMMARY, RunFolder, address, url_of
+from evaltune.report.run_folder import ACCOUNT, EVALS, EVENTS, FINISHED, SUMMARY, RunFolder, address
 from evaltune.report.sweep_folder import SWEEP_SHAPE, SWEEP_SUMMARY
 from evaltune.report.wording import dollars
 from evaltune.run.options import BUDGET, Options
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.paths import value_at
 from evaltune.spec.schema.search import CAP_KEYS
+from evaltune.spec.stored import url_of
 from evaltune.spec.variables import expand_text
 from evaltune.storage.output import Output
 

@@ -19,7 +19,7 @@ from evaltune.search.suspect_labels import Suspect
 from evaltune.spec.agent_file import AgentFile
 from evaltune.spec.paths import Location
 from evaltune.spec.splits import Splits
-from evaltune.spec.stored import FORMAT, MANIFEST, damaged
+from evaltune.spec.stored import FORMAT, MANIFEST, damaged, url_of
 
 
 @dataclass(frozen=True)
@@ -108,12 +108,15 @@ def original_of(folder: RunFolder) -> AgentFile | None:
     """The file that a run was given, as it stands now, with the values that a sweep laid over it.
 
     A run that was made elsewhere takes the current folder for its project, if the very same file lies there.
+    One in a bucket belongs to no checkout, so it prefers the current folder if that has an agent of its name.
     """
     manifest = folder.manifest
     if not (name := manifest["file"]):
         return None
-    if RAY_UPLOADS in folder.project.parts or not (folder.project / name).is_file():
-        if not Path(name).is_file() or content_hash(Path(name).read_bytes()) != manifest["sources"]["agent"]:
+    here = Path(name).is_file()
+    in_checkout = here and url_of(folder.path) and AgentFile.read(Path(name)).spec.name == manifest["agent"]
+    if in_checkout or RAY_UPLOADS in folder.project.parts or not (folder.project / name).is_file():
+        if not (in_checkout or (here and content_hash(Path(name).read_bytes()) == manifest["sources"]["agent"])):
             return None
         folder.write_json(MANIFEST, manifest | {"project": folder.way_to(Path.cwd())})
     return AgentFile.read(folder.project / name).with_settings(matrix_of(folder))

@@ -159,7 +159,8 @@ def supervised(allotment: Allotment, output: Output, project: Project) -> Iterat
             "Add -o with a URL such as s3://bucket/results, or with an absolute path on a lasting disk."
         )
     supervisor = Supervisor(allotment.folder, output, allotment.account.id)
-    with output.holding(allotment.folder, project.spec.execution.max_outage), supervisor.running():
+    max_outage = project.spec.execution.max_outage
+    with output.holding(allotment.folder, max_outage, allotment.others), supervisor.running():
         yield supervisor
 
 

@@ -24,7 +24,7 @@ from evaltune.spec.paths import Location, locate, value_at, with_value
 from evaltune.spec.redactor import Redactor
 from evaltune.spec.schema.agent import AgentSpec, Instructions
 from evaltune.spec.schema.base import validate
-from evaltune.spec.stored import REPORTS, read_manifest
+from evaltune.spec.stored import REPORTS, read_manifest, url_of
 from evaltune.spec.variables import (
     as_variables,
     dotted,
@@ -112,9 +112,9 @@ class AgentFile:
             written = with_value(written, location, value)
         return replace(self, written=written)
 
-    @property
+    @cached_property
     def source(self) -> str:
-        return str(self.path or "agent")
+        return url_of(self.path) or str(self.path) if self.path else "agent"
 
     @cached_property
     def environment(self) -> dict[str, str]:

@@ -15,6 +15,8 @@ DEFAULT_OUTPUT = "results/optimizer"
 # Marks a run folder, and says where the project of the agent files in it lies.
 MANIFEST = "run.json"
 REPORTS = ("report.md", "report.html")
+# The local copy of a remote output folder has such a name, and holds the URL in such a file.
+COPY_PREFIX, URL_FILE = "evaltune-copy-", ".url"
 RUN_ID = re.compile(r"[0-9a-f]{12}(-\d+)?")
 
 # By key: the value's type, or its own shape.
@@ -54,14 +56,25 @@ def parse(content: bytes, shape: Shape, path: Path) -> dict[str, Any]:
     except orjson.JSONDecodeError as error:
         raise damaged(path, error.msg) from None
     if isinstance(value, dict) and isinstance(version := value.get("format"), int) and version > FORMAT:
-        raise InputError(f"{path.parent} has format {version}, and this evaltune reads up to {FORMAT}. Upgrade it.")
+        folder = url_of(path.parent) or path.parent
+        raise InputError(f"{folder} has format {version}, and this evaltune reads up to {FORMAT}. Upgrade it.")
     if flaw := _flaw(value, shape, ()):
         raise damaged(path, flaw)
     return value
 
 
+def url_of(path: Path) -> str | None:
+    """Where it really lies, if it is part of a local copy."""
+    for folder in (path, *path.parents):
+        if folder.name.startswith(COPY_PREFIX) and (folder / URL_FILE).is_file():
+            return "/".join([(folder / URL_FILE).read_text("utf-8"), *path.relative_to(folder).parts])
+    return None
+
+
 def damaged(path: Path, cause: str) -> InputError:
-    return InputError(f"{path} is damaged ({cause}). Restore it, or move its folder away and run again.")
+    return InputError(
+        f"{url_of(path) or path} is damaged ({cause}). Restore it, or move its folder away and run again."
+    )
 
 
 def _flaw(value: Any, shape: Any, keys: tuple[str, ...]) -> str | None:

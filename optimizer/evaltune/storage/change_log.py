@@ -39,8 +39,10 @@ class TakenOverError(EvaltuneError):
 @dataclass(frozen=True)
 class _Entry:
     changes: list[Change] = field(default_factory=list)
-    # The first entry of a process. It is never removed, because it shuts out the process before.
+    # The first entry of a process.
     claim: bool = False
+    # It is never removed, because it shuts out a process that has not left.
+    fence: bool = False
     # The folder's files hold all earlier changes.
     checkpoint: bool = False
     # The last entry of a process.
@@ -52,7 +54,7 @@ class _Entry:
 class ChangeLog:
     def __init__(self, store: FileStore, folder: str) -> None:
         self._store, self._folder, self._writer = store, folder, uuid4().hex
-        self._last = -1
+        self._last, self._released = -1, False
         self._removable: list[int] = []
         # The latest entries, which the next merge replaces.
         self._recent: dict[int, list[Change]] = {}
@@ -63,17 +65,21 @@ class ChangeLog:
     def is_new(self) -> bool:
         return self._last < 0
 
+    def is_closed(self) -> bool:
+        """Whether the folder's files hold everything."""
+        return bool((last := self._latest(self._numbers())) and last.release)
+
     def is_in_use(self) -> bool:
         """Watches for a heartbeat, unless the last process has left or is long gone."""
         began, numbers = time.monotonic(), self._numbers()
-        last = self._entry(numbers[-1]) if numbers else _Entry(release=True)
+        last = self._latest(numbers)
         if last and (last.release or time.time() - last.time > _LONG_AGO):
             return False
         said = False
         while (waited := time.monotonic() - began) < SILENCE_SECONDS:
             time.sleep(HEARTBEAT_SECONDS / 10)
             if (now := self._numbers())[-1:] != numbers[-1:]:
-                return bool(now) and not ((last := self._entry(now[-1])) and last.release)
+                return not ((last := self._latest(now)) and last.release)
             if waited > 1.5 * HEARTBEAT_SECONDS and not said:
                 message = "%s was not closed. Waiting %.0f s to be sure that no other job works there."
                 logging.getLogger("evaltune").warning(message, self._address, SILENCE_SECONDS - waited)
@@ -85,7 +91,8 @@ class ChangeLog:
         numbers = self._numbers()
         entries = self._store.each(self._entry, numbers)
         self._last = max(numbers, default=-1)
-        self._removable = [n for n, entry in zip(numbers, entries, strict=True) if not (entry and entry.claim)]
+        self._released = any(entry and entry.release for entry in entries[-1:])
+        self._removable = [n for n, entry in zip(numbers, entries, strict=True) if not (entry and entry.fence)]
         for (entry, following), number in zip(pairwise(entries), numbers, strict=False):
             # A kill can tear a process's last entry, on which nothing has relied.
             if settled and not entry and following and not following.claim:
@@ -99,13 +106,14 @@ class ChangeLog:
 
     def claim(self) -> None:
         """Raises unless the log is still as `read` found it."""
-        self._create(_Entry(claim=True, writer=self._writer))
+        claim = _Entry(claim=True, fence=not self._released, writer=self._writer)
+        self._create(claim)
         # The number may have been free only because it was merged away.
         if self._numbers()[-1] != self._last:
             raise TakenOverError(self._address)
         # Some S3 servers ignore the condition, and then it takes a second request.
-        again = _encode(_Entry(claim=True, writer=self._writer))
-        self._server_checks = not self._store.create(self._name(self._last), again)
+        self._server_checks = not self._store.create(self._name(self._last), _encode(claim))
+        self._removable += [] if claim.fence else [self._last]
 
     def append(self, changes: list[Change]) -> None:
         """After a `StorageError`, call it again with the same changes."""
@@ -122,7 +130,7 @@ class ChangeLog:
     def checkpoint(self, *, release: bool) -> None:
         self._create(_Entry(checkpoint=True, release=release, writer=self._writer))
         self._remove([*self._removable, *self._recent])
-        self._removable, self._recent = [self._last], {}
+        self._removable, self._recent, self._released = [self._last], {}, release
 
     def _create(self, entry: _Entry) -> None:
         number = self._last + 1
@@ -148,13 +156,16 @@ class ChangeLog:
     def _numbers(self) -> list[int]:
         return sorted(int(name) for name in self._store.names(f"{self._folder}/{LOG}") if name.isdecimal())
 
+    def _latest(self, numbers: list[int]) -> _Entry | None:
+        return self._entry(numbers[-1]) if numbers else _Entry(release=True)
+
     def _entry(self, number: int) -> _Entry | None:
         """None if it is gone or torn."""
         try:
             stored = json.loads(gzip.decompress(self._store.read(self._name(number)) or b""), object_hook=_blob)
-        except (ValueError, EOFError, OSError, zlib.error):
+            return _Entry(**stored)
+        except (ValueError, TypeError, EOFError, OSError, zlib.error):
             return None
-        return _Entry(**stored)
 
     def _name(self, number: int) -> str:
         return f"{self._folder}/{LOG}/{number:010}"

@@ -20,7 +20,8 @@ R = TypeVar("R")
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 # What pathlib makes of a URL.
 _BROKEN_URL = re.compile(r"(s3a?|gc?s|az|abfss?|file|https?|sftp|hdfs):/(?!/)")
-_USER_INFO = re.compile(r"(?<=://)([^/:@]*):[^/]*@")
+# A password, which may hold a slash, and a query, which may hold a token.
+_SECRETS = re.compile(r":/+[^/:@]*(:(?!//|\d+/).*)@|(\?.*=.*)")
 _REQUESTS_AT_ONCE = 16
 
 
@@ -31,25 +32,35 @@ class StorageError(EvaltuneError):
 def is_url(location: str | os.PathLike[str]) -> bool:
     text = os.fspath(location)
     if _BROKEN_URL.match(text):
+        text = _without_secrets(text, text)
         raise InputError(f"{text} is a URL that has lost a slash. Write {text.replace(':/', '://', 1)}, as a string.")
     return bool(_URL.match(text))
+
+
+def _without_secrets(text: str, url: str) -> str:
+    for found in _SECRETS.finditer(url):
+        text = text.replace(f"{found[1]}@", "@") if found[1] else text.replace(found[2], "")
+    return text
 
 
 class FileStore:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         from fsspec.implementations.local import LocalFileSystem
 
-        self.is_remote, text = is_url(location), os.fspath(location)
+        self.is_remote = is_url(location)
+        self._given = text = os.fspath(location)
         self._fs: Any
         if self.is_remote:
             # For messages and files, so without a password.
-            self.location = _USER_INFO.sub(r"\1@", text.rstrip("/"))
+            self.location = _without_secrets(text, text).rstrip("/")
             self._fs, self._root = self._open(text)
         else:
             self.location = os.path.expanduser(text)
             self._fs, self._root = LocalFileSystem(), os.path.abspath(self.location)
         # An object store has no folders, and shows an object only once it is whole.
         self._has_objects = bool(self._fs.async_impl)
+        # Where this machine has it, as with file://.
+        self.mounted = Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
 
     def address(self, name: str) -> str:
         return posixpath.join(self.location, name).removesuffix("/")
@@ -94,10 +105,15 @@ class FileStore:
             except (FileNotFoundError, NotImplementedError):
                 return 0.0
 
-    def download(self, name: str, to: Path) -> None:
-        to.parent.mkdir(parents=True, exist_ok=True)
+    def download(self, name: str, to: Path) -> bool:
+        """False if it is gone."""
         with self._explained("read"):
-            self._fs.get_file(self._path(name), str(to))
+            to.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                self._fs.get_file(self._path(name), str(to))
+            except FileNotFoundError:
+                return False
+        return True
 
     def write(self, name: str, content: bytes | Path) -> None:
         """A reader finds the old file or the new one."""
@@ -115,7 +131,7 @@ class FileStore:
 
     def create(self, name: str, content: bytes) -> bool:
         """Writes it only if it does not exist, in one step. False if it does."""
-        path = self._path(name)
+        path, is_own = self._path(name), False
         with self._explained("write to"):
             try:
                 if self._has_objects:
@@ -123,10 +139,11 @@ class FileStore:
                 else:
                     self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
                     with self._fs.open(path, "xb") as file:
+                        is_own = True
                         file.write(content)
             except Exception:
                 # Each server has its own error for a name that is taken.
-                if not self._fs.isfile(path):
+                if is_own or not self._fs.isfile(path):
                     raise
                 return False
         return True
@@ -146,13 +163,18 @@ class FileStore:
     def _open(self, url: str) -> tuple[Any, str]:
         import fsspec
 
+        if url.startswith("s3") and self.location != url.rstrip("/"):
+            raise InputError(
+                f"{self.location}: an S3 URL takes no key. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            )
         try:
             fs, root = fsspec.url_to_fs(url, skip_instance_cache=True)
         except ImportError as error:
             fix = install_advice("s3") if url.startswith("s3") else str(error)
             raise InputError(f"{self.location} needs a package that is not installed. {fix}") from None
         except Exception as error:
-            raise InputError(f"Cannot open {self.location}: {error}. Give a folder, or s3://bucket/prefix.") from None
+            cause = _without_secrets(str(error), url)
+            raise InputError(f"Cannot open {self.location}: {cause}. Give a folder, or s3://bucket/prefix.") from None
         if not root.strip("/") or has_magic(root):
             raise InputError(f"{self.location} must name one folder, without * ? or [, as in s3://bucket/prefix.")
         # Other machines write there too.
@@ -171,6 +193,6 @@ class FileStore:
             yield
         except Exception as error:
             # Each file system raises the errors of its own SDK.
-            cause = str(error).rstrip(".") or type(error).__name__
+            cause = _without_secrets(str(error), self._given).rstrip(".") or type(error).__name__
             fix = "that it exists, and your credentials and endpoint" if self.is_remote else "its permissions"
             raise StorageError(f"Cannot {action} {self.location}: {cause}. Check {fix}.") from None

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from evaltune.errors import EvaltuneError
 from evaltune.gateway.ledger import LEDGER, Write, restore
-from evaltune.report.run_folder import FINISHED, LOCK, SUMMARY
+from evaltune.report.run_folder import ACCOUNT, FINISHED, LOCK, STATUS, SUMMARY
 from evaltune.report.sweep_folder import SWEEP_SUMMARY
 from evaltune.storage.change_log import LOG, ChangeLog
 from evaltune.storage.file_store import FileStore
@@ -18,7 +18,8 @@ from evaltune.storage.stop_requests import STOP
 
 # Once one of these is there, its folder counts as complete.
 _FINAL = (SUMMARY, SWEEP_SUMMARY, FINISHED)
-_TRANSIENT = (LOCK, ".part", f"{LEDGER}-wal", f"{LEDGER}-shm", f"{LEDGER}-journal")
+_WAL = f"{LEDGER}-wal"
+_TRANSIENT = (LOCK, ".part", _WAL, f"{LEDGER}-shm", f"{LEDGER}-journal")
 
 # A file's size and time, by its name in the folder.
 Stamps = dict[str, tuple[int, int]]
@@ -32,16 +33,19 @@ class FolderCopy:
         self._synced: Stamps = {}
 
     def download(self, wanted: Callable[[str], bool], *, settled: bool = False, time: float | None = None) -> None:
-        """The files get `time` as theirs, because runs are put in order by that."""
+        """Runs are put in order by their files' times. An account keeps its own, and the rest get `time`."""
         ledgers: dict[str, list[Write]] = defaultdict(list)
         # Before the files: if they are newer than the log, they hold its changes.
         for ledger, write in self.log.read(settled=settled):
             ledgers[ledger].append(write)
-        names = [name for name in self.store.files(self.name) if _is_kept(name) and wanted(name)]
-        self.store.each(lambda name: self.store.download(f"{self.name}/{name}", self.path / name), names)
-        for name in names if time else ():
-            os.utime(self.path / name, (time or 0, time or 0))
+        names = [*filter(wanted, self.store.files(self.name))]
+        names = [name for name in names if _is_kept(name) or (settled and name.endswith(_WAL))]
+        self.store.each(lambda name: self._download(name, time), names)
         self._synced |= self._stamps(names)
+        for name in names:
+            if name.endswith(_WAL):
+                # The folder of a killed local run was copied here. Restoring merges SQLite's own log too.
+                ledgers.setdefault(name.removesuffix("-wal"), [])
         for ledger, writes in ledgers.items():
             if wanted(ledger) and (self.path / ledger).resolve().is_relative_to(self.path.resolve()):
                 restore(self.path / ledger, writes)
@@ -61,21 +65,30 @@ class FolderCopy:
         found = self.path.rglob("*") if folders is None else (path for each in folders for path in each.iterdir())
         names = (path.relative_to(self.path).as_posix() for path in found if path.is_file())
         # The final files first, so that all that was written before them is seen too.
-        stamps = self._stamps(sorted(filter(_is_kept, names), key=_is_final, reverse=True))
+        stamps = self._stamps(sorted(filter(_is_kept, names), key=is_final, reverse=True))
         return {name: stamp for name, stamp in stamps.items() if stamp != self._synced.get(name)}
 
     def upload(self, files: Stamps) -> None:
-        self.store.each(self._upload, [name for name in files if not _is_final(name)])
-        # A run's summary before that of its sweep.
-        for name in sorted(filter(_is_final, files), key=lambda name: -name.count("/")):
+        """Those that say that the work is done go last: summaries, then statuses, and a run's before its sweep's."""
+        statuses = {name: stamp for name, stamp in files.items() if name.endswith(STATUS)}
+        rest = {name: stamp for name, stamp in files.items() if name not in statuses}
+        self.store.each(self._upload, [name for name in rest if not is_final(name)])
+        for name in sorted(filter(is_final, rest), key=lambda name: -name.count("/")):
             self._upload(name)
-        self._synced |= files
+        self._synced |= rest
+        self.store.each(lambda name: self._upload_status(name, statuses[name]), statuses)
 
     def remove_deleted(self) -> None:
-        for name in [name for name in self._synced if not (self.path / name).exists()]:
+        for name in [name for name in self._synced if name.endswith(_WAL) or not (self.path / name).exists()]:
             if self.store.read(remote := f"{self.name}/{name}") is not None:
                 self.store.remove([remote])
             del self._synced[name]
+
+    def _download(self, name: str, time: float | None) -> None:
+        remote = f"{self.name}/{name}"
+        time = (name.endswith(ACCOUNT) and self.store.modified(remote)) or time
+        if self.store.download(remote, self.path / name) and time:
+            os.utime(self.path / name, (time, time))
 
     def _upload(self, name: str) -> None:
         if not name.endswith(LEDGER):
@@ -88,6 +101,14 @@ class FolderCopy:
             with closing(sqlite3.connect(self.path / name)) as source, closing(sqlite3.connect(snapshot)) as target:
                 source.backup(target)
             self.store.write(f"{self.name}/{name}", snapshot)
+
+    def _upload_status(self, name: str, stamp: tuple[int, int]) -> None:
+        with suppress(FileNotFoundError):
+            content = (self.path / name).read_bytes()
+            # The work may have finished just now.
+            if not any(map(is_final, self.changed([(self.path / name).parent]))):
+                self.store.write(f"{self.name}/{name}", content)
+                self._synced[name] = stamp
 
     def _stamps(self, names: Iterable[str]) -> Stamps:
         stamps = {}
@@ -102,5 +123,5 @@ def _is_kept(name: str) -> bool:
     return not name.endswith(_TRANSIENT) and name.partition("/")[0] not in (LOG, STOP)
 
 
-def _is_final(name: str) -> bool:
+def is_final(name: str) -> bool:
     return name.rpartition("/")[2] in _FINAL

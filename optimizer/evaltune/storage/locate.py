@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from evaltune.errors import InputError
 from evaltune.report.run_folder import RunFolder
-from evaltune.spec.stored import DEFAULT_OUTPUT
-from evaltune.storage.file_store import is_url
+from evaltune.spec.stored import DEFAULT_OUTPUT, MANIFEST
+from evaltune.storage.file_store import FileStore, is_url
 from evaltune.storage.output import Output, is_work_folder, open_output, work_folders
 from evaltune.storage.status import SWEEP, sweep_runs
 
@@ -46,16 +46,25 @@ def names_a_run(place: Place) -> bool:
 def locate(run: Place, output_dir: Place | None = None) -> Located:
     text = os.fspath(run)
     if is_url(text):
-        found = _split(*text.rstrip("/").rpartition("/")[::2])
-        if not found.output.store.names(found.name):
-            raise InputError(f"There is nothing at {found.address}. `evaltune runs -o URL` lists the runs.")
-        return found
+        return _by_url(text)
     if os.path.isdir(text):
         path = Path(text) if Path(text).name not in ("", "..") else Path(text).resolve()
         if path.parent.resolve().name.startswith(SWEEP) and not path.parent.name.startswith(SWEEP):
             path = path.resolve()
         return _split(path.parent.as_posix(), path.name)
     return _by_id(text.rstrip("/"), open_output(output_dir or DEFAULT_OUTPUT))
+
+
+def _by_url(url: str) -> Located:
+    # All that lies there may be downloaded, so it must not be a whole bucket.
+    store = FileStore(url)
+    parent, _, name = url.rstrip("/").rpartition("/")
+    inside = store.names()
+    if not parent.endswith(":/") and inside and (is_work_folder(name) or MANIFEST in inside):
+        return _split(parent, name)
+    if not parent.endswith(":/") and not inside and _ID.fullmatch(name):
+        return _by_id(name, open_output(parent))
+    raise InputError(f"{store.location} is not a run or a sweep. `evaltune runs -o URL` lists them.")
 
 
 def _split(parent: str, name: str) -> Located:

@@ -14,9 +14,9 @@ from evaltune.report.run_folder import EVENTS, JOURNAL, STATUS, TRIALS
 from evaltune.storage import change_log
 from evaltune.storage.change_log import Change, TakenOverError
 from evaltune.storage.file_store import StorageError
-from evaltune.storage.folder_copy import FolderCopy, Stamps
+from evaltune.storage.folder_copy import FolderCopy, Stamps, is_final
 
-# A resume rebuilds these, so they go with the heartbeat. Any other file goes before the next change of a ledger.
+# A resume rebuilds these, so they can wait for the heartbeat. Any other file goes before the next change of a ledger.
 _UNHURRIED = (EVENTS, TRIALS, JOURNAL, STATUS)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0
 # How long a command that is ending waits for a file system that is down.
@@ -92,15 +92,17 @@ class Shipper:
         for ledger in ledgers:
             self._copy.mark_changed(ledger)
         found = self._copy.changed(None if everything else {(self._copy.path / each).parent for each in ledgers})
+        if any(map(is_final, found)):
+            # Finished work is never resumed, so nothing would rebuild what is missing.
+            found = self._copy.changed()
         files = {name: stamp for name, stamp in found.items() if not name.endswith(LEDGER)}
-        first = {name: stamp for name, stamp in files.items() if not name.endswith(_UNHURRIED)}
-        if first:
+        if at_once := not all(name.endswith(_UNHURRIED) for name in files):
             # A process that was taken over learns it here, before it overwrites a file.
             self._append([])
-            self._upload(first)
+            self._upload(files)
         self._append(changes)
-        if everything:
-            self._upload({name: stamp for name, stamp in files.items() if name not in first})
+        if everything and not at_once:
+            self._upload(files)
 
     def _append(self, changes: list[Change]) -> None:
         self._patiently(partial(self._log.append, changes))

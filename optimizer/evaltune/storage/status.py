@@ -22,7 +22,11 @@ SWEEP = "sweep-"
 # A process that has not written its status for this long has been killed.
 _STALE_SECONDS = 30.0
 _NUMBER = int | float
-_STATUS: Shape = {"job": str, "name": str, "state": str, "updated": _NUMBER, "caps": dict}
+_STATUS: Shape = {
+    **dict.fromkeys(("job", "name", "state"), str),
+    **dict.fromkeys(("updated", "calls", "usd"), _NUMBER),
+    "caps": dict,
+}
 _SUMMARY: Shape = {"agent": str, "verdict": str, "calls": _NUMBER, "usd": _NUMBER, "caps": dict, "test": dict}
 
 State = Literal["running", "waiting", "finished", "stopped", "failed"]
@@ -132,7 +136,7 @@ def _from_results(store: FileStore, folder: str, status: RunStatus | None) -> Ru
 
 def sweep_runs(store: FileStore, sweep: str) -> dict[str, str]:
     """The labels by id, also of the runs that have had no turn yet."""
-    with suppress(InputError):
+    with suppress(InputError, KeyError, TypeError):
         for name in (SWEEP_MANIFEST, SWEEP_SUMMARY):
             if stored := _read(store, sweep, name, {"runs": list}):
                 return {row["run_id"]: row["label"] for row in stored["runs"] if row["run_id"]}

@@ -20,7 +20,9 @@ class StopRequests:
         """The senders, by the id of the run or sweep that is to stop."""
         with suppress(StorageError):
             return {
-                name.removeprefix(self._prefix): (self._store.read(f"{self._folder}/{name}") or b"").decode()
+                name.removeprefix(self._prefix): (self._store.read(f"{self._folder}/{name}") or b"").decode(
+                    errors="replace"
+                )
                 for name in self._store.names(self._folder)
                 if name.startswith(self._prefix)
             }

@@ -21,7 +21,7 @@ from evaltune.gateway.gateway import Gateway, GatewayCaller, Scope
 from evaltune.gateway.ledger import LEDGER
 from evaltune.metrics.scorecard import Scorecard
 from evaltune.models.catalog import Catalog
-from evaltune.report.run_folder import RunFolder, numbered
+from evaltune.report.run_folder import RunFolder, address, numbered
 from evaltune.report.wording import dollars, points
 from evaltune.rollouts.worker import Worker
 from evaltune.run.blocking import finish
@@ -232,7 +232,7 @@ def _rollback_command(file: AgentFile) -> list[str]:
 def _roll_back(command: Sequence[str], file: AgentFile, mark: Path) -> str:
     # A command such as `kubectl rollout undo` would bring the canary back if it ran twice.
     if mark.exists():
-        return f"The rollback command has run before. To run it again, delete {mark}."
+        return f"The rollback command has run before. To run it again, delete {address(mark)}."
     try:
         subprocess.run(
             command,

@@ -64,9 +64,14 @@ def runs(output_dir: Place = DEFAULT_OUTPUT) -> list[RunInfo]:
     return [_info(store, name, status) for group in groups for name, status in group]
 
 
-def run_info(found: Located) -> tuple[RunInfo, RunStatus]:
+def run_info(found: Located, before: RunStatus | None = None) -> tuple[RunInfo, RunStatus]:
+    """`before` is how it stood at the last look."""
     store = found.output.store
-    if status := dict(_described(store, found.top, only=found.name)).get(found.name):
+    status = dict(_described(store, found.top, only=found.name)).get(found.name)
+    if before and not status:
+        # Work that ends before its first call leaves no folder.
+        status = replace(before, state="stopped", stage=None, error="It ended before it had begun.")
+    if status:
         return _info(store, found.name, status), status
     raise InputError(f"{found.address} is not a run or a sweep. `evaltune runs` lists them.")
 
@@ -98,7 +103,8 @@ def _runs_of(store: FileStore, name: str, sweep: RunStatus, only: str | None) ->
     wanted = [folder for folder in labels if only in (None, folder)]
     for folder, found in zip(wanted, store.each(lambda folder: read_status(store, folder), wanted), strict=True):
         status = found or RunStatus(job="run", name="", state="waiting", updated=0)
-        change: dict[str, Any] = {"name": labels[folder] or status.name}
+        own_caps = {key: cap for key, cap in status.caps.items() if cap != sweep.caps.get(key)}
+        change: dict[str, Any] = {"name": labels[folder] or status.name, "caps": own_caps}
         if status.state == "waiting" and sweep.state != "running":
             change["state"] = "stopped"
         elif status.state == "stopped" and sweep.state == "running" and status.process != sweep.process:

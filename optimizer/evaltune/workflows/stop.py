@@ -4,8 +4,8 @@ import socket
 import time
 
 from evaltune.errors import EvaltuneError
-from evaltune.storage.locate import Located, Place, locate
-from evaltune.storage.status import this_user
+from evaltune.storage.locate import Place, locate
+from evaltune.storage.status import stored_status, this_user
 from evaltune.storage.stop_requests import StopRequests
 from evaltune.workflows.runs import RunInfo, run_info
 
@@ -18,17 +18,17 @@ def stop(run: Place, *, output_dir: Place | None = None, wait: bool = True) -> R
     A sweep's other runs go on. A run that waits for its turn in a sweep stops when that comes.
     """
     found = locate(run, output_dir)
-    info, _ = run_info(found)
-    if info.state not in ("running", "waiting"):
-        return info
-    _, holder = run_info(Located(found.output, found.top))
-    if not holder.process:
-        raise EvaltuneError(f"An older evaltune is working in {found.address}. Stop it with Ctrl-C or SIGTERM.")
-    store = found.output.store
+    info, status = run_info(found)
+    # As it last reported: a job that seems to have been killed may only be cut off, and come back.
+    holder = stored_status(store := found.output.store, found.top)
+    if not (holder and holder.process and holder.state == "running" and info.state != "finished"):
+        if info.state == "running" and not holder:
+            raise EvaltuneError(f"An older evaltune is working in {found.address}. Stop it with Ctrl-C or SIGTERM.")
+        return run_info(found, status)[0]
     StopRequests(store, found.top, holder.process).send(info.id, f"{this_user()} on {socket.gethostname()}")
     while wait and info.state == "running":
         time.sleep(_REMOTE_PAUSE if store.is_remote else _LOCAL_PAUSE)
-        info, status = run_info(found)
+        info, status = run_info(found, status)
         if status.process != holder.process:
             # It has stopped, and was started again at once.
             break

@@ -32,10 +32,10 @@ def watch(
     `on_event` gets the events from the very first, and `on_status` how it stands at each look.
     """
     found = locate(run, output_dir)
-    log = _EventLog(found)
+    log, status = _EventLog(found), None
     while True:
         # Before the events, so that the last of them are read.
-        info, _ = run_info(found)
+        info, status = run_info(found, status)
         for row in log.new_rows() if on_event else ():
             if on_event and (event := event_of(row)):
                 on_event(event)
