@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,7 @@ from evaltune.storage.file_store import FileStore
 from tests.support.command import cli, outcome_of, start, wait_until
 from tests.support.evals import project
 from tests.support.router import HEAT, KEY, TEXT, router
-from tests.support.s3 import BUCKET, SECRET, s3_server
+from tests.support.s3 import BUCKET, SECRET, s3_server, variables_for
 from tests.support.server import Fail
 
 SHORT = {"max_cycles": 1, "textual_phase": {"max_trials": 3}}
@@ -95,6 +96,10 @@ def test_a_job_on_a_new_node_resumes_from_s3_alone(server, tmp_path, monkeypatch
         # Each of these starts from the bucket again.
         assert [(run.state, run.verdict) for run in evaltune.runs(url)] == [("finished", "improved")]
         assert f"evaltune apply {running.folder}" in evaltune.build_report(running.folder).read_text()
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "reader")
+        with pytest.raises(InputError, match=f"Cannot write to {url}: .*Nothing was spent"):
+            evaltune.optimize(path, workers=0, output_dir=url)
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
         assert evaltune.apply(running.id[:5], output_dir=url).applied
         assert path.read_text() == calm.best.read_text()
         stored = evaltune.watch(running.folder).folder
@@ -254,6 +259,15 @@ def test_no_message_shows_a_urls_password(url):
     assert "ter2" not in str(raised.value)
 
 
+def test_a_write_to_a_server_that_hangs_is_given_up(monkeypatch):
+    monkeypatch.setattr("evaltune.storage.file_store._CREATE_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        for name, value in variables_for(deaf.getsockname()[1]).items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(EvaltuneError, match="it does not answer"):
+            FileStore(f"s3://{BUCKET}").create("entry", b"")
+
+
 def test_no_call_is_made_while_the_file_system_is_down(server, bucket, monkeypatch):
     from fsspec.implementations.local import LocalFileSystem
 
@@ -293,6 +307,9 @@ def test_a_killed_sweep_resumes_with_all_its_runs(server, bucket, quick_heartbea
     assert len(server.requests) <= result.summary["calls"] <= len(server.requests) + IN_FLIGHT
     assert [run.state for run in evaltune.runs(bucket)] == ["finished"] * 3
     assert f"evaltune apply {bucket}/{result.folder.name}/" in str(result)
+    stored = evaltune.sweep("sweep.yaml", workers=0, output_dir=bucket)
+    gc.collect()
+    assert str(stored).endswith(str(result))
     assert evaltune.apply(result.winners[0].name, output_dir=bucket).applied
 
 

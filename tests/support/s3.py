@@ -20,28 +20,33 @@ def _free_ports(count):
         return [each.getsockname()[1] for each in sockets]
 
 
-@contextmanager
-def s3_server(folder):
-    """Gives the variables with which a client reaches it. It has one bucket, `BUCKET`."""
-    if not (weed := shutil.which("weed")):
-        assert not os.environ.get("CI"), "CI must install SeaweedFS"
-        pytest.skip("needs SeaweedFS")
-    keys = {"accessKey": "test", "secretKey": SECRET}
-    identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
-    folder.mkdir(exist_ok=True)
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    ports = dict(zip([*_PORTS, *(f"{name}.grpc" for name in _PORTS)], _free_ports(8), strict=True))
-    flags = ports | {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3.config": folder / "s3.json"}
-    flags |= {"s3.port.iceberg": 0, "master.telemetry": "false", "volume.minFreeSpace": "10MiB", "volume.max": 32}
-    # One master needs no election.
-    flags |= {"master.peers": "none", "master.electionTimeout": "300ms", "master.volumeSizeLimitMB": 64}
-    variables = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
+def variables_for(port):
+    return {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
         "AWS_ACCESS_KEY_ID": "test",
         "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
     }
+
+
+@contextmanager
+def s3_server(folder):
+    """Gives the variables with which a client reaches it. It has one bucket, `BUCKET`. The key `reader` only reads."""
+    if not (weed := shutil.which("weed")):
+        assert not os.environ.get("CI"), "CI must install SeaweedFS"
+        pytest.skip("needs SeaweedFS")
+    keys = {"accessKey": "test", "secretKey": SECRET}
+    identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
+    reader = {"name": "reader", "credentials": [keys | {"accessKey": "reader"}], "actions": ["Read", "List"]}
+    folder.mkdir(exist_ok=True)
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, reader]}))
+    ports = dict(zip([*_PORTS, *(f"{name}.grpc" for name in _PORTS)], _free_ports(8), strict=True))
+    flags = ports | {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3.config": folder / "s3.json"}
+    flags |= {"s3.port.iceberg": 0, "master.telemetry": "false", "volume.minFreeSpace": "10MiB", "volume.max": 32}
+    # One master needs no election.
+    flags |= {"master.peers": "none", "master.electionTimeout": "300ms", "master.volumeSizeLimitMB": 64}
+    variables = variables_for(ports["s3.port"])
     command = [weed, "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
     with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process:
         try:

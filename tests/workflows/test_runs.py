@@ -110,6 +110,14 @@ def test_a_run_that_is_stopped_as_it_starts_leaves_nothing_and_is_reported_as_st
     assert isinstance(working.exception(), evaltune.StopRequestedError) and not evaltune.runs()
 
 
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_a_run_that_has_had_no_turn_is_found_at_the_folder_that_is_listed(tmp_path, scheme):
+    (sweep := tmp_path / f"sweep-{'a' * 12}").mkdir()
+    (sweep / "matrix.json").write_text(json.dumps({"runs": [{"run_id": "b" * 12, "label": "seed=1"}]}))
+    _, run = evaltune.runs(f"{scheme}{tmp_path}")
+    assert evaltune.stop(run.folder) == run
+
+
 def test_a_killed_run_is_not_listed_as_running(server):
     holding(server, lambda request: True)
     running = start("run", project(server.url, 60), "--workers", 0)

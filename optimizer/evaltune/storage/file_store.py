@@ -23,6 +23,8 @@ _BROKEN_URL = re.compile(r"(s3a?|gc?s|az|abfss?|file|https?|sftp|hdfs):/(?!/)")
 # A password, which may hold a slash, and a query, which may hold a token.
 _SECRETS = re.compile(r":/+[^/:@]*(:(?!//|\d+/).*)@|(\?.*=.*)")
 _REQUESTS_AT_ONCE = 16
+# By themselves, the SDKs wait for minutes on a server that hangs.
+_CREATE_SECONDS, _SLOWEST_BYTES_A_SECOND = 20.0, 50_000
 
 
 class StorageError(EvaltuneError):
@@ -135,12 +137,15 @@ class FileStore:
         with self._explained("write to"):
             try:
                 if self._has_objects:
-                    self._fs.pipe_file(path, content, mode="create")
+                    seconds = _CREATE_SECONDS + len(content) / _SLOWEST_BYTES_A_SECOND
+                    self._fs.pipe_file(path, content, mode="create", timeout=seconds)
                 else:
                     self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
                     with self._fs.open(path, "xb") as file:
                         is_own = True
                         file.write(content)
+            except TimeoutError:
+                raise TimeoutError("it does not answer") from None
             except Exception:
                 # Each server has its own error for a name that is taken.
                 if is_own or not self._fs.isfile(path):

@@ -52,7 +52,11 @@ def locate(run: Place, output_dir: Place | None = None) -> Located:
         if path.parent.resolve().name.startswith(SWEEP) and not path.parent.name.startswith(SWEEP):
             path = path.resolve()
         return _split(path.parent.as_posix(), path.name)
-    return _by_id(text.rstrip("/"), open_output(output_dir or DEFAULT_OUTPUT))
+    parent, _, name = text.rstrip("/").rpartition("/")
+    if _ID.fullmatch(name) and os.path.isdir(parent):
+        # A run that waits for its first turn in a sweep has no folder yet.
+        return _by_id(*_split(parent, name))
+    return _by_id(open_output(output_dir or DEFAULT_OUTPUT), text.rstrip("/"))
 
 
 def _by_url(url: str) -> Located:
@@ -63,7 +67,7 @@ def _by_url(url: str) -> Located:
     if not parent.endswith(":/") and inside and (is_work_folder(name) or MANIFEST in inside):
         return _split(parent, name)
     if not parent.endswith(":/") and not inside and _ID.fullmatch(name):
-        return _by_id(name, open_output(parent))
+        return _by_id(*_split(parent, name))
     raise InputError(f"{store.location} is not a run or a sweep. `evaltune runs -o URL` lists them.")
 
 
@@ -74,7 +78,7 @@ def _split(parent: str, name: str) -> Located:
     return Located(open_output(parent), name)
 
 
-def _by_id(start: str, output: Output) -> Located:
+def _by_id(output: Output, start: str) -> Located:
     store = output.store
     names = work_folders(store)
     if start not in names:

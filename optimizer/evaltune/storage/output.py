@@ -111,7 +111,8 @@ class RemoteOutput(Output):
         statuses = self._statuses
         newest = sorted(statuses, key=lambda name: status.updated if (status := statuses[name]) else 0, reverse=True)
         own = {name: status for name in newest if (status := statuses[name]) and _concerns(status, agents)}
-        whole = {*[*own][:MOST_EARLIER_LEDGERS], *(name for name in statuses if stem and name.startswith(stem))}
+        meant = {name for name in statuses if stem and name.startswith(stem)}
+        whole = {*[*own][:MOST_EARLIER_LEDGERS], *meant}
         # A cap is kept from the last run, however many evals came after it.
         whole |= {*{status.job: name for name, status in reversed(own.items()) if status.state != "running"}.values()}
         # All that was spent under one cap must be known.
@@ -121,6 +122,7 @@ class RemoteOutput(Output):
         _ = self.path
         self.store.each(lambda name: self._fetch_whole(name, statuses[name]), whole - self._copies.keys())
         self.store.each(self._fetch_records, [name for name in rest if name not in self._copies])
+        self._spare -= {self.path / name for name in meant}
 
     def fetch_folder(self, name: str) -> RunFolder:
         top, _, inner = name.partition("/")
