@@ -21,8 +21,8 @@ gc.set_threshold(50_000)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
-if fork_server.RAY_WORKERS not in (_path := os.environ.get("PYTHONPATH", "")):
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_path, fork_server.RAY_WORKERS]))
+if fork_server.STARTUP not in (_path := os.environ.get("PYTHONPATH", "")):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_path, fork_server.STARTUP]))
 
 
 def pytest_configure(config):
@@ -30,6 +30,9 @@ def pytest_configure(config):
         del os.environ[name]
     # A test that forgets its endpoint must not reach a provider.
     os.environ |= {"ANTHROPIC_BASE_URL": "http://127.0.0.1:9", "OPENAI_BASE_URL": "http://127.0.0.1:9/v1"}
+    # Where nothing is compiled yet and nothing may be, every process would compile the SDKs anew, for 10 s or more.
+    if not os.path.exists(pytest.__cached__):
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # The workers of xdist share their controller's server.
     if not hasattr(config, "workerinput"):
         stack = ExitStack()

@@ -117,14 +117,14 @@ def test_the_other_commands_keep_their_cap_too(server, command, edited):
     }[command]
     other = write(server, Path("other"))
     edit(other, lambda content: content["model"].update(temperature=0.1))
-    cap = {"max_calls": 250} if command == "sweep" else {"max_tokens": 6000}
+    cap = {"max_calls": 250} if command == "sweep" else {"max_tokens": 3600}
     assert interrupted(server, 60, lambda: work(**cap))
     if edited:
         edit(path, lambda content: content["model"].update(temperature=0.5))
     with suppress(RunStoppedError):
         work()
     assert 60 < len(server.answered) <= 250 or command != "sweep"
-    assert 3000 < sum(sum(request.usage) for request in server.answered) <= 6000 or command == "sweep"
+    assert 2400 < sum(sum(request.usage) for request in server.answered) <= 3600 or command == "sweep"
 
 
 EDITS = {

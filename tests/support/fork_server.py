@@ -21,7 +21,7 @@ from pathlib import Path
 
 ADDRESS = "EVALTUNE_TEST_FORK_SERVER"
 # With this folder on PYTHONPATH, Ray's workers are forks too.
-RAY_WORKERS = str(Path(__file__).with_name("ray_workers"))
+STARTUP = str(Path(__file__).with_name("startup"))
 _ROOT = str(Path(__file__).parents[2])
 # Not Ray, which reads its settings from the environment as it is imported.
 _PRELOADED = (
@@ -99,14 +99,16 @@ def running():
 def _serve(listener):
     """Returns only in a fork, once that has taken its client's place."""
     gc.disable()
+    warm = False
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
         link, _ = listener.accept()
         with link, link.makefile("rb") as request:
             streams = socket.recv_fds(link, 1, 3)[1]
             arguments, environment, folder = marshal.load(request)
-            if not gc.get_freeze_count():
+            if not warm:
                 _warm_up(_PRELOADED + _PRELOADED_FOR_TESTS * _is_code(arguments))
                 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+                warm = True
             if not os.fork():
                 listener.close()
                 _fork_and_watch(link, streams)
