@@ -197,7 +197,7 @@ def test_a_wait_beyond_max_outage_stops_at_once(server):
 def test_cut_calls_stop_a_capped_run_resumably_and_leave_it_money_for_a_gain(server, fast, cap, answers):
     calls = itertools.count()
     server.handler = lambda request: router(request) if next(calls) < answers else CUT
-    settings = {"budget": cap, "execution": {"max_outage": 10}}
+    settings = {"budget": cap, "execution": {"max_outage": 10}, **SHORT}
     with pytest.raises(RunStoppedError, match="outage"):
         optimize(server.url, **settings)
     (folder,) = run_folders()

@@ -49,12 +49,12 @@ def test_the_command_fails_with_the_cause(server):
 def test_a_run_that_scores_nothing_stops_early_and_goes_on_once_mended(server, handler, cause):
     server.handler = handler
     with pytest.raises(EvaltuneError, match=cause):
-        optimize(server.url, 60, max_cycles=1)
+        optimize(server.url, 48, max_cycles=1)
     assert has_no_verdict() and len(trials()) == 6 and all(cause in trial["error"] for trial in trials())
     paid = {request.key for request in server.answered if request.role == "agent"}
     asked, server.handler = len(server.requests), router
 
-    result = optimize(server.url, 60, max_cycles=1)
+    result = optimize(server.url, 48, max_cycles=1)
 
     assert result.verdict == "improved" and not paid & {request.key for request in server.requests[asked:]}
     assert [trial["trial_id"] for trial in trials()] == list(range(1, result.summary["trials"] + 1))

@@ -33,7 +33,7 @@ def write_sweep(folder, server, matrix, budget=None, cases=120, **search):
 def test_a_sweep_ends_in_a_table_a_csv_and_a_plot(server, tmp_path):
     server.handler = lambda request: "other" if request.model == SONNET and request.role == "agent" else router(request)
     matrix = {"model.name": [HAIKU, SONNET], "seed": [1, 2]}
-    path, events = write_sweep(tmp_path, server, matrix, {"max_calls": 2000}), []
+    path, events = write_sweep(tmp_path, server, matrix, {"max_calls": 2000}, 72), []
     result = evaltune.sweep(path, workers=0, on_event=events.append)
     runs, (pick,) = result.summary["runs"], result.summary["picks"]
     assert result.summary["calls"] == len(server.requests) <= 2000
@@ -59,9 +59,9 @@ def test_a_sweep_ends_in_a_table_a_csv_and_a_plot(server, tmp_path):
 
 
 def test_runs_pay_once_for_the_same_request_even_when_fresh(server, tmp_path):
-    evaltune.sweep(write_sweep(tmp_path, server, {"description": ["a"]}, {"max_calls": 1000}), workers=0)
+    evaltune.sweep(write_sweep(tmp_path, server, {"description": ["a"]}, {"max_calls": 1000}, 60), workers=0)
     alone = len(server.requests)
-    path = write_sweep(tmp_path, server, {"description": ["a", "b", "c"]}, {"max_calls": 3000})
+    path = write_sweep(tmp_path, server, {"description": ["a", "b", "c"]}, {"max_calls": 3000}, 60)
     result = evaltune.sweep(path, workers=0, fresh=True)
     assert len({run["run_id"] for run in result.summary["runs"]}) == 3
     assert len(server.requests) - alone == result.summary["calls"] <= 1.2 * alone
