@@ -119,8 +119,8 @@ class Gateway:
         try:
             if paid_for := [task for task, each in self._tasks.items() if each.sending and each.call.service.billed]:
                 self.events.notice(
-                    f"Waiting for {counted(len(paid_for), 'call')} in flight, so that their answers are kept. "
-                    f"To leave at once, press Ctrl-C. A resume then pays for them again.{self._sender.job_advice()}",
+                    f"Waiting for {counted(len(paid_for), 'call')} in flight, so that no answer is lost. "
+                    f"To leave at once, press Ctrl-C. A resume then pays again.{self._sender.job_advice()}",
                     warning=True,
                 )
                 await asyncio.wait(paid_for)
