@@ -169,6 +169,7 @@ class TrialCompleted(Event):
     gain: float | None
     gain_error: float | None
     standing: float | None
+    saving: float | None = None
     cases: int
     failed: int
     calls: int
@@ -217,6 +218,7 @@ class GateCompleted(_HeldOutResult):
     passed: bool
     quarantined: bool
     train_gain: float
+    saving: float | None = None
 
 
 @named("test")

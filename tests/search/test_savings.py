@@ -5,7 +5,7 @@ import yaml
 
 import evaltune
 from evaltune.models.api import ModelApi
-from tests.support.command import rows
+from tests.support.command import cli, rows
 from tests.support.router import agent, chance, text_of, topic_of, write_project
 from tests.support.savings import desk, write_desk
 from tests.support.server import Say
@@ -44,6 +44,15 @@ def test_a_trimmed_tool_result_ships_and_a_gutted_one_does_not(server, tmp_path)
     assert yaml.safe_load(result.best.read_text())["tools"][0]["function"] == "trimmed"
     assert result.summary["saving"] == pytest.approx(0.28, abs=0.01)
     assert outcomes(result)["gutted"]["outcome"] == "dropped"
+
+
+def test_the_progress_and_the_list_of_runs_show_the_saving(server, tmp_path):
+    server.handler = desk(loss=0.3)
+    write_desk(tmp_path, server.url, ["trimmed"], 300)
+    progress = cli("run", "--workers", "0", cwd=tmp_path).stderr
+    assert "saves 27%  trimmed" in progress
+    assert "Gate passed: saves 27%, +0.0 points" in progress
+    assert cli("runs", cwd=tmp_path).stdout.rstrip().endswith("improved, saves 27%")
 
 
 def test_the_cheapest_model_within_the_tolerance_ships(server, tmp_path):

@@ -14,7 +14,7 @@ from evaltune import events
 from evaltune.errors import counted
 from evaltune.events import DetailEvent, Event, Listener
 from evaltune.report.status import Status
-from evaltune.report.wording import OUTCOMES, clipped, points, printable, shown_value, step_of
+from evaltune.report.wording import OUTCOMES, clipped, points, printable, saved, shown_value, step_of
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -112,7 +112,8 @@ def describe(event: Event) -> str | None:
             line = _trial_line(event)
         case events.GateCompleted():
             # No interval: it is two-sided, so it can include 0 beside a pass.
-            result = f"{points(event.gain)} points on {counted(event.cases, 'case')}, "
+            result = f"{saved(event.saving)}, " if event.saving is not None else ""
+            result += f"{points(event.gain)} points on {counted(event.cases, 'case')}, "
             result += f"one-sided p = {event.p_value:.2g} against a level of {event.alpha:.3g}"
             line = f"Gate {'passed' if event.passed else 'not passed'}: {result}"
             line += "".join(f"; red guard: {guard['name']}" for guard in event.guards if guard["red"])
@@ -134,6 +135,7 @@ def _trial_line(trial: events.TrialCompleted) -> str:
     if trial.gain is None:
         result = error or clipped(change, _LONGEST_SUMMARY)
     else:
+        change = change if trial.saving is None else f"{saved(trial.saving)}  {change}"
         result = f"{points(trial.gain):>6} on {counted(trial.cases, 'case'):>9}  {change}"
         result = clipped(result, _LONGEST_SUMMARY) + f"  Error: {error}" * bool(error)
     return f"  {trial.trial_id:>3}  {OUTCOMES[trial.outcome]:<12} {result}"

@@ -74,6 +74,10 @@ def points(share: float) -> str:
     return f"{100 * share:+z.1f}"
 
 
+def saved(share: float) -> str:
+    return f"saves {share:z.0%}"
+
+
 def shown_value(value: Any, path: str = "") -> str:
     """A knob's value, a text or a list of demos, as people read it."""
     if value is None and step_of(path):

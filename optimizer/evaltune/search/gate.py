@@ -50,6 +50,7 @@ class Look:
             "passed": self.passed,
             "quarantined": self.quarantined,
             "train_gain": self.train_gain,
+            "saving": self.evidence.saving if self.evidence.spec.tolerance else None,
             **self.evidence.as_json(),
         }
 

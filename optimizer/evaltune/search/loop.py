@@ -227,6 +227,7 @@ def _trial_fields(trial: Trial) -> dict[str, Any]:
         "gain": trial.gain,
         "gain_error": trial.error,
         "standing": trial.standing,
+        "saving": trial.saving,
         "cases": len(trial.scores),
         "failed": sum(scored.failed > 0 for scored in trial.scores),
         "calls": trial.bill.calls,

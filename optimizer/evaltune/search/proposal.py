@@ -78,6 +78,8 @@ class Trial:
     error: float | None = None
     # As `Lead.standing`. Shrunk toward the prior, so that short and long trials can be compared.
     standing: float | None = None
+    # Under a goal of cost or latency: the share of the original's that it saves.
+    saving: float | None = None
     # Names of train cases whose input appears in its text.
     pasted: tuple[str, ...] = ()
     bill: Bill = FREE

@@ -83,6 +83,10 @@ class SavingsRace(Race):
         slack = gain + (spec.tolerance or 0)
         return Tradeoff(saving(pairs, spec), _saving_error(pairs, spec), slack, error, gate_error, needed)
 
+    def _assess(self, racer: Racer) -> None:
+        super()._assess(racer)
+        racer.trial.saving = saving(racer.pairs, self._context.spec)
+
     def _rank(self, racer: Racer) -> float:
         return racer.trial.standing or 0.0
 

@@ -52,8 +52,9 @@ class RunStatus:
     usd: float = 0.0
     stage: str | None = None
     verdict: str | None = None
-    # On the test cases, if a gain was proven.
+    # On the test cases, if the run improved the agent. Only a goal of cost or latency has a saving.
     gain: float | None = None
+    saving: float | None = None
     error: str | None = None
 
     def with_result(self, summary: Mapping[str, Any]) -> "RunStatus":
@@ -63,8 +64,10 @@ class RunStatus:
             improved = sum(row.get("verdict") == "improved" for row in summary["runs"])
             verdict = f"{improved} of {len(summary['runs'])} improved"
             return replace(ended, state="finished" if summary["complete"] else "stopped", verdict=verdict)
-        gain = summary["test"].get("gain") if summary["verdict"] == "improved" else None
-        return replace(ended, state="finished", verdict=summary["verdict"], gain=gain)
+        ended = replace(ended, state="finished", verdict=summary["verdict"])
+        if summary["verdict"] != "improved":
+            return ended
+        return replace(ended, gain=summary["test"].get("gain"), saving=summary.get("saving"))
 
 
 def this_user() -> str:

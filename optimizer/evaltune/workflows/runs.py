@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from evaltune.errors import InputError
-from evaltune.report.wording import clipped, dollars, points, printable
+from evaltune.report.wording import clipped, dollars, points, printable, saved
 from evaltune.spec.stored import DEFAULT_OUTPUT
 from evaltune.storage.file_store import FileStore
 from evaltune.storage.locate import Located, Place
@@ -29,8 +29,9 @@ class RunInfo:
     # The id of the sweep that it is a run of.
     sweep: str | None
     verdict: str | None
-    # On the test cases, if a gain was proven.
+    # On the test cases, if the run improved the agent. Only a goal of cost or latency has a saving.
     gain: float | None
+    saving: float | None
     calls: int
     usd: float
     caps: Mapping[str, float]
@@ -51,6 +52,8 @@ class RunInfo:
 
     @property
     def note(self) -> str:
+        if self.state == "finished" and self.saving is not None:
+            return f"{self.verdict}, {saved(self.saving)}"
         if self.state == "finished":
             return f"{self.verdict} {'' if self.gain is None else points(self.gain)}".strip()
         return self.stage or self.error or self.verdict or ""
@@ -115,7 +118,7 @@ def _runs_of(store: FileStore, name: str, sweep: RunStatus, only: str | None) ->
 
 def _info(store: FileStore, name: str, status: RunStatus) -> RunInfo:
     sweep, _, run_id = name.rpartition("/")
-    same = ("name", "state", "verdict", "gain", "calls", "usd", "caps", "stage", "error", "user", "host")
+    same = ("name", "state", "verdict", "gain", "saving", "calls", "usd", "caps", "stage", "error", "user", "host")
     return RunInfo(
         id=run_id,
         kind=status.job,
