@@ -224,6 +224,7 @@ def test_a_whole_new_text_is_taken_where_edits_were_asked_for(tmp_path, server):
         (edits(("hours", "days")), "400 times"),
         (edits(("Policy 7: tickets", "A"), ("tickets of class 7 ", "B")), "overlaps"),
         ({"edits": ["Rule for refund."], "summary": ""}, "lacks old_text"),
+        (edit("Rule for refund."), "would replace all"),
     ],
 )
 def test_edits_that_do_not_fit_are_asked_for_again_and_never_half_applied(tmp_path, server, reply, reason):

@@ -8,6 +8,7 @@ import pytest
 
 import evaltune
 from evaltune.models import local
+from evaltune.search.proposers.notes import Topic, with_notes
 from tests.support.command import rows
 from tests.support.router import TOPICS, agent, router, tickets, topic_of, write_project
 from tests.support.server import Say
@@ -71,6 +72,27 @@ def test_the_line_of_a_label_that_is_given_too_often_is_taken_out(run):
     _, trials = run(weak(lambda topic: line("Mostly billing." if topic == "billing" else f"Rule for {topic}.")), 3)
 
     assert trials[2]["outcome"] == "lead" and added(trials[2]) == added(trials[1])[1:]
+
+
+@pytest.mark.parametrize("text", ["Route it.\r\n- login: access.\r\nBe brief.", "Route it.\n- login: access. "])
+def test_a_note_never_replaces_the_users_own_line_on_its_label(text):
+    noted = with_notes(text, text, [(Topic("login"), "Passwords."), (Topic("login"), "Lockouts.")], 2000)
+
+    assert noted.startswith(text) and noted.splitlines()[len(text.splitlines()) :] == ["- login: Lockouts."]
+
+
+def test_nor_a_line_that_a_rewrite_has_brought(run):
+    better, respond = f"{DRAFT}\n- login: Rule for login, which is about access.", weak()
+
+    def first_well(request):
+        is_first = request.role == "applier" and "about access" not in request.input
+        return (
+            {"new_text": better, "summary": "Logins."} if is_first and "summary" in request.system else respond(request)
+        )
+
+    _, (_, _, notes) = run(first_well, 3, cases=36)
+
+    assert notes["patch"]["instructions.inline"].startswith(f"{better}\n- billing: ")
 
 
 def test_without_labels_it_writes_lines_about_a_few_failures(run):

@@ -13,7 +13,7 @@ from evaltune.metrics.scored import Scored
 from evaltune.search.proposers.feedback import LONGEST_LABEL, describe_failures
 from evaltune.search.proposers.language import changes_language
 from evaltune.search.proposers.placeholders import placeholders
-from evaltune.search.proposers.text_edits import with_lines
+from evaltune.search.proposers.text_edits import line_end, with_lines
 from evaltune.spec.cases import Case
 from evaltune.spec.clipping import clipped
 
@@ -62,7 +62,7 @@ class Topics:
         # Where most failures are of form or of tool use, the meaning of the labels is not the trouble.
         if 2 * confusions.total() <= len(failures):
             return [self._on_cases(failures) for _ in range(min(_NOTES_ON_CASES, len(failures)))]
-        added = "\n".join(line for line in text.split("\n") if line not in original)
+        added = "\n".join(line for line in text.split("\n") if line.strip() not in original)
         lines = {label: _line_on(label, added) for label in self._by_label}
         # To name a label at all draws a small model to it, so a line can do more harm than good.
         for label, count in Counter(given for _, given in confusions.elements()).most_common():
@@ -103,9 +103,9 @@ class Topics:
 
 def without_notes(text: str, original: str, labels: Sequence[str] | None = None) -> str:
     """The text less the lines that were added on `labels`, or on any label. A line of the user's always stays."""
-    own = set(original.splitlines())
+    own, end = {line.strip() for line in original.split("\n")}, line_end(text)
     openings = tuple(map(_opening, labels)) if labels is not None else "- "
-    return "\n".join(line for line in text.split("\n") if line in own or not line.startswith(openings))
+    return end.join(line for line in text.split(end) if line.strip() in own or not line.startswith(openings))
 
 
 def with_notes(text: str, original: str, notes: Sequence[tuple[Topic, str]], max_chars: int) -> str:
@@ -133,7 +133,7 @@ def with_notes(text: str, original: str, notes: Sequence[tuple[Topic, str]], max
 
 
 def _line_on(label: str, text: str) -> str | None:
-    return next((line for line in text.split("\n") if line.startswith(_opening(label))), None)
+    return next((line.rstrip() for line in text.split("\n") if line.startswith(_opening(label))), None)
 
 
 def _opening(label: str) -> str:

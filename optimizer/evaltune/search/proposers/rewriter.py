@@ -12,7 +12,7 @@ from evaltune.models.schemas import record
 from evaltune.search.proposers.language import changes_language
 from evaltune.search.proposers.notes import Topic, with_notes, without_notes
 from evaltune.search.proposers.placeholders import escaping_rule, placeholder_change, placeholders
-from evaltune.search.proposers.text_edits import GAP, Edited, apply_edits
+from evaltune.search.proposers.text_edits import GAP, Edited, apply_edits, rewritten
 from evaltune.spec.media import Media
 from evaltune.spec.step_templates import fixed_parts, variables
 
@@ -66,7 +66,8 @@ _WHOLE_TEXT = {
 }
 _ITEMISED = {
     "form": "Return at most four edits. Each quotes a passage that occurs once in the text, and replaces it. "
-    f"Quote a long passage by its start and end, with {GAP} between them. An empty old_text adds at the end.",
+    f"Quote a long passage by its start and end, with {GAP} between them: each must occur once. "
+    "Write new_text out in full. An empty old_text adds at the end.",
     "reply": '"edits": [{"old_text": "a passage of the text", "new_text": "what replaces it"}]',
 }
 
@@ -133,27 +134,31 @@ class Rewriter:
         self.suspect.pop()
         return Critique(reply["gradient"], done=False)
 
-    async def apply(self, text: str, gradient: str, cases: str, max_chars: int, *, is_step: bool) -> tuple[str, str]:
+    async def apply(
+        self, text: str, gradient: str, cases: str, max_chars: int, *, is_step: bool, goal: str
+    ) -> tuple[str, str]:
         """The new text and a summary of the edit."""
         longest = _SMALL_WHOLE_TEXT if self.is_small else _LONGEST_WHOLE_TEXT
         form, schema = (_ITEMISED, _EDITS) if len(text) > longest else (_WHOLE_TEXT, _REWRITE)
         system = _APPLIER.format(max_chars=max_chars, rules=_rules(text, max_chars, is_step=is_step), **form)
         request = "\n\n".join(filter(None, [f"<text>\n{text}\n</text>", cases, f"<feedback>\n{gradient}\n</feedback>"]))
+        # Where edits were asked for, a short "whole text" is most likely just the passage that changed.
+        fewest_chars = len(text) // 2 if schema is _EDITS and goal == "quality" else 0
         reply = await self._ask("Applier", system, request, schema, max_chars + 300, _is_rewrite)
-        new_text, problems = _edited(text, reply)
+        new_text, problems = _edited(text, reply, fewest_chars)
         if problems or changes_language(new_text, text):
             complaint = _MISQUOTED.format("; ".join(problems)) if problems else _WRONG_LANGUAGE
             reply = await self._ask(
                 "Applier", system, f"{request}\n\n{complaint}", schema, max_chars + 300, _is_rewrite
             )
-            new_text, problems = _edited(text, reply)
+            new_text, problems = _edited(text, reply, fewest_chars)
         # Half of a change, such as a rule that is removed and not put back elsewhere, is not what was meant.
         if problems:
             raise UnusableError(f"the Applier's edits do not fit the text: {problems[0]}")
         return new_text, _summary(reply)
 
     async def add_notes(self, text: str, original: str, topics: Sequence[Topic], max_chars: int) -> tuple[str, str]:
-        """As `apply`, for a weak proposer. `original` is the text that the user wrote."""
+        """As `apply`, for a weak proposer. `original` holds the lines that are not notes."""
         if dropped := [topic.label or "" for topic in topics if not topic.request]:
             return without_notes(text, original, dropped), f"No rule for {', '.join(dropped)}"
         notes, failure = [], UnusableError("the Applier wrote no line that could be added")
@@ -169,7 +174,7 @@ class Rewriter:
                 continue
             if isinstance(reply.get("new_text"), str):
                 self.refused_notes = True
-                return reply["new_text"], _summary(reply)
+                return rewritten(text, reply["new_text"]).text, _summary(reply)
             notes.append((topic, _edited("", reply).text))
         if (new_text := with_notes(text, original, notes, max_chars)) == text:
             raise failure
@@ -216,10 +221,14 @@ def _is_rewrite(reply: Json) -> bool:
     return isinstance(reply.get("new_text"), str) or isinstance(reply.get("edits"), list)
 
 
-def _edited(text: str, reply: Json) -> Edited:
-    return (
-        Edited(reply["new_text"], []) if isinstance(reply.get("new_text"), str) else apply_edits(text, reply["edits"])
-    )
+def _edited(text: str, reply: Json, fewest_chars: int = 0) -> Edited:
+    """`fewest_chars` is the least that can pass for the whole text."""
+    edits, whole = reply.get("edits"), reply.get("new_text")
+    if isinstance(edits, list) and (edits or not isinstance(whole, str)):
+        return apply_edits(text, edits)
+    if len(whole := reply["new_text"]) < fewest_chars:
+        return Edited(text, [f"new_text would replace all {len(text)} characters of the text with {len(whole)}"])
+    return rewritten(text, whole)
 
 
 def _summary(reply: Json) -> str:

@@ -82,6 +82,8 @@ class TextualProposer(PhaseProposer):
         self._feedback_chars = _SMALL_FEEDBACK_CHARS if is_small else _FEEDBACK_CHARS
         self._weakness = Weakness(is_small=is_small)
         self._max_chars = {axis.path: axis.limit(context.original[axis.path]) for axis in context.spec.axes.textual}
+        # By path: the user's text, and the lines that rewrites have brought. Notes never replace these.
+        self._wording: dict[str, str] = {path: context.original[path] for path in self._max_chars}
         self._by_settings: dict[str, _Chains] = defaultdict(self._new_chains)
         self._phase_trials = 0
         # Of the agent that the last wave was for.
@@ -124,6 +126,10 @@ class TextualProposer(PhaseProposer):
         if is_unscored(trial.scores):
             self._broken[digest(dict(proposal.changes))] = trial.problem
         self._weakness.record(trial, lead.values, kept=kept)
+        if kept and proposal.gradient is not None:
+            earlier = set(lead.values[path].splitlines())
+            lines = (line for line in proposal.changes[path].splitlines() if line not in earlier)
+            self._wording[path] = "\n".join([self._wording[path], *lines])
         name = f"{path}: " * (len(self._max_chars) > 1)
         chains.attempts.append(describe_attempt(trial, name, lead.values[path], lead.scores, self._context.loss))
         if trial.gain is None:
@@ -165,7 +171,7 @@ class TextualProposer(PhaseProposer):
             if (question := digest(path, text, shown)) not in self._asked:
                 self._asked.add(question)
                 others = [other for other in suspects if other != path]
-                topics = self._topics.choose(text, self._context.original[path], failures) if in_notes else []
+                topics = self._topics.choose(text, self._wording[path], failures) if in_notes else []
                 yield _Question(len(self._asked), path, text, others, shown, failures, topics)
 
     async def _rewrite_all(self, questions: Sequence[_Question], goal: str) -> list[tuple[str, Proposal]]:
@@ -183,7 +189,7 @@ class TextualProposer(PhaseProposer):
         rewriter, gradient, summary = Rewriter(self._complete, question.number, self._weakness.is_small), None, None
         try:
             if question.topics:
-                original = self._context.original[path]
+                original = self._wording[path]
                 new_text, summary = await rewriter.add_notes(text, original, question.topics, self._max_chars[path])
                 self._weakness.can_write_notes &= not rewriter.refused_notes
             else:
@@ -196,7 +202,7 @@ class TextualProposer(PhaseProposer):
                 failures, chars = question.failures[:_APPLIER_CASES], self._feedback_chars // 4
                 cases = feedback.describe_failures(failures, chars, {path: text})
                 new_text, summary = await rewriter.apply(
-                    text, gradient, cases, self._max_chars[path], is_step=bool(step_of(path))
+                    text, gradient, cases, self._max_chars[path], is_step=bool(step_of(path)), goal=goal
                 )
             if is_step := bool(step_of(path)):
                 # Programs often strip their prompt, and would then not send the text that was proved.
