@@ -65,7 +65,8 @@ def without(context: Context, lead: Candidate, part: Part) -> Candidate:
 
 def _edits(move: Move) -> Iterator[Part]:
     for path, text in move.changes.items():
-        others = without_each_edit(move.before[path], text)
+        if not (others := without_each_edit(move.before[path], text)):
+            continue
         # Any one of several edits may have made the whole gain, or none of it.
         mean = move.gain.mean / len(others)
         gain = GainDistribution(mean, math.hypot(move.gain.spread, mean * math.sqrt(len(others) - 1)))
