@@ -23,8 +23,7 @@ ROWS = {
     "12,000 calls, width 1": (5000, 256, {"budget": {"max_calls": 12_000}, "textual_phase": {"width": 1}}),
     "raw rule": (300, 32, {"acceptance": {"rule": "raw"}}),
     "1,750 calls": (300, 32, {"budget": {"max_calls": 1750}}),
-    "1,750 calls, width 2": (300, 32, {"budget": {"max_calls": 1750}, "textual_phase": {"width": 2}}),
-    "1,750 calls, width 4": (300, 32, {"budget": {"max_calls": 1750}, "textual_phase": {"width": 4}}),
+    "1,750 calls, width 1": (300, 32, {"budget": {"max_calls": 1750}, "textual_phase": {"width": 1}}),
 }
 
 

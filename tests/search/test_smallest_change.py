@@ -4,9 +4,6 @@ import pytest
 
 import evaltune
 from benchmarks import smallest_change
-from benchmarks.simulated import search
-from benchmarks.simulated.world import KNOB, REPORTED, World
-from evaltune.events import Notice
 from tests.support.command import rows
 from tests.support.router import FIRST_DRAFT, HEAT, TEXT, TOPICS, agent, chance, router, text_of, write_project
 
@@ -57,12 +54,12 @@ def test_a_knob_with_no_effect_seldom_ships_on_a_noisy_agent():
     assert sum(idle) <= 3 and sum(gains) / 12 > 0.18
 
 
-def test_knobs_that_gain_too_little_to_show_on_a_small_budget_are_seldom_taken_back():
-    events = []
-    for seed in range(12):
-        search.optimize(World(REPORTED["typical"], 300, seed), listeners=[events.append], budget={"max_calls": 1000})
+def test_a_knob_with_no_effect_mostly_goes_beside_a_better_text_too():
+    idle, _ = zip(
+        *(smallest_change.ships(*smallest_change.ROWS["a text alone"], 1500, seed) for seed in range(12)), strict=True
+    )
 
-    assert sum(isinstance(event, Notice) and KNOB.format("") in event.message for event in events) <= 2
+    assert sum(idle) <= 5
 
 
 def padding(request):

@@ -34,13 +34,28 @@ def test_the_rewrites_of_one_step_are_combined_whatever_the_order_of_the_replies
     assert outcome_of(result.folder) == outcome_of(reversed_order.folder)
 
 
+def test_the_critic_is_not_told_of_a_waves_duplicates(server, tmp_path):
+    def one_idea(request):
+        return (
+            {"new_text": "Route the ticket well.", "summary": "one"} if request.role == "applier" else router(request)
+        )
+
+    server.handler = one_idea
+    file = agent(server.url, max_cycles=1, textual_phase={"width": 2, "max_trials": 4})
+    result = evaltune.optimize(write_project(tmp_path, file, 60), workers=0)
+
+    assert "the same text" in rows(result.folder / "trials.jsonl")[1]["error"]
+    assert server.of_role("critic")[-1].input.partition("Earlier attempts")[2].count("\n- one: ") == 1
+
+
 @pytest.mark.parametrize(
     ("cases", "in_flight", "settings", "widths"),
     [
         (1000, 256, {}, {"numeric": 8, "textual": 8}),
         (1000, 16, {}, {"numeric": 8, "textual": 1}),
         (100, 256, {}, {"numeric": 8, "textual": 1}),
-        (1000, 256, {"budget": {"max_calls": 1000}}, {"numeric": 4, "textual": 1}),
+        (1000, 256, {"budget": {"max_calls": 800}}, {"numeric": 4, "textual": 1}),
+        (300, 32, {"budget": {"max_calls": 1750}}, {"numeric": 4, "textual": 4}),
         (1000, 256, {"textual_phase": {"max_trials": 5}}, {"numeric": 8, "textual": 1}),
     ],
 )

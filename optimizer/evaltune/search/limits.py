@@ -16,9 +16,11 @@ _RAW = {"numeric": (10, 5), "textual": (5, 3), "demos": (5, 3)}
 _UNLIMITED = 10_000
 _WAVE, _WIDEST = 4, 8
 # For each trial of a wider wave: the answers that the search must be able to pay for.
-_ANSWERS_PER_WIDE_TRIAL, _ANSWERS_PER_LISTED = 1000, 8
-# For each rewrite of a step: the cases that train must hold, and the calls that must be allowed in flight.
-_CASES_PER_REWRITE, _CALLS_PER_REWRITE = 30, 16
+_ANSWERS_PER_WIDE_TRIAL, _ANSWERS_PER_REWRITE, _ANSWERS_PER_LISTED = 1000, 280, 8
+# For each rewrite of a step: the cases that train must hold.
+_CASES_PER_REWRITE = 30
+# The calls in flight that a lone rewrite can use, and that each further one adds on average.
+_CALLS_OF_ONE_REWRITE, _CALLS_PER_REWRITE = 16, 5
 # Of a textual phase, at least.
 _STEPS = 4
 _TEXT_TRIALS = 12
@@ -113,7 +115,8 @@ def _rewrites_at_once(spec: SearchSpec, pace: Pace) -> int:
     written = spec.textual_phase
     if not pace.capped or spec.goal != "quality" or written.chain == "momentum":
         return 1
-    widths = [_WIDEST, pace.answers / _ANSWERS_PER_WIDE_TRIAL, pace.in_flight / _CALLS_PER_REWRITE]
+    filling = 1 + (pace.in_flight - _CALLS_OF_ONE_REWRITE) / _CALLS_PER_REWRITE
+    widths = [_WIDEST, pace.answers / _ANSWERS_PER_REWRITE, filling]
     # Rewrites differ by the failures that they are shown, and a small suite has few.
     widths.append(pace.train_cases / _CASES_PER_REWRITE)
     # Written limits must still leave a chain of steps.

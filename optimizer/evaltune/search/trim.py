@@ -1,7 +1,6 @@
 """Before the gate, takes back each part of the lead that does not pay on train, so that the smallest change ships.
 
 The race is lenient, and a numeric trial moves all its axes at once, so a lead gathers parts that do nothing.
-But a small sample cannot tell those from parts that gain a little, so a part stays until the evidence is against it.
 """
 
 import math
@@ -9,7 +8,6 @@ from collections import Counter
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial, reduce
 
 from evaltune.errors import InputError, counted
 from evaltune.gateway.budget import CapReachedError
@@ -37,8 +35,8 @@ _VISIBLE = 0.65
 _CLEAR, _LIKELY, _SIGNIFICANT = 2.5, 2.0, 1.5
 # What an edit must be expected to gain.
 _LEAST_GAIN = 0.005
-# Beside a text, an axis that shows no gain goes once a small gain is ruled out, or another axis gains much more.
-_SMALL_GAIN, _MUCH_MORE = 0.02, 0.05
+# Beside a text, an axis with an unproven gain goes if another axis gains this much more.
+_MUCH_MORE = 0.05
 _MOST_WON_CASES = 8
 
 
@@ -148,8 +146,11 @@ class _Trim:
         return None if is_worse else trimmed
 
     def _without(self, parts: Sequence[Part]) -> Trimmed | None:
-        candidate = reduce(partial(without, self._context), parts, self._lead)
-        return Trimmed(parts, candidate) if candidate.patch and candidate != self._lead else None
+        candidate, gone = self._lead, []
+        for part in parts:
+            if (smaller := without(self._context, candidate, part)) != candidate:
+                candidate, gone = smaller, [*gone, part]
+        return Trimmed(gone, candidate) if gone and candidate.patch else None
 
     def _pays(self, trimmed: Trimmed, strongest: float) -> bool:
         if trimmed.clearly_loses or not trimmed.error:
@@ -165,7 +166,7 @@ class _Trim:
             # If another axis explains the gain, this one must show its own. If none does, any gain will do.
             return loss > strongest / 2
         is_outdone = strongest > max(_SIGNIFICANT * error, 2 * loss, loss + _MUCH_MORE)
-        return not is_outdone and loss + _LIKELY * error > _SMALL_GAIN
+        return loss > 0 and not is_outdone
 
     async def _loses_what_it_won(self, trimmed: Trimmed) -> bool:
         """If no case goes its way, the agent may have little noise, and the sample may just lack the cases it mends."""

@@ -32,6 +32,7 @@ _FEEDBACK_CHARS, _SMALL_FEEDBACK_CHARS = 24_000, 4000
 _APPLIER_CASES = 5
 # Of a text that no failing case was seen to use, beside 1 for one that all of them use.
 _LEAST_WEIGHT = 0.05
+_DUPLICATE = "another trial of its wave has the same text"
 
 
 @dataclass
@@ -131,7 +132,8 @@ class TextualProposer(PhaseProposer):
             lines = (line for line in proposal.changes[path].splitlines() if line not in earlier)
             self._wording[path] = "\n".join([self._wording[path], *lines])
         name = f"{path}: " * (len(self._max_chars) > 1)
-        chains.attempts.append(describe_attempt(trial, name, lead.values[path], lead.scores, self._context.loss))
+        if proposal.skipped != _DUPLICATE:
+            chains.attempts.append(describe_attempt(trial, name, lead.values[path], lead.scores, self._context.loss))
         if trial.gain is None:
             return
         chains.last_lost.pop(path, None)
@@ -221,7 +223,7 @@ class TextualProposer(PhaseProposer):
             if problem := self._broken.get(digest(dict(proposal.changes))):
                 skipped = f"this text has failed before: {problem}"
             if not skipped and agent in in_wave:
-                skipped = "another trial of its wave has the same text"
+                skipped = _DUPLICATE
             in_wave.add(agent)
             self._tries[agent] += not skipped
             if not skipped and self._tries[agent] > 2:
