@@ -12,9 +12,14 @@ T = TypeVar("T")
 async def together(work: Sequence[Awaitable[T]]) -> list[T]:
     """Like `gather`, but an error ends the rest first. Unlike a task group, it raises that error itself."""
     tasks = [asyncio.ensure_future(item) for item in work]
+    gathered = asyncio.gather(*tasks)
     try:
-        return await asyncio.gather(*tasks)
+        # Awaited directly, it would pass a cancellation on. The second one, below, would then be taken for a second
+        # Ctrl-C, and drop the answers in flight.
+        await asyncio.wait([gathered])
+        return gathered.result()
     except BaseException:
+        gathered.add_done_callback(lambda done: done.exception())
         await _cancel(tasks)
         raise
 

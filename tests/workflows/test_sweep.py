@@ -1,5 +1,6 @@
 """Sweeps: one cap, one fleet, and a fair pick."""
 
+import asyncio
 import csv
 import itertools
 import json
@@ -89,6 +90,25 @@ def test_a_dollar_cap_holds_over_kills(server, tmp_path):
     assert len(server.requests) <= summary["calls"]
     assert {run["state"] for run in summary["runs"]} == {"finished"}
     assert "Resuming sweep" in done.stderr
+
+
+def test_an_interrupt_keeps_the_answers_in_flight_of_every_run(server, tmp_path):
+    tasks, models = [], set()
+
+    def respond(request):
+        is_first = request.model not in models
+        models.add(request.model)
+        if is_first and len(models) == 2:
+            # What Ctrl-C and `stop` do.
+            tasks[0].get_loop().call_soon_threadsafe(tasks[0].cancel)
+        # One run ends while the other still waits.
+        return Say(router(request), delay=is_first * (0.2 * len(models) - 0.1))
+
+    server.handler = respond
+    path = write_sweep(tmp_path, server, {"model.name": [HAIKU, SONNET]}, cases=12, axes={})
+    with pytest.raises(asyncio.CancelledError):
+        evaltune.sweep(path, workers=0, on_event=lambda _: tasks.append(asyncio.current_task()))
+    assert evaltune.sweep(path, workers=0).summary["calls"] == len(server.answered) == len(server.requests)
 
 
 def test_an_agent_files_own_cap_holds(server, tmp_path):
