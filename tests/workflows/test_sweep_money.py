@@ -8,7 +8,10 @@ import pytest
 import evaltune
 from benchmarks import sweep as benchmark
 from evaltune.errors import RunStoppedError
+from evaltune.gateway.budget import NOTHING
 from evaltune.gateway.ledger import LEDGER, Ledger
+from evaltune.spec.schema.search import SearchSpec
+from evaltune.workflows.sweep.allocator import BudgetAllocator
 from tests.support.router import FIRST_DRAFT, HEAT, TEXT, router
 from tests.workflows.test_sweep import HAIKU, SONNET, write_sweep
 
@@ -91,6 +94,22 @@ def test_a_run_that_is_stopped_keeps_a_whole_share_while_the_others_go_on(server
     summary = evaltune.sweep(path, workers=0).summary
     assert summary["complete"] and summary["runs"][1]["calls"] > 150
     assert len(server.requests) <= 400
+
+
+def test_a_raised_cap_reaches_a_run_that_could_not_pay_for_a_trial(server, tmp_path):
+    server.handler, search = router, {"max_cycles": 1, "textual_phase": {"max_trials": 1}}
+    path = write_sweep(tmp_path, server, {"description": ["a"]}, {"max_usd": 0.005}, 24, **search)
+    with pytest.raises(RunStoppedError, match="Raise it with --max-usd"):
+        evaltune.sweep(path, workers=0)
+    assert summaries(evaltune.sweep(path, workers=0, max_usd=0.1))[0]["trials"] == 1
+
+
+def test_a_cap_that_is_added_later_is_divided_like_one_from_the_start():
+    searches = dict.fromkeys("ab", SearchSpec())
+    resumed, straight = (BudgetAllocator({"max_calls": 900}, searches, 4, NOTHING) for _ in range(2))
+    resumed.accounts = BudgetAllocator({}, searches, 4, NOTHING).accounts
+    resumed.follow_caps({})
+    assert resumed.accounts == straight.accounts
 
 
 def test_a_gate_that_is_dearer_than_planned_leaves_the_test_its_money(server, tmp_path):

@@ -71,15 +71,30 @@ class BudgetAllocator:
         """`searches` are by run id. `carried` is what earlier sweeps have spent under the same cap."""
         self.carried = carried
         self.caps, self.parallel_runs = caps, min(parallel_runs, len(searches))
-        self._whole = Spend(*(caps.get(f"max_{unit}", 0) for unit in Spend._fields))
+        self._whole = _amount(caps)
         minutes = self._whole.minutes
         self._deadline = min(RUNS_SHARE * minutes, minutes - min(_FINAL_MINUTES, _MOST_FINAL_SHARE * minutes))
         # Money can move from run to run. Time is divided anew in each round, because the runs spend it side by side.
         self._money = _money(self._whole).times(RUNS_SHARE / len(searches))
         self.share = self._money._replace(minutes=self._each(self._deadline, len(searches)))
+        self._first_grants = {name: _first_grant(spec) for name, spec in searches.items()}
         self.accounts = {
-            name: RunAccount(self.share.plus(self._money, _first_grant(spec) - 1)) for name, spec in searches.items()
+            name: RunAccount(self.share.plus(self._money, first - 1)) for name, first in self._first_grants.items()
         }
+
+    def follow_caps(self, earlier: Mapping[str, float]) -> None:
+        """The accounts were kept under the `earlier` caps. Each unfinished run keeps its part of the new ones."""
+        if earlier == self.caps:
+            return
+        even_share = _money(_amount(earlier)).times(RUNS_SHARE / len(self.accounts))
+        is_raised = any(self.caps.get(key, math.inf) > cap for key, cap in earlier.items())
+        for name in self.named("due", "paused"):
+            account = self.accounts[name]
+            shares = max(self._first_grants[name], account.grant.holds(even_share) if any(even_share) else 0.0)
+            account.grant = self._capped(self.share.plus(self._money, shares - 1).plus(Spend(minutes=account.used.minutes)))
+            # A replay is free, and shows what its gate and test need now.
+            account.state, account.top_up, account.last_grant = "due", NOTHING, False
+            account.is_closing = account.is_closing and not is_raised
 
     def as_caps(self, amount: Spend) -> dict[str, float]:
         return {f"max_{unit}": value for unit, value in amount._asdict().items() if f"max_{unit}" in self.caps}
@@ -238,6 +253,10 @@ def _first_grant(spec: SearchSpec) -> float:
     """These other searches show nothing early, or need their whole gate for anything to ship."""
     is_gradual = spec.goal == "quality" and spec.acceptance.rule == "proven"
     return _FIRST_GRANT if is_gradual and not (spec.candidates or spec.looks_after_phases) else 1.0
+
+
+def _amount(caps: Mapping[str, float]) -> Spend:
+    return Spend(*(caps.get(f"max_{unit}", 0) for unit in Spend._fields))
 
 
 def _money(amount: Spend) -> Spend:

@@ -44,7 +44,7 @@ from evaltune.workflows.sweep.preflight import allot, require_budget, runs_at_a_
 from evaltune.workflows.sweep.priority import TrainRecord
 from evaltune.workflows.sweep.sharing import KeyLocks, SharingGateway, SharingLedger
 
-_ACCOUNTS = "accounts"
+_ACCOUNTS, _CAPS = "accounts", "caps"
 
 
 class Sweep:
@@ -160,6 +160,8 @@ class Sweep:
             if account.state in again:
                 account.state, account.error = "due", None
             self._read_ledger(name)
+        if (caps := self._ledger.recall(_CAPS)) is not None:
+            self._allocator.follow_caps(caps)
 
     def _read_ledger(self, name: str) -> None:
         if (path := self.folder.path / name / LEDGER).exists():
@@ -170,6 +172,7 @@ class Sweep:
     def _save_accounts(self) -> None:
         accounts = self._allocator.accounts
         self._ledger.remember(_ACCOUNTS, {name: account.as_json() for name, account in accounts.items()})
+        self._ledger.remember(_CAPS, self._caps)
         self._ledger.commit()
 
     async def _continue_run(self, name: str) -> None:
