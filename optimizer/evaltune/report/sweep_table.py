@@ -1,5 +1,6 @@
 """A sweep's results as a table, a CSV file and sentences."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,11 @@ def run_labels(cells: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
     paths = [path for path in cells[0][1] if len({repr(values[path]) for _, values in cells}) > 1]
     keys = [path.removesuffix(".name").rpartition(".")[2] for path in paths]
     names = keys if len(set(keys)) == len(keys) else paths
+    shown = {path: _distinct_texts([values[path] for _, values in cells]) for path in paths}
     return [
         " ".join(
             [printable(agent)] * (several or not paths)
-            + [f"{name}={_short(values[path])}" for name, path in zip(names, paths, strict=True)]
+            + [f"{name}={shown[path][repr(values[path])]}" for name, path in zip(names, paths, strict=True)]
         )
         for agent, values in cells
     ]
@@ -155,6 +157,13 @@ def _csv_row(row: Row, winner: bool) -> dict[str, Any]:
         **{f"test_{key}": test.get(key) for key in ("cases", "gain", "low", "high")},
         "error": row["error"],
     }
+
+
+def _distinct_texts(values: Sequence[Any]) -> dict[str, str]:
+    """By each value's repr. Values that look alike once they are shortened get their place in the matrix."""
+    texts = {repr(value): _short(value) for value in values}
+    counts = Counter(texts.values())
+    return {key: text + f" (value {n})" * (counts[text] > 1) for n, (key, text) in enumerate(texts.items(), 1)}
 
 
 def _short(value: Any) -> str:

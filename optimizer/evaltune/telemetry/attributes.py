@@ -64,15 +64,23 @@ def public_value(path: str, value: Any, choices: Sequence[Any], redact: Redactor
 
 
 def public_cell(values: Mapping[str, Any], matrix: Mapping[str, Sequence[Any]], file: AgentFile) -> dict[str, Any]:
-    """One run's matrix values. A block goes by its name, if it has one."""
+    """One run's matrix values. A block goes by its name, if it has one of its own."""
     redact = Redactor(file.environment, file.secrets)
 
-    def plain(value: Any) -> Any:
-        named = value.get("name", value) if isinstance(value, dict) else value
-        # As text it is no single word, so it becomes a choice.
-        return repr(named) if isinstance(named, list | dict) else named
+    def name_of(value: Any) -> Any:
+        return value.get("name", value) if isinstance(value, dict) else value
 
-    return {path: public_value(path, plain(v), [*map(plain, matrix[path])], redact) for path, v in values.items()}
+    def public(path: str) -> Any:
+        uses = Counter(repr(name_of(value)) for value in matrix[path])
+
+        def plain(value: Any) -> Any:
+            named = name_of(value) if uses[repr(name_of(value))] == 1 else value
+            # As text it is no single word, so it becomes a choice.
+            return repr(named) if isinstance(named, list | dict) else named
+
+        return public_value(path, plain(values[path]), [*map(plain, matrix[path])], redact)
+
+    return {path: public(path) for path in values}
 
 
 class ChangeDescriber:

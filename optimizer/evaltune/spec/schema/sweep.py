@@ -3,6 +3,7 @@
 import math
 from typing import Any, Self
 
+import orjson
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from evaltune.spec.schema.base import Block
@@ -38,6 +39,10 @@ class SweepSpec(Block):
         for path, values in matrix.items() if isinstance(matrix, dict) else ():
             if not isinstance(values, list):
                 raise ValueError(f"'{path}' has no list. Give each whole path its values, as in `model.name: [a, b]`.")
+            try:
+                orjson.dumps(values)
+            except TypeError as error:
+                raise ValueError(f"'{path}' has a value that JSON cannot hold ({error}). Write it as text.") from None
         return matrix
 
     @model_validator(mode="after")
