@@ -14,8 +14,10 @@ import yaml
 
 import evaltune
 from evaltune.errors import InputError, RunStoppedError
-from evaltune.report.sweep_table import run_row
+from evaltune.report.sweep_table import run_labels, run_row
+from evaltune.run.options import Options
 from evaltune.workflows.sweep import allocator
+from evaltune.workflows.sweep.matrix import read_sweep
 from tests.support import judges, own_code
 from tests.support.command import cli, rows, start
 from tests.support.router import KEY, agent, router, write_project
@@ -284,6 +286,30 @@ def test_a_judge_that_drifts_across_a_resume_does_not_pick_the_winner(server, tm
     assert summary["picks"][0]["winner"] == summary["runs"][levels.index(6)]["run_id"]
 
 
+def test_values_that_look_alike_get_labels_that_differ(server, tmp_path):
+    path = write_sweep(tmp_path, server, {}, cases=12)
+    models = [agent(server.url)["model"] | {"temperature": heat} for heat in (0.1, 0.9)]
+    matrix = {"model": models, "instructions.inline": ["Route the ticket. " * 3 + end for end in "ab"]}
+    _, entries, _ = read_sweep({"agents": [str(path.with_name("agent.yaml"))], "matrix": matrix}, Options.of({}))
+    labels = run_labels([(entry.agent, entry.values) for entry in entries])
+    assert labels[1] == f"model={HAIKU} (value 1) inline=Route the ticket. Route the tic… (value 2)"
+    assert len(set(labels)) == len({entry.variant for entry in entries}) == 4
+
+
+def test_a_run_whose_folder_was_moved_away_is_replayed_and_its_money_still_counts(server, tmp_path):
+    server.handler = router
+    path = write_sweep(tmp_path, server, {"description": ["a"]}, {"max_calls": 100}, 12, axes={})
+    first = evaltune.sweep(path, workers=0)
+    (first.winners[0] / "summary.json").unlink()
+    assert "Winner: run 1" in evaltune.build_report(first.folder).read_text()
+    (first.folder / "sweep.json").unlink()
+    first.winners[0].rename(tmp_path / "away")
+    again = evaltune.sweep(path, workers=0)
+    assert again.winners == first.winners
+    assert again.summary["calls"] == first.summary["calls"] == len(server.requests)
+    assert again.summary["runs"][0]["calls"] == first.summary["runs"][0]["calls"]
+
+
 def test_a_gain_must_hold_for_the_number_of_runs():
     summary = {"verdict": "improved", "stop_reason": "no_move", "test": {"cases": 0}}
     summary["validation"] = {"p_value": 0.02, "alpha": 0.05}
@@ -296,6 +322,7 @@ def test_a_gain_must_hold_for_the_number_of_runs():
         ({"model.nmae": ["a"]}, None, "Did you mean 'model.name'"),
         ({"model": {"name": ["a"]}}, None, "each whole path"),
         ({"seed": []}, None, "has no values"),
+        ({"seed": [1, 2**70]}, None, "JSON cannot hold"),
         ({"seed": [1, 1]}, None, "twice"),
         ({"seed": [1], "evaluations.optimizer.seed": [2]}, None, "also set"),
         ({"seed": list(range(501))}, None, "limit is 500"),

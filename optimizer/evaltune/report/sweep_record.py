@@ -32,7 +32,7 @@ class SweepRecord:
     @cached_property
     def winners(self) -> dict[str, Record]:
         picked = (pick["winner"] for pick in self.summary["picks"])
-        return {name: Record(self.runs[name]) for name in picked if name in self.runs}
+        return {name: Record(self.runs[name]) for name in picked if name in self.runs and self.runs[name].summary}
 
     @property
     def paths(self) -> list[str]:

@@ -47,6 +47,8 @@ class RunAccount:
     # From the run's ledger, in every unit.
     paid: Spend = NOTHING
     reused: Spend = NOTHING
+    # What it paid in a folder that has since been removed. The answers are reused from the sweep's ledger.
+    lost: Spend = NOTHING
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "RunAccount":
@@ -58,6 +60,10 @@ class RunAccount:
 
     def as_json(self) -> dict[str, Any]:
         return {key: list(value) if isinstance(value, Spend) else value for key, value in vars(self).items()}
+
+    @property
+    def spent(self) -> Spend:
+        return self.paid.plus(self.lost)
 
     @property
     def used(self) -> Spend:
@@ -91,7 +97,9 @@ class BudgetAllocator:
         for name in self.named("due", "paused"):
             account = self.accounts[name]
             shares = max(self._first_grants[name], account.grant.holds(even_share) if any(even_share) else 0.0)
-            account.grant = self._capped(self.share.plus(self._money, shares - 1).plus(Spend(minutes=account.used.minutes)))
+            account.grant = self._capped(
+                self.share.plus(self._money, shares - 1).plus(Spend(minutes=account.used.minutes))
+            )
             # A replay is free, and shows what its gate and test need now.
             account.state, account.top_up, account.last_grant = "due", NOTHING, False
             account.is_closing = account.is_closing and not is_raised
@@ -104,7 +112,7 @@ class BudgetAllocator:
 
     @property
     def paid(self) -> Spend:
-        return _sum(account.paid for account in self.accounts.values())
+        return _sum(account.spent for account in self.accounts.values())
 
     def owed(self, *states: str) -> Spend:
         """The money that is granted to these runs, and not yet used."""

@@ -145,7 +145,7 @@ class Sweep:
         paid = self._own.paid
         for name, account in self._allocator.accounts.items():
             at_work = self._grants.get(name)
-            paid = paid.plus((at_work.paid if at_work else account.paid)._replace(minutes=0))
+            paid = paid.plus(account.lost.plus(at_work.paid if at_work else account.paid)._replace(minutes=0))
         return paid
 
     def _spent(self) -> dict[str, float]:
@@ -157,17 +157,22 @@ class Sweep:
         accounts |= {name: RunAccount.from_json(account) for name, account in saved.items()}
         again = ("stopped",) if self._allocator.named("due", "paused", "finished") else ("stopped", "failed")
         for name, account in accounts.items():
-            if account.state in again:
+            if account.state in again or (account.state == "finished" and not self._run_folder(name).summary):
                 account.state, account.error = "due", None
             self._read_ledger(name)
         if (caps := self._ledger.recall(_CAPS)) is not None:
             self._allocator.follow_caps(caps)
 
     def _read_ledger(self, name: str) -> None:
+        account = self._allocator.accounts[name]
         if (path := self.folder.path / name / LEDGER).exists():
-            account = self._allocator.accounts[name]
             with closing(SharingLedger(path, (), self._ledger)) as ledger:
                 account.paid, account.reused = ledger.spent()
+        else:
+            account.lost, account.paid, account.reused = account.spent, NOTHING, NOTHING
+
+    def _run_folder(self, name: str) -> RunFolder:
+        return RunFolder(self.folder.path / name)
 
     def _save_accounts(self) -> None:
         accounts = self._allocator.accounts
@@ -178,7 +183,7 @@ class Sweep:
     async def _continue_run(self, name: str) -> None:
         """Until the run ends, fails, or has used its grant."""
         run, account, number = self._runs[name], self._allocator.accounts[name], self._numbers[name]
-        folder, train = RunFolder(self.folder.path / name), TrainRecord(run.project.search.goal)
+        folder, train = self._run_folder(name), TrainRecord(run.project.search.goal)
         verdict = None
 
         def listen(event: Event) -> None:
@@ -221,7 +226,7 @@ class Sweep:
         if grant and account.state == "paused":
             self._allocator.pause(name, grant, train)
         self._save_accounts()
-        money: dict[str, Any] = {"calls": int(account.paid.calls), "usd": account.paid.usd}
+        money: dict[str, Any] = {"calls": int(account.spent.calls), "usd": account.spent.usd}
         changed = SweepRunChanged(run_id=name, state=account.state, verdict=verdict, error=account.error, **money)
         self._progress.events.emit(changed)
         if news:
@@ -229,7 +234,7 @@ class Sweep:
 
     async def _final(self, events: Events) -> dict[str, Any]:
         allocator = self._allocator
-        summaries = {name: RunFolder(self.folder.path / name).summary for name in self._runs}
+        summaries = {name: self._run_folder(name).summary for name in self._runs}
         finalists = [
             Finalist(name, self._runs[name], summary, self._own_budget_left(name))
             for name, summary in summaries.items()
@@ -258,7 +263,7 @@ class Sweep:
         for names, entry in zip(self._cells, self._entries, strict=True):
             account = allocator.accounts.get(entry.run_id) or RunAccount(NOTHING, "failed", error=entry.error)
             state = {"state": account.state, "error": account.error, "final": scores.get(entry.run_id)}
-            money_used = {"calls": int(account.paid.calls), "usd": account.paid.usd}
+            money_used = {"calls": int(account.spent.calls), "usd": account.spent.usd}
             rows.append(names | state | money_used | run_row(summaries.get(entry.run_id), len(self._runs)))
         return {
             "format": FORMAT,
@@ -275,7 +280,7 @@ class Sweep:
         }
 
     def _own_budget_left(self, name: str) -> Spend:
-        return Budget(self._own_caps[name]).caps.plus(self._allocator.accounts[name].paid, -1)
+        return Budget(self._own_caps[name]).caps.plus(self._allocator.accounts[name].spent, -1)
 
     @contextmanager
     def _quiet_optuna(self) -> Iterator[None]:
