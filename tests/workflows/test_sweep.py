@@ -20,7 +20,7 @@ from evaltune.workflows.sweep import allocator
 from evaltune.workflows.sweep.matrix import read_sweep
 from tests.support import judges, own_code
 from tests.support.command import cli, rows, start
-from tests.support.router import KEY, agent, router, write_project
+from tests.support.router import HEAT, KEY, TEXT, agent, router, write_project
 from tests.support.server import Fail, Say
 from tests.support.timing import budget_clock
 
@@ -162,13 +162,19 @@ def test_an_outage_of_all_runs_is_resumable(server, tmp_path):
     assert evaltune.sweep(path, workers=0).summary["complete"]
 
 
-def test_a_raised_cap_starts_a_sweep_that_reuses_answers(server, tmp_path):
-    path = write_sweep(tmp_path, server, {"seed": [1, 2]}, {"max_calls": 400})
+def test_a_raised_cap_starts_a_sweep_that_replays_each_run(server, tmp_path):
+    path = write_sweep(tmp_path, server, {"model.temperature": [0.1, 0.9]}, {"max_calls": 400}, 300, axes=TEXT | HEAT)
     first = evaltune.sweep(path, workers=0)
-    asked = {request.key for request in server.requests[:16]}
-    second = evaltune.sweep(path, workers=0, max_calls=1200)
+    asked, paid = {request.key for request in server.requests[:16]}, len(server.requests)
+    with pytest.raises(InputError, match="Too little of max_calls"):
+        evaltune.sweep(path, workers=0, max_calls=420)
+    assert len(server.requests) == paid
+
+    second = evaltune.sweep(path, workers=0, max_calls=560)
     assert second.folder != first.folder
-    assert not asked & {request.key for request in server.requests[first.summary["calls"] :]}
+    assert [run["verdict"] for run in second.summary["runs"]] == ["improved"] * 2
+    assert not asked & {request.key for request in server.requests[paid:]}
+    assert len(server.requests) <= 560
 
 
 def test_what_a_sweep_of_the_first_release_spent_counts_against_the_cap(server, tmp_path):

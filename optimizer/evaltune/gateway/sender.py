@@ -45,8 +45,8 @@ class Sender:
         if lost := self._accounts.lost_before:
             self._accounts.lost_before = 0
             self._events.notice(
-                f"{counted(lost, 'call was', 'calls were')} in flight when this run last stopped. They count at "
-                f"their worst-case price, and those that are still needed are sent again.{self.job_advice()}",
+                f"{counted(lost, 'call was', 'calls were')} in flight when this run last stopped. Such a call "
+                f"counts at its worst-case price, and is sent again if it is still needed.{self.job_advice()}",
                 warning=True,
             )
         if not pending.call.service.billed:

@@ -114,6 +114,10 @@ class Allotment:
             self.folder.write_json(ACCOUNT, asdict(self.account))
             output.publish(self.folder.path / ACCOUNT)
 
+    def carried_by(self, run_id: str) -> Spend:
+        """The part of `carried` that this run has spent in earlier sweeps."""
+        return _paid_in(self.others, f"{run_id}/{LEDGER}")
+
     def notes(self) -> Iterator[str]:
         """Why there is less to spend than the command and the file say."""
         for key, cap in self.caps.items():
@@ -185,14 +189,16 @@ class History:
 
     def _allot(self, folder: RunFolder, account: Account) -> Allotment:
         others = [other for other, theirs in self._accounts.items() if theirs.id == account.id and other != folder]
-        carried = NOTHING
         # A sweep has a ledger for each of its runs.
-        for path in (
-            path for other in others for pattern in (LEDGER, f"*/{LEDGER}") for path in other.path.glob(pattern)
-        ):
-            with closing(Ledger.read_only(path)) as ledger:
-                carried = carried.plus(Spend.of(ledger.total("paid", "open")))
-        return Allotment(folder, account, self._request, others, carried)
+        return Allotment(folder, account, self._request, others, _paid_in(others, LEDGER, f"*/{LEDGER}"))
+
+
+def _paid_in(folders: Sequence[RunFolder], *patterns: str) -> Spend:
+    paid = NOTHING
+    for path in (path for folder in folders for pattern in patterns for path in folder.path.glob(pattern)):
+        with closing(Ledger.read_only(path)) as ledger:
+            paid = paid.plus(Spend.of(ledger.total("paid", "open")))
+    return paid
 
 
 def written_caps(block: Any, environment: Mapping[str, str]) -> dict[str, str]:

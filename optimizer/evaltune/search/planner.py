@@ -14,6 +14,8 @@ from evaltune.spec.splits import Splits, distinct
 from evaltune.stats.power import clusters_to_prove, fewest_clusters
 
 FIRST_BATCH = 16
+# In the ledger, before a lineage: how its runs were paced, so that one under a higher cap can replay them.
+PACES = "paces/"
 # A run with no cap is planned as if it could pay for this many answers.
 UNCAPPED_ANSWERS = 4000
 _HELD_OUT_SHARE, _GATE_SHARE = 1 / 3, 0.6
@@ -89,7 +91,7 @@ class BudgetPlanner:
     ) -> None:
         """Runs of one `lineage` differ only in their caps. `sharing` runs share the calls `in_flight`."""
         self._budget, self._ledger, self._splits, self._spec = budget, ledger, splits, spec
-        self._in_flight, self._runs_key = in_flight, f"paces/{lineage}"
+        self._in_flight, self._runs_key = in_flight, PACES + lineage
         self._own_in_flight = in_flight / sharing
         self._steps = self._answers_admitted = self._held_back = self._planned_gate = 0
         self._original = self._lead = Spend(calls=1)

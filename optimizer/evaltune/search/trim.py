@@ -146,7 +146,8 @@ class _Trim:
         return None if is_worse else trimmed
 
     def _without(self, parts: Sequence[Part]) -> Trimmed | None:
-        candidate, gone = self._lead, []
+        candidate = self._lead
+        gone: list[Part] = []
         for part in parts:
             if (smaller := without(self._context, candidate, part)) != candidate:
                 candidate, gone = smaller, [*gone, part]

@@ -49,6 +49,8 @@ class RunAccount:
     reused: Spend = NOTHING
     # What it paid in a folder that has since been removed. The answers are reused from the sweep's ledger.
     lost: Spend = NOTHING
+    # What it paid in earlier sweeps under a lower cap. That part of its grant can only be spent on reusing answers.
+    carried: Spend = NOTHING
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "RunAccount":
@@ -67,7 +69,7 @@ class RunAccount:
 
     @property
     def used(self) -> Spend:
-        return self.paid.plus(self.reused)
+        return self.paid.plus(self.reused.at_least(self.carried))
 
 
 class BudgetAllocator:
@@ -87,6 +89,12 @@ class BudgetAllocator:
         self.accounts = {
             name: RunAccount(self.share.plus(self._money, first - 1)) for name, first in self._first_grants.items()
         }
+
+    def carry(self, name: str, spent: Spend) -> None:
+        """Lets the run replay what it has done in earlier sweeps, whatever its share of the new money."""
+        account = self.accounts[name]
+        account.carried = spent
+        account.grant = account.grant.at_least(self._capped(spent))
 
     def follow_caps(self, earlier: Mapping[str, float]) -> None:
         """The accounts were kept under the `earlier` caps. Each unfinished run keeps its part of the new ones."""
@@ -163,7 +171,7 @@ class BudgetAllocator:
             verdict_minutes=account.verdict_minutes,
             overtime=overtime,
         )
-        return Grant(caps, account.paid, terms)
+        return Grant(caps, account.paid, account.carried.plus(account.reused, -1).at_least(NOTHING), terms)
 
     def pause(self, name: str, grant: Grant, train: TrainRecord) -> None:
         account = self.accounts[name]

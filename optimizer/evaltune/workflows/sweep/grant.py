@@ -38,8 +38,8 @@ class Terms:
 
 
 class Grant(Budget):
-    def __init__(self, caps: Mapping[str, float], paid: Spend, terms: Terms) -> None:
-        super().__init__(caps, paid)
+    def __init__(self, caps: Mapping[str, float], paid: Spend, carried: Spend, terms: Terms) -> None:
+        super().__init__(caps, paid, carried=carried)
         self.terms, self.pausing = terms, terms.pauses_search
         self.is_searching, self.is_gating = True, False
         # The cap at which the run paused.

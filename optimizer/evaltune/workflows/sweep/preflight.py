@@ -32,7 +32,7 @@ _CALLS_OF_A_RUN = 6
 _FEWEST_RUNS_AT_A_TIME, _MOST_RUNS_AT_A_TIME = 4, 64
 
 
-async def require_budget(allocator: BudgetAllocator, runs: Sequence[Run]) -> None:
+async def require_budget(allotment: Allotment, allocator: BudgetAllocator, runs: Sequence[Run]) -> None:
     share = allocator.as_caps(allocator.share)
     least = reduce(Spend.at_least, [await least_run_budget(r.project, r.splits) for r in runs])
     for key, cap in share.items():
@@ -43,6 +43,7 @@ async def require_budget(allocator: BudgetAllocator, runs: Sequence[Run]) -> Non
                 f"and its {counted(len(runs), 'run needs', 'runs need')} "
                 f"at least {whole if key == 'max_usd' else math.ceil(whole):g}. Raise it."
             )
+    allotment.require(least.times(len(runs) / RUNS_SHARE))
 
 
 def runs_at_a_time(in_flight: int) -> int:

@@ -84,7 +84,7 @@ class Sweep:
             self._allotment.save_lowered(options.storage)
             return summary
         if not (folder.path / LEDGER).exists():
-            await require_budget(self._allocator, list(self._runs.values()))
+            await require_budget(self._allotment, self._allocator, list(self._runs.values()))
         projects = [run.project for run in self._runs.values()]
         with (
             supervised(self._allotment, options.storage, projects[0]) as self._supervisor,
@@ -162,6 +162,8 @@ class Sweep:
             self._read_ledger(name)
         if (caps := self._ledger.recall(_CAPS)) is not None:
             self._allocator.follow_caps(caps)
+        for name in accounts:
+            self._allocator.carry(name, self._allotment.carried_by(name))
 
     def _read_ledger(self, name: str) -> None:
         account = self._allocator.accounts[name]

@@ -13,6 +13,7 @@ from evaltune.gateway.ledger import Ledger
 from evaltune.gateway.pending import PendingCall
 from evaltune.models.calls import Reply
 from evaltune.search.gate import HELD_OUT
+from evaltune.search.planner import PACES
 from evaltune.user_code.dependencies import Dependencies
 from evaltune.workflows.sweep.grant import Grant
 
@@ -36,6 +37,8 @@ class SharingLedger(Ledger):
         super().remember(name, value)
         if name == HELD_OUT:
             self._common.remember(name, (self._common.recall(name) or {}) | value)
+        elif name.startswith(PACES):
+            self._common.remember(name, value)
 
     def save_soon(self) -> None:
         self._common.save_soon()
