@@ -28,7 +28,7 @@ from evaltune.tasks import together
 # Of the search's budget: for the numeric axes, for the edits, and if nothing else has a use for it.
 _SHARE_FOR_AXES, _SHARE_FOR_EDITS, _SPARE_SHARE = 0.1, 0.05, 0.25
 _FEWEST_CASES, _MOST_CASES = 16, 512
-_ROUNDS = 2
+_ROUNDS = 3
 # Axes are checked in full if the numeric trials differ by this share of the check's standard error.
 _VISIBLE = 0.65
 # Of a loss, in standard errors. A clear one needs no more cases.
@@ -130,7 +130,7 @@ class _Trim:
             more = min(affordable, max(_FEWEST_CASES, affordable // (2**rounds_left - 1)))
             if undecided and more:
                 left -= await self._extend(undecided, min(_MOST_CASES, self._answered + more))
-        strongest = max((each.loss for each in singles if each.loss > _SIGNIFICANT * each.error), default=0.0)
+        strongest = max([0.0, *(each.loss for each in singles)])
         idle = [each for each in singles if each.pairs and not self._pays(each, strongest)]
         needed = await together([self._loses_what_it_won(each) for each in idle])
         idle = sorted((each for each, kept in zip(idle, needed, strict=True) if not kept), key=lambda each: each.loss)
@@ -164,7 +164,7 @@ class _Trim:
         if loss > (_CLEAR if trimmed.wins_a_case else _SIGNIFICANT) * trimmed.error:
             return True
         if self._context.spec.goal != "quality" or not self._context.spec.axes.textual:
-            # If another axis explains the gain, this one must show its own. If none does, any gain will do.
+            # An axis that gains far less than another most likely gains by luck.
             return loss > strongest / 2
         is_outdone = strongest > max(_SIGNIFICANT * error, 2 * loss, loss + _MUCH_MORE)
         return loss > 0 and not is_outdone
