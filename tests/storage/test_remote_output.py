@@ -268,6 +268,20 @@ def test_a_write_to_a_server_that_hangs_is_given_up(monkeypatch):
             FileStore(f"s3://{BUCKET}").create("entry", b"")
 
 
+def test_an_s3_client_that_is_collected_during_a_later_run_closes_quietly(server, monkeypatch):
+    async def later_run():
+        gc.collect()
+        return await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+
+    for name, value in variables_for(int(server.url.rpartition(":")[2])).items():
+        monkeypatch.setenv(name, value)
+    stores = [FileStore(f"s3://{BUCKET}/any")]
+    assert stores[0].read("missing") is None
+    stores.append(stores)
+    del stores
+    assert asyncio.run(later_run()) == []
+
+
 def test_no_call_is_made_while_the_file_system_is_down(server, bucket, monkeypatch):
     from fsspec.implementations.local import LocalFileSystem
 

@@ -1,11 +1,13 @@
 """Runs a command's coroutine to its end, from a script or from a notebook's running loop."""
 
 import asyncio
+import gc
 import signal
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -14,6 +16,18 @@ T = TypeVar("T")
 _ECHO_SECONDS = 1.0
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """The SDKs and a large suite are millions of objects that stay, which the default would search again and again."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], 50_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+@_collecting_seldom()
 def finish(work: Coroutine[Any, Any, T]) -> T:
     """Ctrl-C cancels the work and waits for it to tidy up."""
     try:

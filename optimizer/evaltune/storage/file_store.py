@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from glob import has_magic
 from pathlib import Path
 from typing import Any, TypeVar
@@ -43,6 +44,18 @@ def _without_secrets(text: str, url: str) -> str:
     for found in _SECRETS.finditer(url):
         text = text.replace(f"{found[1]}@", "@") if found[1] else text.replace(found[2], "")
     return text
+
+
+def _close_in_own_loop(close: Callable[[Any, Any], None], loop: Any, client: Any) -> None:
+    """s3fs closes a collected client in whatever loop is running then, which fails with a traceback."""
+    import asyncio
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        close(loop, client)
+    else:
+        loop.call_soon_threadsafe(close, loop, client)
 
 
 class FileStore:
@@ -187,6 +200,8 @@ class FileStore:
         if hasattr(fs, "max_concurrency"):
             # Otherwise s3fs asks for each file's size before it reads it.
             fs.max_concurrency = 1
+        if url.startswith("s3"):
+            fs.close_session = partial(_close_in_own_loop, fs.close_session)
         return fs, root.rstrip("/")
 
     def _path(self, name: str) -> str:
