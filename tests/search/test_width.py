@@ -34,6 +34,20 @@ def test_the_rewrites_of_one_step_are_combined_whatever_the_order_of_the_replies
     assert outcome_of(result.folder) == outcome_of(reversed_order.folder)
 
 
+def test_a_whole_run_widens_with_its_calls_in_flight_and_a_resume_keeps_the_width(server, tmp_path):
+    def stop_at_first_wave(event):
+        if isinstance(event, ProposeCompleted):
+            widths.append(event.proposals)
+            raise KeyboardInterrupt
+
+    widths = []
+    for in_flight in (32, 16):
+        file = agent(server.url, top={"execution": {"parallel_test_cases": in_flight}}, budget={"max_calls": 1750})
+        with pytest.raises(KeyboardInterrupt):
+            evaltune.optimize(write_project(tmp_path, file, 300), workers=0, on_event=stop_at_first_wave)
+    assert widths == [4, 4]
+
+
 def test_the_critic_is_not_told_of_a_waves_duplicates(server, tmp_path):
     def one_idea(request):
         return (

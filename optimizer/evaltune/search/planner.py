@@ -143,7 +143,7 @@ class BudgetPlanner:
 
         gate, test, self._answers = self._ledger.decide("samples", choose)
         # A resume must replay the same search, even with another `parallel_test_cases`.
-        self._own_in_flight = self._ledger.decide("in_flight", lambda: self._own_in_flight)
+        self._own_in_flight = self._ledger.decide("allowed_in_flight", lambda: self._own_in_flight)
         self._earlier_runs = self._ledger.decide("paces", self._recall_runs)
         self.samples = Samples(int(gate), int(test))
         # A cap that the user or a sweep has raised since also buys a larger gate and test, unless they have run.
