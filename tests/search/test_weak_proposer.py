@@ -160,3 +160,18 @@ def test_a_local_proposer_is_asked_for_edits_above_600_characters(server, tmp_pa
 
     assert server.of_role("applier")[-1].schema["required"] == [form, "summary"]
     assert last["patch"] == {"instructions.inline": text.replace("Rule for sales too.", "Rule for refund.")}
+
+
+@pytest.mark.parametrize(
+    ("start", "closing"),
+    [
+        ("Route the ticket.", "\nAnswer:"),
+        ("Route the ticket.", "\n\nTicket:\n{{ticket}}\n\nTeam: "),
+        ("Route the ticket.\r\nBe brief.", "\r\nTicket: {ticket}\r\n"),
+        ("Route {{ticket}} like this:", ""),
+    ],
+)
+def test_notes_go_above_a_texts_input_and_closing_cue(start, closing):
+    text, end = start + closing, "\r\n" if "\r" in start else "\n"
+    notes = [(Topic("sales"), "Offers."), (Topic(None), "Name one team."), (Topic("sales"), "Prices.")]
+    assert with_notes(text, text, notes, 2000) == end.join([start, "Name one team.", "- sales: Prices."]) + closing

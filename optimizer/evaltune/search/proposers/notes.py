@@ -123,13 +123,22 @@ def with_notes(text: str, original: str, notes: Sequence[tuple[Topic, str]], max
             continue
         if topic.label:
             line = _opening(topic.label) + note.removeprefix(f"{topic.label}: ")
-            longer = with_lines(without_notes(text, original, [topic.label]), [line])
+            longer = _with_note(without_notes(text, original, [topic.label]), line)
         else:
-            longer = with_lines(text, [note])
+            longer = _with_note(text, note)
         # A label is the user's data, and may look like a placeholder too.
         if len(longer) <= max_chars and not placeholders(topic.label or ""):
             text = longer
     return text
+
+
+def _with_note(text: str, note: str) -> str:
+    """Above the closing lines that bring in the input or cue the answer, or it would be read as part of those."""
+    lines = text.splitlines(keepends=True)
+    end = len(lines)
+    while end > 1 and (not (line := lines[end - 1].strip()) or line.endswith((":", "\uff1a")) or placeholders(line)):
+        end -= 1
+    return with_lines("".join(lines[:end]), [note]) + "".join(lines[end:])
 
 
 def _line_on(label: str, text: str) -> str | None:
