@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 import yaml
+from aiohttp import web
 
 import evaltune
 from evaltune.errors import EvaltuneError, InputError, RunStoppedError
@@ -25,7 +26,7 @@ from tests.support.command import cli, outcome_of, start, wait_until
 from tests.support.evals import project
 from tests.support.router import HEAT, KEY, TEXT, router
 from tests.support.s3 import BUCKET, SECRET, s3_server, variables_for
-from tests.support.server import Fail
+from tests.support.server import Fail, ModelServer
 
 SHORT = {"max_cycles": 1, "textual_phase": {"max_trials": 3}}
 IN_FLIGHT = 16
@@ -266,6 +267,20 @@ def test_a_write_to_a_server_that_hangs_is_given_up(monkeypatch):
             monkeypatch.setenv(name, value)
         with pytest.raises(EvaltuneError, match="it does not answer"):
             FileStore(f"s3://{BUCKET}").create("entry", b"")
+
+
+def test_a_bucket_that_does_not_exist_is_named_before_any_call(server, monkeypatch):
+    async def missing(request):
+        error = "<Error><Code>NoSuchBucket</Code><Message>The specified bucket does not exist</Message></Error>"
+        return web.Response(status=404, text=error)
+
+    # SeaweedFS would create the bucket.
+    with ModelServer(routes=[web.route("*", "/{key:.*}", missing)]) as s3:
+        for name, value in variables_for(s3.url.rpartition(":")[2]).items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(InputError, match=r"s3://typo/results: The specified bucket does not exist"):
+            evaltune.optimize(project(server.url, 60), workers=0, output_dir="s3://typo/results")
+    assert not server.requests
 
 
 def test_an_s3_client_that_is_collected_during_a_later_run_closes_quietly(server, monkeypatch):
