@@ -148,3 +148,11 @@ def test_runs_of_the_first_release_and_damaged_ones_are_listed():
         evaltune.stop(finished.name[:6])
     with pytest.raises(InputError, match="no id in results/optimizer starts with it"):
         evaltune.stop("ffff")
+
+
+def test_the_columns_line_up_beside_wide_characters(tmp_path):
+    (sweep := tmp_path / f"sweep-{'a' * 12}").mkdir()
+    runs = [{"run_id": "b" * 12, "label": "言語=日本語"}, {"run_id": "c" * 12, "label": "language=en"}]
+    (sweep / "matrix.json").write_text(json.dumps({"runs": runs}))
+    wide, narrow = cli("runs", "-o", tmp_path).stdout.splitlines()[-2:]
+    assert wide.partition("言語=日本語")[2] == narrow.partition("language=en")[2] != ""

@@ -7,7 +7,8 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from evaltune.errors import counted
-from evaltune.report.wording import clipped, printable, red_guards, shown_value
+from evaltune.report.verdict import red_guards
+from evaltune.report.wording import clipped, printable, shown_value
 from evaltune.search.planner import UNCAPPED_ANSWERS
 from evaltune.spec.candidate import DEMOS
 from evaltune.spec.schema.search import CAP_KEYS

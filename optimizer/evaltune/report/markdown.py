@@ -9,6 +9,7 @@ from evaltune.report.diffs import line_diff
 from evaltune.report.escapes import escaped
 from evaltune.report.record import Record, Row
 from evaltune.report.steps import step_costs, step_price, step_spend
+from evaltune.report.verdict import suspects_sentence
 from evaltune.report.wording import (
     COST_GROUPS,
     LEAD_HOMES,
@@ -19,7 +20,6 @@ from evaltune.report.wording import (
     points,
     shown_value,
     stop_sentence,
-    suspects_sentence,
 )
 
 # GitHub takes 65,536 characters in a pull request.

@@ -13,7 +13,8 @@ from evaltune.report.advice import Step, change_lines, next_steps
 from evaltune.report.outcomes import changed_cases
 from evaltune.report.run_folder import EVENTS, PAIRS, STEPS, SUSPECTS, RunFolder
 from evaltune.report.spending import spending
-from evaltune.report.wording import all_calls, cost_sentence, remarks, sweep_remarks, verdict_sentence
+from evaltune.report.verdict import remarks, sweep_remarks, verdict_sentence
+from evaltune.report.wording import all_calls, cost_sentence
 from evaltune.spec.stored import url_of
 
 Row = dict[str, Any]

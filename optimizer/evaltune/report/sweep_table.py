@@ -11,7 +11,8 @@ from evaltune.errors import counted
 from evaltune.report.advice import Step, change_lines, higher_cap, use_step
 from evaltune.report.escapes import escaped
 from evaltune.report.run_folder import TRIALS, RunFolder, address
-from evaltune.report.wording import clipped, cost_sentence, dollars, points, printable, remarks
+from evaltune.report.verdict import remarks
+from evaltune.report.wording import aligned, clipped, cost_sentence, dollars, points, printable
 
 HEADINGS = ("verdict", "validation loss", "test gain", "$/1,000 cases", "calls", "spent")
 _LONGEST_VALUE = 32
@@ -54,8 +55,7 @@ def run_row(summary: Row | None, runs: int) -> dict[str, Any]:
 def sweep_text(summary: Row, folder: Path) -> str:
     rows = summary["runs"]
     table = [["#", "run", *HEADINGS], *([str(n), row["label"], *figures(row)] for n, row in enumerate(rows, 1))]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table] + table_notes(summary)
+    lines = aligned(table) + table_notes(summary)
     for pick in summary["picks"]:
         first, *rest = winner_sentences(pick, rows)
         lines += [first, *(f"  {line}" for line in [*rest, *_winner_lines(RunFolder(folder / pick["winner"]))])]

@@ -17,12 +17,8 @@ from evaltune.report.escapes import escaped
 from evaltune.report.markdown import render_comparison
 from evaltune.report.run_folder import address
 from evaltune.report.side_effects import fallen_groups, paired_change, paired_per_case
-from evaltune.report.wording import (
-    cost_sentence,
-    gain_with_interval,
-    harm_sentences,
-    red_guards,
-)
+from evaltune.report.verdict import harm_sentences, red_guards
+from evaltune.report.wording import cost_sentence, gain_with_interval
 from evaltune.run.checks.estimate import require_budget
 from evaltune.run.full_pass import FullPassRunner, in_order, spread_first
 from evaltune.run.options import Options

@@ -8,7 +8,8 @@ from typing import Any
 from evaltune.report.advice import change_lines, next_steps
 from evaltune.report.escapes import escaped
 from evaltune.report.run_folder import TRIALS, RunFolder, address
-from evaltune.report.wording import cost_sentence, remarks, stop_sentence, stored_notice, verdict_sentence
+from evaltune.report.verdict import remarks, verdict_sentence
+from evaltune.report.wording import cost_sentence, stop_sentence, stored_notice
 from evaltune.run.load import load
 from evaltune.user_code.standalone.config import Config
 

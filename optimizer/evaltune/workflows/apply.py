@@ -16,7 +16,7 @@ from typing import Any
 from evaltune.errors import EvaltuneError, InputError
 from evaltune.report.run_folder import RunFolder, address
 from evaltune.report.tuned_files import patched_sources
-from evaltune.report.wording import remarks, sweep_remarks, verdict_sentence
+from evaltune.report.verdict import remarks, sweep_remarks, verdict_sentence
 from evaltune.run.files import content_hash, flags_of, matrix_of, original_of
 from evaltune.run.identity import Changes, Identity
 from evaltune.run.project import PROPOSER, SERVERS, Project

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from evaltune.errors import InputError
-from evaltune.report.wording import clipped, dollars, points, printable, saved
+from evaltune.report.wording import aligned, clipped, dollars, points, printable, saved
 from evaltune.spec.stored import DEFAULT_OUTPUT
 from evaltune.storage.file_store import FileStore
 from evaltune.storage.locate import Located, Place
@@ -81,8 +81,7 @@ def run_info(found: Located, before: RunStatus | None = None) -> tuple[RunInfo, 
 
 def runs_table(found: Sequence[RunInfo]) -> str:
     rows = [["id", "name", "state", "spent", "updated", "by", "result"], *map(_cells, found)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows)
+    return "\n".join(aligned(rows))
 
 
 def _cells(info: RunInfo) -> list[str]:

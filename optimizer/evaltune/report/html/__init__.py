@@ -11,7 +11,7 @@ import jinja2
 
 from evaltune.errors import counted
 from evaltune.events import Json
-from evaltune.report import steps, sweep_table, wording
+from evaltune.report import steps, sweep_table, verdict, wording
 from evaltune.report.diffs import short_diff, word_diff
 from evaltune.report.escapes import escaped
 from evaltune.report.html import charts
@@ -83,6 +83,8 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {
         "charts": charts,
         "wording": wording,
+        "case_costs": verdict.case_costs,
+        "suspects_sentence": verdict.suspects_sentence,
         "word_diff": word_diff,
         "short_diff": short_diff,
         "case_gain": case_gain,
