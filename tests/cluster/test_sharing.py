@@ -72,7 +72,8 @@ def test_a_stated_rate_holds_across_drivers_and_returns_when_one_is_killed(tmp_p
         anna, ben = start("anna", "${ANNAS}"), start("ben", "${BENS}")
         before = len(arrivals("anna"))
         wait_until(lambda: min(len(arrivals("anna")) - before, len(arrivals("ben"))) >= 35)
-        shared = [arrived for arrived in arrivals() if arrived >= arrivals("ben")[0]]
+        joined = arrivals("ben")[0]
+        shared = [arrived for arrived in arrivals() if arrived >= joined]
         # Two drivers on their own would send 20 a second, and so 35 too many. A busy machine holds a few back.
         assert len(shared) <= 10 * (shared[-1] - shared[0]) + 20
 
